@@ -1,0 +1,59 @@
+"""DiffusionGemma on MLX. Only the names in `__all__` are public; every submodule is internal."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import cpu as _cpu
+
+__version__ = "0.1.0"
+__all__ = [
+    "Draft",
+    "GenerationResponse",
+    "PromptCache",
+    "SamplerConfig",
+    "ToolCall",
+    "__version__",
+    "canvas_logits",
+    "complete",
+    "convert",
+    "generate",
+    "load",
+    "stream_generate",
+]
+
+_cpu.preload_openblas()
+
+if _TYPE_CHECKING:
+    from .config.sampler import SamplerConfig
+    from .generation.api import complete, generate, stream_generate
+    from .generation.logits import canvas_logits
+    from .generation.response import Draft, GenerationResponse
+    from .prompt_cache import PromptCache
+    from .text.tool_calls import ToolCall
+    from .weights.conversion import convert
+    from .weights.loading import load
+
+# Imported on first use, so that `--help` is instant and the package imports where MLX is absent.
+_HOMES = {
+    "Draft": "generation.response",
+    "GenerationResponse": "generation.response",
+    "PromptCache": "prompt_cache",
+    "SamplerConfig": "config.sampler",
+    "ToolCall": "text.tool_calls",
+    "canvas_logits": "generation.logits",
+    "complete": "generation.api",
+    "convert": "weights.conversion",
+    "generate": "generation.api",
+    "load": "weights.loading",
+    "stream_generate": "generation.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

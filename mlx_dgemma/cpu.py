@@ -1,0 +1,116 @@
+"""Everything particular to MLX's CPU backend on Linux.
+
+There, quantized and 16-bit products are scalar loops. The shortcut runs them in float32 through OpenBLAS instead.
+`MLX_DGEMMA_CPU_SHORTCUT=0` turns it off, which leaves the very operations that Metal runs.
+
+MLX is imported inside the functions because OpenBLAS has to be loaded before it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+# A matrix is decoded this many elements at a time, so that the shortcut adds little to the peak memory.
+SLAB_ELEMENTS = 1 << 25
+
+_openblas_problem: str | None = "OpenBLAS is only used on Linux"
+
+
+def preload_openblas() -> None:
+    """Put OpenBLAS's symbols ahead of the reference BLAS in MLX's Linux wheel."""
+    global _openblas_problem
+    if sys.platform != "linux":
+        return
+    if "mlx.core" in sys.modules:
+        _openblas_problem = "mlx was imported before mlx_dgemma, too early for OpenBLAS; import mlx_dgemma first"
+        return
+    try:
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        _openblas_problem = None
+    except OSError:
+        _openblas_problem = "OpenBLAS is not installed (Debian and Ubuntu: apt install libopenblas0-pthread)"
+
+
+def is_in_use() -> bool:
+    import mlx.core as mx
+
+    return mx.default_device().type == mx.DeviceType.cpu
+
+
+def slowness_notice() -> str | None:
+    if sys.platform == "linux" and _openblas_problem and is_in_use():
+        return f"Running on the CPU with slow matrix products: {_openblas_problem}."
+    return None
+
+
+def takes_shortcut() -> bool:
+    """On where OpenBLAS is loaded, unless the environment says otherwise."""
+    default = "0" if _openblas_problem else "1"
+    return os.environ.get("MLX_DGEMMA_CPU_SHORTCUT", default) != "0" and is_in_use()
+
+
+def handles_experts(layer: Any, x: mx.array) -> bool:
+    """Without the shortcut too, 16-bit experts need a cast: the CPU's `gather_mm` takes float32 only."""
+    return takes_shortcut() or (is_in_use() and "scales" not in layer and x.dtype.size == 2)
+
+
+def matmul(a: mx.array, b: mx.array) -> mx.array:
+    return (_float32(a) @ _float32(b)).astype(a.dtype)
+
+
+def project(layer: Any, x: mx.array, experts: mx.array | None = None) -> mx.array:
+    """`x @ weight.T`, with each row's own expert if `experts` (sorted) is given."""
+    import mlx.core as mx
+
+    wide = _float32(x)
+    parts: list[mx.array] = []
+    for rows in _slabs(layer):
+        weight = _decode(layer, rows, after=parts[-1] if parts else x).swapaxes(-1, -2)
+        if experts is None:
+            parts.append((wide @ weight).astype(x.dtype))
+        else:
+            parts.append(mx.gather_mm(wide, weight, rhs_indices=experts, sorted_indices=True).astype(x.dtype))
+    return mx.concatenate(parts, axis=-1)
+
+
+def mix(layer: Any, weights: mx.array) -> mx.array:
+    """`weights @ weight`."""
+    total = None
+    for rows in _slabs(layer):
+        part = _float32(weights[:, rows]) @ _decode(layer, rows, after=weights if total is None else total)
+        total = part if total is None else total + part
+    assert total is not None
+    return total.astype(weights.dtype)
+
+
+def _float32(x: mx.array) -> mx.array:
+    import mlx.core as mx
+
+    return x.astype(mx.float32)
+
+
+def _slabs(layer: Any) -> Iterator[slice]:
+    rows = layer.weight.shape[-2]
+    elements = layer.scales.size * layer.group_size if "scales" in layer else layer.weight.size
+    step = max(1, rows * SLAB_ELEMENTS // elements)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _decode(layer: Any, rows: slice, after: mx.array) -> mx.array:
+    import mlx.core as mx
+
+    # Without the dependency, MLX is free to decode every layer before it multiplies by the first.
+    names = [name for name in ("weight", "scales", "biases") if layer.get(name) is not None]
+    held = mx.depends([layer[name] for name in names], [mx.stop_gradient(after)])
+    weight, *grid = (array[..., rows, :] for array in held)
+    if not grid:
+        return _float32(weight)
+    scales, biases = map(_float32, grid) if layer.mode == "affine" else (grid[0], None)
+    return mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode, dtype=mx.float32)

@@ -1,0 +1,146 @@
+"""Attention over a cache that it only reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..config.model import LayerConfig, TextConfig
+from ..device import fused
+from .borrowed import ProportionalRoPE
+from .cache import Block, Cache, join
+from .products import matmul, project, sum_last_axis
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Consecutive rows of a pass that continue one cache."""
+
+    cache: Cache
+    width: int
+    # Causal pass: the (start, stop) rows of each image, inside which attention sees both ways.
+    images: tuple[tuple[int, int], ...] = ()
+    # Partial canvas pass: the canvas position of each row, and every layer's keys and values from the pass before.
+    positions: mx.array | None = None
+    earlier: Sequence[Block] = ()
+
+
+class Attention(nn.Module):
+    def __init__(self, config: TextConfig, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.layer: LayerConfig = config.layers[index]
+        self.eps = config.rms_norm_eps
+        head_dim = self.layer.head_dim
+        query_size, key_size = config.num_attention_heads * head_dim, self.layer.kv_heads * head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
+        if self.layer.window is not None:
+            self.v_proj = nn.Linear(config.hidden_size, key_size, bias=False)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=False)
+        self.q_norm = nn.RMSNorm(head_dim, self.eps)
+        self.k_norm = nn.RMSNorm(head_dim, self.eps)
+        self.rope = ProportionalRoPE(
+            head_dim, self.layer.rotated_dims, base=self.layer.rope_theta, factor=self.layer.rope_factor
+        )
+        mx.eval(self.rope.state)  # left lazy, the table could not be used from another thread
+
+    def __call__(self, x: mx.array, segments: Sequence[Segment], causal: bool) -> tuple[mx.array, list[Block]]:
+        """[rows, hidden] to the same, and each segment's own keys and values."""
+        by_head = (x.shape[0], -1, self.layer.head_dim)
+        queries = self.q_norm(project(self.q_proj, x).reshape(by_head))
+        keys = project(self.k_proj, x).reshape(by_head)
+        values = project(self.v_proj, x).reshape(by_head) if "v_proj" in self else keys
+        keys, values = self.k_norm(keys), mx.fast.rms_norm(values, None, self.eps)
+
+        outputs, blocks, start = [], [], 0
+        for segment in segments:
+            rows = slice(start, start + segment.width)
+            start = rows.stop
+            own = self._own_block(segment, keys[rows], values[rows])
+            attended = self._attend(segment, self._rotate(segment, queries[rows]), own, causal)
+            outputs.append(attended[0].swapaxes(0, 1).reshape(segment.width, -1))
+            blocks.append(own)
+        return project(self.o_proj, mx.concatenate(outputs)), blocks
+
+    def _rotate(self, segment: Segment, x: mx.array) -> mx.array:
+        """[rows, heads, dim] to [1, heads, rows, dim]."""
+        if segment.positions is None:
+            return self.rope(x.swapaxes(0, 1)[None], offset=segment.cache.length)
+        return self.rope(x[:, :, None], offset=segment.positions + segment.cache.length).swapaxes(0, 2)
+
+    def _own_block(self, segment: Segment, keys: mx.array, values: mx.array) -> Block:
+        own = Block(self._rotate(segment, keys), values.swapaxes(0, 1)[None])
+        if segment.positions is None:
+            return own
+        places = segment.positions[None, None, :, None]
+        pairs = zip(segment.earlier[self.index], own, strict=True)
+        return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
+
+    def _attend(self, segment: Segment, queries: mx.array, own: Block, causal: bool) -> mx.array:
+        held, window = segment.cache.layers[self.index], self.layer.window
+        if held and window is None:
+            own_mask = _causal_mask(segment, own.tokens, None) if causal else None
+            return attend_in_blocks(queries, held, own, own_mask)
+        # A sliding layer holds just what the canvas may see, so the canvas needs no mask.
+        visible = join([*held, own])
+        if not causal:
+            return mx.fast.scaled_dot_product_attention(queries, *visible, scale=1.0)
+        plainly_causal = not segment.images and (window is None or visible.tokens <= window)
+        mask = "causal" if plainly_causal else _causal_mask(segment, visible.tokens, window)
+        return mx.fast.scaled_dot_product_attention(queries, *visible, scale=1.0, mask=mask)
+
+
+def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
+    """[width, keys], where the last keys are the segment's own."""
+    query = mx.arange(segment.width)[:, None]
+    key = mx.arange(segment.width - keys, segment.width)[None]
+    mask = key <= query
+    if window is not None:
+        mask = mask & (key > query - window)
+    for start, stop in segment.images:
+        mask = mask | ((start <= query) & (query < stop) & (start <= key) & (key < stop))
+    return mask
+
+
+def attend_in_blocks(queries: mx.array, held: Sequence[Block], own: Block, own_mask: mx.array | None) -> mx.array:
+    """Softmax attention, one block of keys at a time: no key is copied, and the scores never outgrow a block."""
+    _, _, width, head_dim = queries.shape
+    # Heads that share keys become more rows of one product.
+    grouped = queries.reshape(1, own.keys.shape[1], -1, head_dim)
+    scores = matmul(grouped, own.keys.swapaxes(2, 3))
+    if own_mask is not None:
+        scores = mx.where(own_mask, scores.reshape(-1, width, own.tokens), -mx.inf).reshape(scores.shape)
+    peak, mass, total = _weigh_values(scores, own.values)
+    for block in held:
+        # Without the dependency, MLX is free to hold many blocks' scores at once.
+        (waiting,) = mx.depends([grouped], [mx.stop_gradient(total)])
+        scores = matmul(waiting, block.keys.swapaxes(2, 3))
+        peak, mass, total = _merge(peak, mass, total, *_weigh_values(scores, block.values))
+    return (total / mass).astype(queries.dtype).reshape(queries.shape)
+
+
+def _weigh_values(scores: mx.array, values: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    # The sum fits float16: values are normed without a scale, so none passes sqrt(head_dim), and a block is short.
+    peak = mx.stop_gradient(scores.max(axis=-1, keepdims=True))
+    weights = _exp_below(scores, peak)
+    return peak, sum_last_axis(weights)[..., None], matmul(weights, values)
+
+
+@fused
+def _exp_below(scores: mx.array, peak: mx.array) -> mx.array:
+    return mx.exp(scores.astype(mx.float32) - peak.astype(mx.float32)).astype(scores.dtype)
+
+
+@fused
+def _rescaled_sum(a: mx.array, a_scale: mx.array, b: mx.array, b_scale: mx.array) -> mx.array:
+    return a * a_scale + b * b_scale
+
+
+def _merge(
+    peak: mx.array, mass: mx.array, total: mx.array, new_peak: mx.array, new_mass: mx.array, new_total: mx.array
+) -> tuple[mx.array, mx.array, mx.array]:
+    highest = mx.maximum(peak, new_peak)
+    old, new = (_exp_below(each.astype(mx.float32), highest) for each in (peak, new_peak))
+    return highest, _rescaled_sum(mass, old, new_mass, new), _rescaled_sum(total, old, new_total, new)

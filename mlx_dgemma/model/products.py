@@ -1,0 +1,54 @@
+"""The model's matrix products, quantized or not. Only this module asks for the CPU shortcut."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import cpu
+
+
+def matmul(a: mx.array, b: mx.array) -> mx.array:
+    return cpu.matmul(a, b) if cpu.takes_shortcut() else a @ b
+
+
+def project(linear: nn.Module, x: mx.array) -> mx.array:
+    return cpu.project(linear, x) if cpu.takes_shortcut() else linear(x)
+
+
+def project_by_expert(experts: nn.Module, x: mx.array, sorted_indices: mx.array) -> mx.array:
+    """`x` is [pairs, 1, in]: with sorted indices, that shape selects Metal's fast kernel."""
+    if cpu.handles_experts(experts, x):
+        return cpu.project(experts, x, sorted_indices)
+    return experts(x, sorted_indices, sorted_indices=True)
+
+
+def project_to_vocabulary(embedding: nn.Module, x: mx.array) -> mx.array:
+    return cpu.project(embedding, x) if cpu.takes_shortcut() else embedding.as_linear(x)
+
+
+def mix_embeddings(embedding: nn.Module, weights: mx.array) -> mx.array:
+    """[rows, vocab] weights to [rows, hidden] sums, without decoding a quantized table."""
+    if cpu.takes_shortcut():
+        return cpu.mix(embedding, weights)
+    if "scales" not in embedding:
+        return weights @ embedding.weight
+    return mx.quantized_matmul(
+        weights,
+        embedding.weight,
+        embedding.scales,
+        embedding.get("biases"),
+        transpose=False,
+        group_size=embedding.group_size,
+        bits=embedding.bits,
+        mode=embedding.mode,
+    )
+
+
+def sum_last_axis(x: mx.array) -> mx.array:
+    """A float32 sum of 16-bit values with no float32 copy of them: a product accumulates in float32, `sum` need not.
+
+    The mean is what gets rounded to the type of `x`, so it cannot overflow.
+    """
+    size = x.shape[-1]
+    shrink = 1 << (size - 1).bit_length()
+    mean = matmul(x.reshape(-1, size), mx.full((size, 1), 1 / shrink, x.dtype))
+    return mean.reshape(x.shape[:-1]).astype(mx.float32) * shrink

@@ -1,0 +1,186 @@
+"""The layer stack, which serves the causal pass and the canvas pass alike. Its tree has the checkpoint's names."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..config.model import ModelConfig, TextConfig
+from ..device import fused
+from .attention import Attention, Segment
+from .cache import Block, Cache
+from .feed_forward import MLP, Experts, Router
+from .memory import array_bytes
+from .products import mix_embeddings, project_to_vocabulary
+from .vision import Vision
+
+# Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
+PROBABILITY_SCALE = 1024.0
+
+
+class Pass(NamedTuple):
+    """All lazy: what a caller drops is never computed, such as the rest of the last layer in a prefill."""
+
+    hidden: mx.array  # [rows, hidden], after the final norm
+    blocks: list[tuple[Block, ...]]  # by segment, then by layer
+    layer_outputs: list[mx.array]
+
+
+@fused
+def _add_and_scale(residual: mx.array, update: mx.array, scalar: mx.array) -> mx.array:
+    return (residual + update) * scalar
+
+
+def softcapped(logits: mx.array, softcap: float | mx.array) -> mx.array:
+    return mx.tanh(logits.astype(mx.float32) / softcap) * softcap
+
+
+class Layer(nn.Module):
+    def __init__(self, config: TextConfig, index: int) -> None:
+        super().__init__()
+        self.self_attn = Attention(config, index)
+        self.mlp = MLP(config)
+        self.router = Router(config)
+        self.experts = Experts(config)
+        self.layer_scalar = mx.ones(1)
+        size, eps = config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = nn.RMSNorm(size, eps)
+        self.post_attention_layernorm = nn.RMSNorm(size, eps)
+        self.pre_feedforward_layernorm = nn.RMSNorm(size, eps)
+        self.pre_feedforward_layernorm_2 = nn.RMSNorm(size, eps)
+        self.post_feedforward_layernorm_1 = nn.RMSNorm(size, eps)
+        self.post_feedforward_layernorm_2 = nn.RMSNorm(size, eps)
+        self.post_feedforward_layernorm = nn.RMSNorm(size, eps)
+
+    def __call__(
+        self, x: mx.array, segments: Sequence[Segment], causal: bool, scalar: mx.array
+    ) -> tuple[mx.array, list[Block]]:
+        attended, blocks = self.self_attn(self.input_layernorm(x), segments, causal)
+        x = x + self.post_attention_layernorm(attended)
+        shared = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(x)))
+        routed = self.post_feedforward_layernorm_2(self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x)))
+        return _add_and_scale(x, self.post_feedforward_layernorm(shared + routed), scalar), blocks
+
+
+class SelfConditioning(MLP):
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__(config)
+        self.pre_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def apply_to(self, embeddings: mx.array, conditioning: mx.array | None) -> mx.array:
+        # The first step's signal is zero, and so is what the MLP makes of it; the norm still applies.
+        if conditioning is not None:
+            embeddings = embeddings + self(self.pre_norm(conditioning))
+        return mx.fast.rms_norm(embeddings, None, self.pre_norm.eps)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.self_conditioning = SelfConditioning(config)
+        self.layers = [Layer(config, index) for index in range(len(config.layers))]
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+
+class WeightStore(Protocol):
+    """Where a model's weights come from, and what they take once they are in memory."""
+
+    text_bytes: int
+    vision_bytes: int
+
+    def read_text(self, model: "Model") -> None: ...
+
+    def read_vision(self) -> Vision: ...
+
+
+class Model(nn.Module):
+    """Opaque to users. Without a store it has random weights and no vision tower."""
+
+    def __init__(self, config: ModelConfig, dtype: mx.Dtype = mx.float32, store: WeightStore | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = dtype
+        scalars = [{"layer_scalar": mx.ones(1)} for _ in config.text.layers]
+        self.model: dict[str, Any] = {
+            "decoder": Decoder(config.text),
+            "encoder": {"language_model": {"layers": scalars}},
+        }
+        # Keys in a prompt cache belong to this token. Whatever changes the weights must replace it.
+        self.identity = object()
+        # Held for one pass at a time, so that threads take turns and their temporaries do not add up.
+        self.lock = threading.RLock()
+        self.store = store
+        self._loaded = store is None
+        self._vision: Vision | None = None
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.model["decoder"]
+
+    def ensure_loaded(self) -> None:
+        """Read the weights on the thread that first needs them: lazy arrays cannot cross threads."""
+        with self.lock:
+            if not self._loaded:
+                assert self.store is not None
+                self.store.read_text(self)
+                self._loaded = True
+
+    def vision(self) -> Vision:
+        with self.lock:
+            if self._vision is None:
+                assert self.store is not None
+                self._vision = self.store.read_vision()
+            return self._vision
+
+    def weight_bytes(self, with_vision: bool = False) -> int:
+        if self.store is None:
+            return array_bytes(self.parameters())
+        return self.store.text_bytes + (self.store.vision_bytes if with_vision or self._vision is not None else 0)
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        self.ensure_loaded()
+        return self.decoder.embed_tokens(tokens).astype(self.dtype) * self.config.text.hidden_size**0.5
+
+    def embed_canvas(self, tokens: mx.array, conditioning: mx.array | None) -> mx.array:
+        return self.decoder.self_conditioning.apply_to(self.embed(tokens), conditioning)
+
+    def soft_embed(self, scaled_probabilities: mx.array) -> mx.array:
+        """The expected embedding, from [rows, vocab] probabilities times `PROBABILITY_SCALE`."""
+        self.ensure_loaded()
+        return self.unscale(mix_embeddings(self.decoder.embed_tokens, scaled_probabilities.astype(self.dtype)))
+
+    def unscale(self, mixed: mx.array) -> mx.array:
+        """From a sum of table rows, weighted by scaled probabilities, to the scale of `embed`."""
+        return mixed * (self.config.text.hidden_size**0.5 / PROBABILITY_SCALE)
+
+    def forward(self, x: mx.array, segments: Sequence[Segment], *, causal: bool) -> Pass:
+        """Projections and experts run on all rows together; attention runs per segment."""
+        scalars = self.model["encoder"]["language_model"]["layers"] if causal else self.decoder.layers
+        blocks_by_layer, outputs = [], []
+        for layer, holder in zip(self.decoder.layers, scalars, strict=True):
+            x, blocks = layer(x, segments, causal, holder["layer_scalar"])
+            blocks_by_layer.append(blocks)
+            outputs.append(x)
+        return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs)
+
+    def head(self, hidden: mx.array) -> mx.array:
+        """Logits before the softcap, in the model's type."""
+        return project_to_vocabulary(self.decoder.embed_tokens, hidden)
+
+    def extend(self, cache: Cache, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> Cache:
+        """The causal pass: prefill and commit alike. An image is its first row and its features."""
+        x = self.embed(tokens)
+        spans = tuple((start, start + features.shape[0]) for start, features in images)
+        for (start, stop), (_, features) in zip(spans, images, strict=True):
+            x[start:stop] = features.astype(self.dtype)
+        bidirectional = self.config.vision is not None and self.config.vision.bidirectional
+        segment = Segment(cache, tokens.size, images=spans if bidirectional else ())
+        return cache.extended(self.config.text, self.forward(x, [segment], causal=True).blocks[0])
+
+    def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
+        """The canvas pass, which never writes the cache: [canvas, vocab] logits, before the softcap."""
+        result = self.forward(self.embed_canvas(canvas, conditioning), [Segment(cache, canvas.size)], causal=False)
+        return self.head(result.hidden)
