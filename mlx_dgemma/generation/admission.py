@@ -1,0 +1,29 @@
+"""Whether a request fits in memory beside the weights."""
+
+from bisect import bisect_right
+
+from ..config.checks import format_size
+from ..device import memory_budget
+from ..model.memory import cache_bytes, workspace_bytes
+from ..model.transformer import Model
+from ..text.prompt import Prompt
+
+
+def room_for_caches(model: Model, prompt: Prompt, canvas_length: int) -> int:
+    workspace = workspace_bytes(model.config.text, model.dtype, canvas_length)
+    return memory_budget() - model.weight_bytes(with_vision=bool(prompt.images)) - workspace
+
+
+def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
+    """How many tokens of cache fit. Refuses a prompt that is longer."""
+    config = model.config.text
+    room = room_for_caches(model, prompt, canvas_length)
+    lengths = range(1, config.max_position_embeddings + 1)
+    fitting = bisect_right(lengths, room, key=lambda length: cache_bytes(config, model.dtype, length))
+    if len(prompt.tokens) > fitting:
+        raise ValueError(
+            f"The prompt has {len(prompt.tokens):,} tokens, but only {fitting:,} fit beside the weights in the "
+            f"{format_size(memory_budget())} of memory at hand. Shorten it, or use a smaller model. If this machine "
+            "can spare more, set MLX_DGEMMA_MEMORY_GB."
+        )
+    return fitting

@@ -1,0 +1,54 @@
+"""Feeding a prompt to the causal pass, a chunk at a time."""
+
+from collections.abc import Collection
+
+import mlx.core as mx
+import numpy as np
+
+from ..model.cache import Cache
+from ..model.memory import PREFILL_TOKENS
+from ..model.transformer import Model
+from ..text.prompt import Prompt
+
+# Chunks shrink as the context grows, which bounds the time of one pass: for Ctrl-C, and for the GPU's watchdog.
+MAX_QUERY_KEY_PAIRS = 1 << 26
+_MIN_CHUNK = 256
+
+
+def chunk_end(prompt: Prompt, start: int, breaks: Collection[int] = ()) -> int:
+    """Where the chunk from `start` ends: at the next of `breaks` at the latest, and never inside an image."""
+    size = PREFILL_TOKENS
+    while size > _MIN_CHUNK and size * start > MAX_QUERY_KEY_PAIRS:
+        size //= 2
+    end = min(start + size, len(prompt.tokens), *(place for place in breaks if place > start))
+    for image in prompt.images:
+        if image.start < end < image.stop:
+            return image.start if image.start > start else image.stop
+    return end
+
+
+def prefill_chunk(model: Model, cache: Cache, prompt: Prompt, breaks: Collection[int] = ()) -> Cache:
+    start, end = cache.length, chunk_end(prompt, cache.length, breaks)
+    images = []
+    for image in prompt.images:
+        if start <= image.start < end:
+            features = model.vision()(mx.array(image.patches.pixels))
+            mx.eval(features)  # one at a time: the tower's temporaries are large
+            images.append((image.start - start, features))
+    return _evaluated(model.extend(cache, mx.array(prompt.tokens[start:end]), images))
+
+
+def prefill(model: Model, prompt: Prompt) -> Cache:
+    cache = Cache.empty(model.config.text)
+    while cache.length < len(prompt.tokens):
+        cache = prefill_chunk(model, cache, prompt)
+    return cache
+
+
+def commit(model: Model, cache: Cache, tokens: np.ndarray) -> Cache:
+    return _evaluated(model.extend(cache, mx.array(tokens.astype(np.int32))))
+
+
+def _evaluated(cache: Cache) -> Cache:
+    mx.eval(cache.layers)
+    return cache

@@ -1,0 +1,122 @@
+"""Pictures as people have them, to the patches that the vision tower takes."""
+
+import base64
+import hashlib
+import io
+import os
+import threading
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ..config.model import VisionConfig
+
+MAX_PIXELS = 170_000_000
+MAX_FILE_BYTES = 1_000_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+
+# A chat sends all its pictures again with every turn.
+_REMEMBERED = 16
+_recent: dict[tuple[bytes, VisionConfig], "Patches"] = {}
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    pixels: np.ndarray  # [rows, columns, values of a patch], from 0 to 1
+    tokens: int  # how many placeholders it fills
+    digest: bytes
+
+
+def read_image(source: object, config: VisionConfig) -> Patches:
+    """`source` is a path, a data URL, the bytes of a file or a PIL image."""
+    if isinstance(source, Image.Image):
+        return _cut(_decode("the image", source), config)
+    name, content = _read_bytes(source)
+    key = (hashlib.sha256(content).digest(), config)
+    with _lock:
+        patches = _recent.pop(key, None) or _cut(_decode(name, content), config)
+        _recent[key] = patches
+        if len(_recent) > _REMEMBERED:
+            del _recent[next(iter(_recent))]
+    return patches
+
+
+def _read_bytes(source: object) -> tuple[str, bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return "the image", bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"An image must be a path, bytes or a PIL image, not {type(source).__name__}.")
+    if isinstance(source, str) and source.startswith("data:"):
+        try:
+            return "the data URL", base64.b64decode(source.partition(",")[2])
+        except ValueError:
+            raise ValueError("The image's data URL is not valid base64. Encode the whole file again.") from None
+    if isinstance(source, str) and source.startswith(("http://", "https://")):
+        raise ValueError(f"Images are not fetched from the web. Download {source} and pass the file.")
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no image file at {path}. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES // 10**9} GB. Scale it down first.")
+    return str(path), path.read_bytes()
+
+
+def _decode(name: str, source: bytes | Image.Image) -> Image.Image:
+    """Upright, 8-bit RGB, with white behind what is transparent."""
+    formats = _formats_for(name, source) if isinstance(source, bytes) else ()
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(source), formats=formats) if isinstance(source, bytes) else source
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image = ImageOps.exif_transpose(image)
+    except Image.DecompressionBombError:
+        raise ValueError(f"Cannot use {name}: it has over {MAX_PIXELS:,} pixels. Scale it down first.") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        cause = "it is not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"Cannot read {name}: {cause}. Save it again as JPEG or PNG.") from None
+    if not image.width or not image.height:
+        raise ValueError(f"Cannot use {name}: it has no pixels.")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _formats_for(name: str, content: bytes) -> tuple[str, ...]:
+    if content[4:12] not in _HEIC_BRANDS:
+        Image.init()
+        return tuple(format for format in _FORMATS if format in Image.OPEN)
+    try:
+        import pillow_heif
+    except ImportError:
+        raise ValueError(
+            f"Cannot read {name}: HEIC photos need the 'heic' extra. Run: pip install '.[heic]' in mlx_dgemma's "
+            "folder, or: pip install pillow-heif"
+        ) from None
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)
+
+
+def _cut(image: Image.Image, config: VisionConfig) -> Patches:
+    from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+    processor = Gemma4ImageProcessorPil(
+        patch_size=config.patch_size,
+        pooling_kernel_size=config.pooling_kernel_size,
+        max_soft_tokens=config.max_soft_tokens,
+    )
+    output = processor(images=[image], return_tensors="np")
+    columns, rows = (int(last) + 1 for last in output["image_position_ids"][0].max(axis=0))
+    if max(rows, columns) > config.position_embedding_size:
+        raise ValueError(f"A {image.width} by {image.height} image is too narrow for this model. Crop or pad it.")
+    # The processor's padding is masked out in the reference, so it is left out here.
+    pixels = output["pixel_values"][0, : rows * columns].astype(np.float32).reshape(rows, columns, -1)
+    digest = hashlib.sha256(f"{rows} {columns}".encode() + pixels.tobytes()).digest()
+    return Patches(pixels, rows * columns // config.pooling_kernel_size**2, digest)
