@@ -1,0 +1,107 @@
+"""What the commands share: their flags for the model and the sampler, and how errors reach the user."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .. import cpu
+from ..config.checks import DTYPE_NAMES
+from ..config.sampler import SamplerConfig
+from ..text.terminal import printable
+
+if TYPE_CHECKING:
+    from ..model.transformer import Model
+    from ..text.tokenizer import Tokenizer
+
+DEFAULT_MODEL = "mlx-community/diffusiongemma-26B-A4B-it-4bit"
+# What the library raises for bad input.
+USER_ERRORS = (ValueError, TypeError, OSError)
+
+Callback = Callable[..., Any]
+
+
+class Command(click.Command):
+    """Turns the library's errors into one message, with no traceback unless MLX_DGEMMA_DEBUG is set."""
+
+    failure_code = 1
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            context.exit(130)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception as error:
+            if os.environ.get("MLX_DGEMMA_DEBUG"):
+                raise
+            failure = click.ClickException(describe(error))
+            failure.exit_code = self.failure_code  # type: ignore[misc]
+            raise failure from None
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, USER_ERRORS):
+        return printable(str(error))
+    return printable(f"{type(error).__name__}: {error} (MLX_DGEMMA_DEBUG=1 shows where)")
+
+
+def _stack(*decorators: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
+    return lambda function: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
+
+
+dtype_option = click.option(
+    "--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the best for this device]"
+)
+revision_option = click.option("--revision", help="A branch, tag or commit on the Hub.")
+model_options = _stack(
+    click.option(
+        "--model",
+        "model_path",
+        default=DEFAULT_MODEL,
+        envvar="MLX_DGEMMA_MODEL",
+        help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
+    ),
+    revision_option,
+    dtype_option,
+)
+_sampler_flags = _stack(
+    click.option("--max-denoising-steps", type=int, help="The most steps for one canvas."),
+    click.option("--entropy-bound", type=float, help="The entropy that a step may accept, in nats."),
+    click.option("--t-max", type=float, help="The temperature of a canvas's first step."),
+    click.option("--t-min", type=float, help="The temperature that the schedule falls to."),
+    click.option("--confidence-threshold", type=float, help="The mean entropy under which a canvas may end."),
+    click.option("--stability-threshold", type=int, help="For how many steps a canvas must stay the same."),
+    click.option("--canvas-length", type=int, help="The tokens in one canvas."),
+    click.option("--fast", is_flag=True, help="Compute only unsettled rows. Changes the algorithm."),
+)
+
+
+def sampler_options(function: Callback) -> Callback:
+    """A flag for each field of `SamplerConfig`. The command receives them as one argument, `sampler`."""
+
+    @_sampler_flags
+    @functools.wraps(function)
+    def with_sampler(**arguments: Any) -> Any:
+        sampler = SamplerConfig(**{field.name: arguments.pop(field.name) for field in fields(SamplerConfig)})
+        return function(sampler=sampler, **arguments)
+
+    return with_sampler
+
+
+def load_model(model_path: str, revision: str | None, dtype: str | None) -> tuple[Model, Tokenizer]:
+    from ..weights.loading import load
+
+    loaded = load(model_path, revision=revision, dtype=dtype)
+    if notice := cpu.slowness_notice():
+        click.echo(notice, err=True)
+    return loaded

@@ -1,0 +1,28 @@
+"""`mlx-dgemma convert`."""
+
+import shlex
+from typing import Any
+
+import click
+
+from ..config.checks import DTYPE_NAMES
+from ..weights.quantization import MODES
+from .common import Command, revision_option
+
+
+@click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--hf-path", "--model", required=True, help="The source: a folder or a Hub id.")
+@click.option("--mlx-path", default="mlx_model", show_default=True, help="The folder to write.")
+@click.option("-q", "--quantize", is_flag=True, help="4-bit experts, and 8 bits for the other text weights.")
+@click.option("--q-bits", type=int, help="The experts' bits: 2, 3, 4, 5, 6 or 8.")
+@click.option("--q-group-size", type=int, help="32, 64 (the default) or 128; fixed in the other modes.")
+@click.option("--q-mode", type=click.Choice(MODES, case_sensitive=False), help="The experts' format. [default: affine]")
+@click.option("--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the source's]")
+@revision_option
+@click.option("--force", is_flag=True, help="Replace an earlier conversion, once the new one is whole.")
+def convert(**arguments: Any) -> None:
+    """Convert a checkpoint to an MLX folder, and quantize it with -q."""
+    from ..weights.conversion import convert as convert_checkpoint
+
+    folder = convert_checkpoint(**arguments)
+    click.echo(f"Chat with it: mlx-dgemma chat --model {shlex.quote(str(folder))}", err=True)

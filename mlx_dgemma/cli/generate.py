@@ -1,0 +1,78 @@
+"""`mlx-dgemma generate`."""
+
+import json
+import select
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from ..generation.response import summarize
+from ..text.terminal import printable
+from .common import Command, load_model, model_options, sampler_options
+from .documents import read_document
+
+
+@click.command(cls=Command)
+@model_options
+@click.option("-p", "--prompt", help="The prompt. With text on stdin too, it asks about that text.")
+@click.option("--system", "--system-prompt", help="A system prompt.")
+@click.option("--think", "enable_thinking", is_flag=True, help="Let the model think first. Thoughts go to stderr.")
+@click.option("--image", "images", multiple=True, help="An image file. Repeat it for several.")
+@click.option("--raw", "--ignore-chat-template", is_flag=True, help="Use the prompt as it is, markers included.")
+@click.option("-m", "--max-tokens", type=int, help="-1 for no limit. [default: 4096]")
+@click.option("--stop", multiple=True, help="End the reply before this string. Repeat it for several.")
+@click.option("--seed", type=int, help="Gives the same reply each time.")
+@click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
+@sampler_options
+def generate(
+    model_path: str, revision: str | None, dtype: str | None, prompt: str | None, system: str | None, **options: Any
+) -> None:
+    """Print one reply on stdout, and its statistics on stderr."""
+    from ..generation.options import read_options
+
+    read_options(options)  # before the download and the load
+    if system is not None and options["raw"]:
+        raise click.UsageError("--system needs the chat template, which --raw turns off. Use one of them.")
+    for image in options["images"]:
+        click.Path(exists=True, dir_okay=False).convert(image, None, None)
+    text = _read_prompt(prompt)
+    if not text.strip() and not options["images"]:
+        raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
+    model, tokenizer = load_model(model_path, revision, dtype)
+
+    from ..generation.api import stream_generate
+
+    request: Any = text
+    if system is not None:
+        content = [*({"type": "image"} for _ in options["images"]), {"type": "text", "text": text}]
+        request = [{"role": "system", "content": system}, {"role": "user", "content": content}]
+    thinking = False
+    for response in stream_generate(model, tokenizer, request, **options):
+        click.echo(printable(response.reasoning), nl=False, err=True)
+        thinking = thinking or bool(response.reasoning)
+        if thinking and (response.text or response.finish_reason):
+            click.echo(err=True)
+            thinking = False
+        click.echo(printable(response.text), nl=bool(response.finish_reason))
+        for call in response.tool_calls:
+            click.echo(printable(f"Tool call: {call.name} {json.dumps(call.arguments, ensure_ascii=False)}"), err=True)
+    click.echo(summarize(response), err=True)
+
+
+def _read_prompt(prompt: str | None) -> str:
+    piped = sys.stdin is not None and (prompt == "-" or not sys.stdin.isatty())
+    if piped and prompt not in (None, "-"):
+        _say_if_waiting()
+    document = read_document(sys.stdin.buffer, "stdin") if piped else ""
+    if prompt in (None, "-"):
+        return document
+    return f"{document.strip()}\n\n{prompt}" if document.strip() else prompt
+
+
+def _say_if_waiting() -> None:
+    """A script can hand down a pipe that nothing writes to, which would look like a hang."""
+    with suppress(OSError):  # stdin need not be a real file
+        if not select.select([sys.stdin], [], [], 2)[0]:
+            click.echo("Waiting for text on stdin. If there is none, add < /dev/null to the command.", err=True)

@@ -1,0 +1,61 @@
+"""A folder that appears whole or not at all."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged_folder(destination: Path, check_destination: Callable[[], None]) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `destination` if the block ends well.
+
+    The work happens in a hidden, locked sibling. The system drops the lock when its holder dies, so a rerun can tell
+    leftovers, which it clears, from a second writer, which it refuses. `check_destination` raises if what is at
+    `destination` may not be replaced; it runs before the work and again after it.
+    """
+    area = destination.with_name(f".{destination.name}.mlx-dgemma-partial")
+    new, old = area / "new", area / "old"
+
+    def clear() -> None:
+        if old.exists() and not destination.exists():  # ended between the two renames
+            old.rename(destination)
+        for leftover in (new, old):
+            if leftover.exists():
+                shutil.rmtree(leftover)
+
+    with _locked(area, destination):
+        try:
+            clear()
+            check_destination()
+            new.mkdir()
+            yield new
+            for path in new.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            check_destination()
+            if destination.exists():
+                destination.rename(old)
+            new.rename(destination)
+        finally:
+            clear()
+            shutil.rmtree(area)
+
+
+@contextmanager
+def _locked(area: Path, destination: Path) -> Iterator[None]:
+    area.mkdir(parents=True, exist_ok=True)
+    with (area / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A writer that finished just now has deleted the file that we hold.
+            held = os.fstat(lock.fileno()).st_nlink > 0
+        except BlockingIOError:
+            held = False
+        if not held:
+            raise FileExistsError(
+                f"Another conversion is writing {destination}. Wait for it, or choose another folder."
+            )
+        yield

@@ -1,0 +1,60 @@
+import os
+import shutil
+from typing import NamedTuple
+
+# The tests run one process per core, and reach no Hub but their own.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"
+# On recent NVIDIA and Apple GPUs, float32 products would otherwise run at a lower precision.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
+import hypothesis
+import pytest
+
+import mlx_dgemma
+
+from .checkpoints import build_checkpoint
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+class Pair(NamedTuple):
+    """One random checkpoint, in both implementations. Tests must not change it."""
+
+    folder: object
+    reference: object
+    model: object
+    tokenizer: object
+
+
+@pytest.fixture(scope="session")
+def build_pair(tmp_path_factory):
+    built = {}
+
+    def build(shape="plain", **overrides):
+        key = repr((shape, overrides))
+        if key not in built:
+            folder = tmp_path_factory.mktemp(shape)
+            reference = build_checkpoint(folder, shape, **overrides)
+            built[key] = Pair(folder, reference, *mlx_dgemma.load(folder, dtype="float32"))
+        return built[key]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def pair(build_pair):
+    return build_pair()
+
+
+@pytest.fixture
+def folder(pair, tmp_path):
+    """A copy of the plain checkpoint that a test may damage."""
+    return shutil.copytree(pair.folder, tmp_path / "checkpoint")
+
+
+@pytest.fixture(params=["metal-path", "cpu-shortcut"])
+def each_path(request, monkeypatch):
+    monkeypatch.setenv("MLX_DGEMMA_CPU_SHORTCUT", "1" if request.param == "cpu-shortcut" else "0")
