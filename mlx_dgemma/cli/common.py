@@ -71,6 +71,7 @@ model_options = _stack(
         envvar="MLX_DGEMMA_MODEL",
         help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
     ),
+    click.option("--adapter-path", help="A folder with a LoRA adapter to apply."),
     revision_option,
     dtype_option,
 )
@@ -98,10 +99,12 @@ def sampler_options(function: Callback) -> Callback:
     return with_sampler
 
 
-def load_model(model_path: str, revision: str | None, dtype: str | None) -> tuple[Model, Tokenizer]:
+def load_model(
+    model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None
+) -> tuple[Model, Tokenizer]:
     from ..weights.loading import load
 
-    loaded = load(model_path, revision=revision, dtype=dtype)
+    loaded = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype)
     if notice := cpu.slowness_notice():
         click.echo(notice, err=True)
     return loaded

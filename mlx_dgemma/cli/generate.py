@@ -27,7 +27,13 @@ from .documents import read_document
 @click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
 @sampler_options
 def generate(
-    model_path: str, revision: str | None, dtype: str | None, prompt: str | None, system: str | None, **options: Any
+    model_path: str,
+    adapter_path: str | None,
+    revision: str | None,
+    dtype: str | None,
+    prompt: str | None,
+    system: str | None,
+    **options: Any,
 ) -> None:
     """Print one reply on stdout, and its statistics on stderr."""
     from ..generation.options import read_options
@@ -40,7 +46,7 @@ def generate(
     text = _read_prompt(prompt)
     if not text.strip() and not options["images"]:
         raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
-    model, tokenizer = load_model(model_path, revision, dtype)
+    model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
 
     from ..generation.api import stream_generate
 

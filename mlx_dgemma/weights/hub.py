@@ -13,6 +13,7 @@ from ..config.checks import format_size
 from ..config.model import read_config
 from .checkpoint import INDEX_FILE, SIDE_FILES, check_quantization_config, shard_names
 
+DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # A Hub that stays silent for this long counts as unreachable, and the cache answers.
 _DEFAULT_TIMEOUT = 10
@@ -36,6 +37,8 @@ def locate(
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"The model must be a folder or a Hub id, not {type(source).__name__}.")
     path = Path(source).expanduser()
+    if source == "demo" and not (path / "config.json").is_file():
+        path = DEMO_FOLDER
     if source and path.is_dir():
         if revision is not None:
             raise ValueError(f"revision picks a version on the Hub, but {path} is a local folder. Leave it out.")

@@ -19,6 +19,7 @@ from .layout import Checkpoint, cast, open_checkpoint, parameters_of, quantize_t
 if TYPE_CHECKING:
     from ..model.transformer import Model
     from ..model.vision import Vision
+    from .adapters import Adapter
 
 # Before a download only the files' size is known, and the tower, which text does not load, is up to this much of it.
 _TOWER_SHARE = 0.08
@@ -37,15 +38,18 @@ def load(
     `dtype` is "float32", "bfloat16" or "float16"; None picks the best for the device. With `lazy`, names and shapes
     are checked now, and the weights, the tokenizer and the check of memory wait for the first use.
     """
-    if adapter_path is not None:
-        raise ValueError("This version cannot load adapters. Fuse the adapter into the weights, and load those.")
     chosen = choose_dtype(dtype)
     require_bool("lazy", lazy)
     checkpoint = open_checkpoint(locate(path_or_hf_repo, revision, None if lazy else _refuse_hopeless_download))
 
     from ..model.transformer import Model
 
-    model = Model(checkpoint.config, chosen, _Store(checkpoint, chosen))
+    adapter = None
+    if adapter_path is not None:
+        from .adapters import read_adapter
+
+        adapter = read_adapter(adapter_path, checkpoint)
+    model = Model(checkpoint.config, chosen, _Store(checkpoint, chosen, adapter))
     quantize_tree(model, checkpoint.schemes)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
     if not lazy:
@@ -55,8 +59,8 @@ def load(
 
 
 class _Store:
-    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
+    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None) -> None:
+        self._checkpoint, self._dtype, self._adapter = checkpoint, dtype, adapter
         self.text_bytes = self.vision_bytes = 0
         for name, tensor in checkpoint.tensors.items():
             size = math.prod(tensor.shape) * (dtype.size if tensor.dtype in FLOAT_TYPES else int(tensor.dtype[1:]) // 8)
@@ -69,6 +73,8 @@ class _Store:
         _require_fit(self.text_bytes, f"In {dtype_name(self._dtype)} the weights take")
         configure_memory()
         self._fill(model, self._dtype)
+        if self._adapter:
+            self._adapter.attach(model)
 
     def read_vision(self) -> Vision:
         from ..model.vision import Vision, tower_dtype

@@ -1,0 +1,115 @@
+"""The real model's shapes, a scale model of it, and checkpoints of either with random weights."""
+
+import json
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_dgemma.config.model import parse_config
+from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
+from mlx_dgemma.weights.plan import make_plan
+from mlx_dgemma.weights.quantization import Scheme, as_settings
+
+FOUR_BITS = Scheme(64, 4, "affine")
+REAL_TEXT = {
+    "vocab_size": 262_144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "moe_intermediate_size": 704,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262_144,
+}
+SCALE_TEXT = REAL_TEXT | {
+    "vocab_size": 24_576,
+    "hidden_size": 256,
+    "intermediate_size": 192,
+    "moe_intermediate_size": 64,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": 1,
+    "head_dim": 64,
+    "global_head_dim": 128,
+}
+
+
+def raw_config(text: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """With a token vision tower, without which mlx-vlm loads nothing."""
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "position_embedding_size": 64}
+    vision = {
+        "model_type": "gemma4_vision",
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        **heads,
+    }
+    return {
+        "model_type": "diffusion_gemma",
+        "canvas_length": 256,
+        "text_config": text | changes,
+        "vision_config": vision,
+    }
+
+
+def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Model:
+    """The 4-bit recipe over random weights that are never computed, so that any size costs no memory."""
+    config = parse_config(raw)
+    model = Model(config, dtype)
+    model.set_dtype(dtype)
+    quantize_tree(model, make_plan(config, {}, FOUR_BITS, dtype).schemes)
+    return model
+
+
+def write_random_checkpoint(folder: Path, raw: dict[str, Any], quantized: bool) -> None:
+    """In bfloat16, a shard per layer. Quantized matrices are random codes, which is quicker than quantizing."""
+    config = parse_config(raw)
+    schemes = make_plan(config, {}, FOUR_BITS, mx.bfloat16).schemes if quantized else {}
+    shards: dict[str, dict[str, mx.array]] = {}
+    for name, array in parameters_of(*build_trees(config, schemes)).items():
+        layer = name.split(".")[3] if name.startswith("model.decoder.layers.") else "rest"
+        shards.setdefault(layer, {})[name] = cast(array, mx.bfloat16)
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    for layer, arrays in shards.items():
+        filled = {
+            name: _fill(random, name, like, schemes.get(name.rpartition(".")[0])) for name, like in arrays.items()
+        }
+        mx.save_safetensors(str(folder / f"model-{layer}.safetensors"), filled, {"format": "mlx"})
+        del filled
+        mx.clear_cache()
+    settings = {"quantization": as_settings(FOUR_BITS, schemes)} if quantized else {}
+    (folder / "config.json").write_text(json.dumps(raw | settings))
+    tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def _fill(random: np.random.Generator, name: str, like: mx.array, scheme: Scheme | None) -> mx.array:
+    if like.ndim == 1:
+        return mx.full(like.shape, 0.25 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0, like.dtype)
+    if like.dtype == mx.uint32:
+        return mx.array(random.integers(0, 2**32, like.shape, dtype=np.uint32))
+    if scheme:  # the codes then stand for weights from -0.03 to 0.03
+        return mx.full(like.shape, -0.03 if name.endswith(".biases") else 0.06 / (2**scheme.bits - 1), like.dtype)
+    # A random sign and mantissa under one exponent: bfloat16 values of magnitude 1/64 to 1/32.
+    bits = random.integers(0, 2**16, like.shape, dtype=np.uint16)
+    bits &= 0x807F
+    bits |= 0x3C80
+    return mx.array(bits).view(mx.bfloat16)
+
+
+def peak_resident_gb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
