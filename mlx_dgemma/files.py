@@ -1,0 +1,27 @@
+"""Writing a file whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden sibling to write, which takes the place of `path` if the block ends well."""
+    path = path.expanduser().resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent}. Create it, or choose another path.")
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{path} is not an ordinary file. Give a file's name.")
+    partial = path.with_name(f".{secrets.token_hex(4)}.{path.name}")  # MLX goes by the suffix
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
