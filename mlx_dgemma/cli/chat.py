@@ -1,0 +1,60 @@
+"""`mlx-dgemma chat`."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from .common import Command, load_model, model_options, sampler_options
+
+
+@click.command(cls=Command)
+@model_options
+@click.option("--system", "--system-prompt", default="", help="A system prompt.")
+@click.option("--think", is_flag=True, help="Let the model think before it answers.")
+@click.option("-m", "--max-tokens", type=int, help="For each reply; -1 for no limit. [default: 4096]")
+@click.option("--seed", type=int, help="The same input gives the same replies each time.")
+@click.option(
+    "--history/--no-history",
+    default=True,
+    envvar="MLX_DGEMMA_HISTORY",
+    help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
+)
+@sampler_options
+def chat(
+    model_path: str,
+    adapter_path: str | None,
+    revision: str | None,
+    dtype: str | None,
+    system: str,
+    think: bool,
+    history: bool,
+    **options: Any,
+) -> None:
+    """Chat in the terminal, where /help lists the commands. From a pipe, each line is a message or a command."""
+    from ..generation.options import read_options
+    from ..text.messages import require_text
+    from .terminal.conversation import Conversation
+    from .terminal.display import open_display
+    from .terminal.keyboard import history_path, piped_lines, typed_messages
+    from .terminal.loop import converse
+    from .terminal.session import Session
+    from .terminal.signals import handling
+
+    read_options(options)  # before the download and the load
+    conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
+    model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+    session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options)
+    if not sys.stdin.isatty():
+        sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
+
+    session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+    with (
+        # The editor and a reply each take Ctrl-C. One that falls between them must not end the chat.
+        handling(signal.SIGINT, lambda *_: None),
+        # Leave by way of an exception, which gives the terminal its settings back.
+        handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
+        typed_messages(history_path() if history else None, session.display.note) as messages,
+    ):
+        converse(session, messages, interactive=True)

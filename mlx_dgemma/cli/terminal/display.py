@@ -1,0 +1,64 @@
+"""Where a chat's output goes: a live display on a terminal, and plain text anywhere else."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from ...generation.response import GenerationResponse
+from ...model.transformer import Model
+from ...text import markers
+from ...text.terminal import printable
+from ...text.tokenizer import Tokenizer
+from .conversation import Message
+from .live import LiveDisplay
+from .screen import Screen
+
+
+class PlainDisplay:
+    """Replies go to stdout as the model wrote them, and all else to stderr."""
+
+    def __init__(self) -> None:
+        self._in_thought = False
+
+    def note(self, text: str) -> None:
+        click.echo(printable(text), err=True)
+
+    def recall(self, question: Message, reply: Message | None) -> None:
+        """An old reply on stdout would pass for a new one."""
+
+    @contextmanager
+    def replying(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._end_thought()
+            click.echo()
+
+    def progress(self, done: int, total: int) -> None:
+        """A log has no use for it."""
+
+    def update(self, response: GenerationResponse) -> None:
+        if response.reasoning:
+            click.echo(printable(response.reasoning), nl=False, err=True)
+            self._in_thought = True
+        if response.text:
+            self._end_thought()
+            click.echo(printable(response.text), nl=False)
+
+    def _end_thought(self) -> None:
+        if self._in_thought:
+            click.echo(err=True)
+        self._in_thought = False
+
+
+Display = LiveDisplay | PlainDisplay
+
+
+def open_display(model: Model, tokenizer: Tokenizer) -> Display:
+    if not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
+        return PlainDisplay()
+    ends = model.config.end_tokens or [token for token, name in tokenizer.marker_names.items() if name in markers.ENDS]
+    return LiveDisplay(Screen(sys.stdout), tokenizer, ends)

@@ -1,0 +1,34 @@
+"""Reads messages and commands until the input ends. No error ends a chat."""
+
+import os
+import traceback
+from collections.abc import Iterable
+
+from ...text.messages import require_text
+from ..common import describe
+from .commands import is_command, run_command
+from .session import Session
+
+
+def converse(session: Session, lines: Iterable[str], *, interactive: bool) -> bool:
+    """Whether all went well."""
+    went_well = True
+    for line in lines:
+        try:
+            if is_command(require_text("The message", line)):
+                run_command(session, line)
+            elif line.strip():
+                session.send(line)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            session.display.note("Stopped." + " /retry asks again." * session.conversation.unanswered)
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            debugging = os.environ.get("MLX_DGEMMA_DEBUG")
+            session.display.note(traceback.format_exc() if debugging else f"Error: {describe(error).strip()}")
+            went_well = False
+        if session.ended:
+            break
+    return went_well

@@ -1,0 +1,153 @@
+"""Markdown that arrives in pieces, as lines: those that can no longer change, and the rest."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich import markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+from ...text.terminal import printable
+
+# rich would drop HTML, such as the <T> of List<T>, and link definitions. Here both stay text.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
+# The terminal's own colours and background, so that code is readable in a light window and in a dark one.
+_CODE_THEME = "ansi_light"
+
+
+class MarkdownStream:
+    def __init__(self, console: Console, style: str = "") -> None:
+        self._console, self._style = console, style
+        self._source = ""  # from the start of the last block that has begun to settle
+        self._settled = 0  # in characters, which unlike lines do not depend on the width
+        self.started = False  # whether any line has settled
+        self._pending: dict[int, list[Text]] = {}  # by width
+
+    def add(self, text: str, *, last: bool = False) -> list[Text]:
+        """The lines that have settled."""
+        self._source += printable(text)
+        self._pending.clear()
+        end = len(self._source) if last else _settled_length(self._source)
+        if end <= self._settled:
+            return []
+        lines = self._lines_up_to(end)
+        self.started = self.started or bool(lines)
+        blocks = list(_blocks(self._source[:end]))
+        start = _offset(self._source, blocks[-1][0]) if blocks else 0
+        self._source, self._settled = self._source[start:], end - start
+        return lines
+
+    def pending(self) -> list[Text]:
+        """The other lines, as they look for now."""
+        if (width := self._console.width) not in self._pending:
+            self._pending[width] = self._lines_up_to(len(self._source))
+        return self._pending[width]
+
+    @property
+    def trailing_space(self) -> str:
+        """What Markdown drops from the end, and the next piece will follow."""
+        return self._source[len(self._source.rstrip()) :]
+
+    def _lines_up_to(self, end: int) -> list[Text]:
+        given = len(_spaced_lines(self._console, self._source[: self._settled])) if self.started else 1
+        lines = _spaced_lines(self._console, self._source[:end])[given:]
+        for line in lines:
+            line.stylize_before(self._style)
+        return lines
+
+
+def render(console: Console, source: str) -> list[Text]:
+    return _spaced_lines(console, printable(source))[1:]
+
+
+def _spaced_lines(console: Console, source: str) -> list[Text]:
+    """Each block's lines, after a blank one."""
+    lines: list[Text] = []
+    for block in _blocks(source):
+        if rendered := _code_lines(block[0]) if block[0].type == "fence" else _prose_lines(console, block):
+            lines += [Text(), *rendered]
+    return lines
+
+
+def _blocks(source: str) -> Iterator[list[Token]]:
+    block = []
+    for token in _PARSER.parse(source):
+        block.append(token)
+        if token.level == 0 and token.nesting <= 0:
+            yield block
+            block = []
+
+
+def _settled_length(source: str) -> int:
+    """All but the last block; and of that, the whole lines of code or all but the last item of a list."""
+    whole_lines = source[: source.rfind("\n") + 1]
+    if not (blocks := list(_blocks(whole_lines))):
+        return 0
+    if blocks[-1][0].type == "fence":
+        return len(whole_lines)
+    items = [token for token in blocks[-1] if token.type == "list_item_open" and token.level == 1]
+    return _offset(source, items[-1] if items else blocks[-1][0])
+
+
+def _offset(source: str, token: Token) -> int:
+    assert token.map is not None
+    return sum(len(line) + 1 for line in source.split("\n")[: token.map[0]])
+
+
+def _code_lines(fence: Token) -> list[Text]:
+    """Not wrapped, indented or framed, so that code can be copied from the screen."""
+    language = fence.info.strip().partition(" ")[0]
+    code = fence.content.removesuffix("\n") + "\n"
+    lines = Syntax("", language or "text", theme=_CODE_THEME).highlight(code).split("\n", allow_blank=True)
+    return [*([Text(language, "dim")] if language else []), *list(lines)[: code.count("\n") if fence.content else 0]]
+
+
+def _prose_lines(console: Console, block: list[Token]) -> list[Text]:
+    for child in (child for token in block for child in token.children or ()):
+        if child.type == "softbreak":  # in a chat, a line break is meant
+            child.type = "hardbreak"
+        elif child.type == "text" and block[0].type == "table_open":
+            child.content = child.content.replace("<br>", "\n")
+    document = _Markdown("", code_theme=_CODE_THEME, hyperlinks=False)  # a link shows where it leads
+    document.parsed = block
+    # An entity such as &#x202e; becomes a control character only now.
+    lines = [
+        Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
+        for segments in console.render_lines(document, pad=False)
+    ]
+    for line in lines:
+        line.rstrip()
+    filled = [index for index, line in enumerate(lines) if line]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
+
+
+class _NestedCode(markdown.CodeBlock):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Item(markdown.ListItem):
+    def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
+        """An item's indent must not depend on items that have yet to come."""
+        return super().render_number(console, options, number, number)
+
+
+class _Table(markdown.TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"  # rich would cut a long word off
+            yield table
+
+
+class _Markdown(markdown.Markdown):
+    elements: ClassVar = markdown.Markdown.elements | {
+        "fence": _NestedCode,
+        "code_block": _NestedCode,
+        "list_item_open": _Item,
+        "table_open": _Table,
+    }

@@ -1,0 +1,53 @@
+"""Lines that stay, and under them a region that is redrawn in place.
+
+rich's `Live` finds its region by counting rows up from the end, which goes wrong once a resize has rewrapped them.
+Here the cursor rests at the region's start, and the terminal itself keeps track of that place.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+from rich.theme import Theme
+
+_ERASE_LINE = "\x1b[2K"
+# From the second column: tmux takes an erasure from the window's corner for `clear`, and keeps what was there.
+_ERASE_BELOW = f"{_ERASE_LINE}\x1b[C\x1b[J\r"
+_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+# With wrapping off a line takes one row, even where the terminal finds an emoji wider than rich does.
+_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+
+
+class Screen:
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.console = Console(file=file, theme=Theme({"markdown.code": "bold cyan"}))
+        self.measure()
+
+    def measure(self) -> None:
+        """Take the window's present size. $COLUMNS, which rich prefers, does not follow a resize."""
+        columns, rows = os.get_terminal_size(self._file.fileno())
+        self.console.size = (columns or 80, rows or 24)
+
+    @property
+    def region_rows(self) -> int:
+        """What scrolls off the top cannot be erased, so the region leaves room to grow when it is rewrapped."""
+        return max(1, self.console.height * 2 // 3)
+
+    def draw(self, lasting: Sequence[Text] = (), region: Sequence[Text] = ()) -> None:
+        """Replace the region with `lasting` lines and a new region, in one write."""
+        frame = ["\r", _ERASE_BELOW if lasting else "", *(f"{self._styled(line)}\n" for line in lasting)]
+        if region := region[-self.region_rows :]:
+            frame += [_HIDE_CURSOR, _WRAP_OFF, *(f"{_ERASE_LINE}{self._styled(line)}\n" for line in region)]
+            frame += [_WRAP_ON, _ERASE_BELOW, f"\x1b[{len(region)}A"]
+        else:
+            frame += [_ERASE_BELOW, _SHOW_CURSOR]
+        self._file.write("".join(frame))
+        self._file.flush()
+
+    def _styled(self, line: Text) -> str:
+        with self.console.capture() as captured:
+            self.console.print(line, end="", soft_wrap=True)
+        return captured.get()

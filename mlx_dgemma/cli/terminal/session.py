@@ -1,0 +1,144 @@
+"""A running chat: its model, its conversation and the earlier states of that, and how a turn is taken."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from ...generation.api import join, stream_generate
+from ...generation.options import DEFAULT_MAX_TOKENS
+from ...generation.response import GenerationResponse
+from ...model.transformer import Model
+from ...prompt_cache import PromptCache
+from ...text.tokenizer import Tokenizer
+from ..common import describe
+from .conversation import Conversation
+from .display import Display
+from .signals import deferred_interrupt
+
+UNDO_STEPS = 100
+_MAKING_ROOM = "To make room, /trim forgets its older half and /reset starts anew; /save it first to keep all of it."
+
+
+class Session:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        display: Display,
+        conversation: Conversation,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.model, self.tokenizer, self.display = model, tokenizer, display
+        self.conversation = self.checked(conversation)
+        self.prompt_cache = PromptCache()
+        self.last_response: GenerationResponse | None = None
+        self.ended = False
+        self._options = options
+        self._earlier: deque[Conversation] = deque(maxlen=UNDO_STEPS)
+        self._retries = 0
+
+    def checked(self, conversation: Conversation) -> Conversation:
+        """Refuses now what the template would refuse in every turn."""
+        self.tokenizer.apply_chat_template([{"role": "user", "content": ""}], enable_thinking=conversation.thinking)
+        return conversation
+
+    def change(self, conversation: Conversation) -> None:
+        if conversation != self.conversation:
+            self._earlier.append(self.conversation)
+        self.conversation = conversation
+
+    def start_over(self, conversation: Conversation) -> None:
+        """Go on with a conversation that the cached prompts do not begin, and give their memory back."""
+        self.change(conversation)
+        self.last_response = None
+        self.prompt_cache.clear()
+        mx.clear_cache()
+
+    def undo(self) -> None:
+        if not self._earlier:
+            raise ValueError("There is nothing to undo.")
+        self.conversation = self._earlier.pop()
+
+    def send(self, text: str) -> None:
+        if self.conversation.unanswered:
+            self.display.note("This takes the place of your last message, which got no reply, and of its attachments.")
+        self.change(self.conversation.asking(text))
+        self._answer(self.conversation)
+
+    def retry(self) -> None:
+        """The old reply stays until there is a new one."""
+        if not self.conversation.turns:
+            raise ValueError("There is no message to answer again. Type one first.")
+        self._retries += 1
+        self._answer(self.conversation.without_last_reply())
+
+    def _answer(self, asking: Conversation) -> None:
+        """However the reply ends, the text that was shown as finished joins the conversation."""
+        responses: list[GenerationResponse] = []
+        try:
+            self._stream(asking, responses)
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            self.prompt_cache.clear()  # the error may be a lack of memory
+            # Images and the template have been checked, so what is refused before the first step is the size.
+            advice = _MAKING_ROOM if isinstance(error, ValueError | MemoryError) and not responses else ""
+            raise ValueError(
+                f"{describe(error)}\nThe conversation is kept, and /retry tries again. {advice}"
+            ) from error
+        finally:
+            self._keep(asking, responses)
+            mx.clear_cache()  # a chat mostly waits, and other programs can use the steps' buffers
+        if notice := self._notice(responses):
+            self.display.note(notice)
+
+    def _stream(self, asking: Conversation, responses: list[GenerationResponse]) -> None:
+        with deferred_interrupt() as check_interrupt, self.display.replying():
+
+            def show_progress(done: int, total: int) -> None:
+                check_interrupt()
+                self.display.progress(done, total)
+
+            seed = self._options["seed"]
+            for response in stream_generate(
+                self.model,
+                self.tokenizer,
+                asking.messages,
+                drafts=True,  # also where they are not drawn: they let Ctrl-C in after each step
+                enable_thinking=asking.thinking,
+                prompt_cache=self.prompt_cache,
+                prompt_progress_callback=show_progress,
+                **{**self._options, "seed": None if seed is None else seed + self._retries},
+            ):
+                responses.append(response)
+                self.display.update(response)
+                if not response.finish_reason:
+                    check_interrupt()
+
+    def _keep(self, asking: Conversation, responses: list[GenerationResponse]) -> None:
+        if not responses:
+            return
+        self.last_response = reply = join(responses)
+        if not reply.text.strip():
+            return
+        answered = asking.answered(reply.text, reply.reasoning)
+        if self.conversation.unanswered:  # a message and its reply are undone together
+            self.conversation = answered
+        else:
+            self.change(answered)
+
+    def _notice(self, responses: list[GenerationResponse]) -> str:
+        reply = join(responses)
+        if reply.tool_calls:
+            calls = (f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in reply.tool_calls)
+            return f"The model asked for a tool, and a chat has none: {', '.join(calls)}"
+        if reply.finish_reason != "length":
+            return "" if reply.text.strip() else "The reply is empty. /retry asks again."
+        limit = self._options["max_tokens"] or DEFAULT_MAX_TOKENS
+        last = next(response.draft for response in reversed(responses) if response.draft)
+        if 0 < limit <= last.offset + len(last.tokens):
+            return f"The reply was cut off at {limit:,} tokens. Ask for the rest, or start with a larger --max-tokens."
+        return f"The reply was cut off: the conversation fills the context or the memory. It is kept. {_MAKING_ROOM}"

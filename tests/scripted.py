@@ -1,0 +1,77 @@
+"""Gives a random model something to say. Only the denoising step is replaced: prompts, caches and parsing are real.
+
+`python -m tests.scripted SCRIPT ARGUMENTS...` is the command itself with such a model.
+"""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+class Script:
+    """Each reply is read from a file, which a test writes before it sends its message."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.requests = []  # each one's messages and options
+        self.steps = 0  # of the last request
+
+    def will_say(self, text, **events):
+        """`hold`, `fail` and `interrupt` each take the number of a canvas, from 0. A held canvas never settles."""
+        self.path.with_suffix(".released").unlink(missing_ok=True)
+        self.path.write_text(json.dumps({"text": text, **events}))
+
+    def release(self):
+        self.path.with_suffix(".released").touch()
+
+    def install(self, patch):
+        from mlx_dgemma import stream_generate
+        from mlx_dgemma.cli.terminal import session
+        from mlx_dgemma.generation import request
+
+        def begin(model, tokenizer, messages, **options):
+            self.requests.append((messages, options))
+            self._reply = json.loads(self.path.read_text())
+            self._tokens = [*tokenizer.encode(self._reply["text"], False), model.config.end_tokens[0]]
+            self._canvases = self.steps = 0
+            return stream_generate(model, tokenizer, messages, **options)
+
+        patch(session, "stream_generate", begin)
+        patch(request, "denoise", self._denoise)
+
+    def _denoise(self, model, cache, state, *_):
+        """The first step settles the first half of a canvas, and the second the rest."""
+        from mlx_dgemma.sampling.canvas import Canvas, Prediction
+
+        self.steps += 1
+        if self._reply.get("fail") == self._canvases:
+            raise RuntimeError("[metal::malloc] Unable to allocate")
+        if self._reply.get("interrupt") == self._canvases:
+            signal.raise_signal(signal.SIGINT)
+        held = self._reply.get("hold") == self._canvases and not self.path.with_suffix(".released").exists()
+        time.sleep(0.05 * held)
+        width, finished = len(state.canvas.tokens), state.canvas.steps > 0 and not held
+        tokens = np.array((self._tokens + self._tokens[-1:] * width)[:width] if self._tokens else [1] * width)
+        if finished:
+            self._tokens, self._canvases = self._tokens[width:], self._canvases + 1
+        canvas = Canvas(
+            tokens=tokens,
+            steps=state.canvas.steps + 1,
+            prediction=Prediction(tokens, tokens, np.zeros(width)),
+            accepted=np.arange(width) < (width if finished else width // 2),
+            converged=finished,
+            finished=finished,
+        )
+        return state._replace(canvas=canvas)
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # as in a plain install, and seconds faster
+    from mlx_dgemma.cli import main
+
+    Script(sys.argv[1]).install(setattr)
+    main(sys.argv[2:], prog_name="mlx-dgemma")
