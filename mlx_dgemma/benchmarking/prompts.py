@@ -1,0 +1,103 @@
+"""The prompts that `bench` and `compare` run: a fixed set, or the user's file."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Any
+
+from ..config.model import ModelConfig
+from ..text.messages import read_conversation, require_text
+from ..text.prompt import build_prompt
+from ..text.tokenizer import Tokenizer
+
+MAX_PROMPTS = 1000
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Other keys are a data set's own columns. These would change the prompt, so they cannot be passed over.
+_UNSUPPORTED_KEYS = ("system", "image", "images", "tools")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    messages: list[dict[str, Any]]
+
+    @classmethod
+    def asking(cls, name: str, text: str) -> "Task":
+        return cls(name, [{"role": "user", "content": text}])
+
+
+def _sales_table() -> str:
+    """Digits are a token each, so this prompt is longer than the real model's sliding window."""
+    rows = (
+        f"{date(2025, 3, 1) + timedelta(day)},{310 + 4 * day + 90 * (day % 7 < 2) + day * 37 % 23},{12 + day * 11 % 9}"
+        for day in range(75)
+    )
+    return "\n".join(["date,orders,returns", *rows])
+
+
+# Results can be compared only on the same prompts, so these never change. Short and long replies take different
+# numbers of steps, and so do code and prose.
+BUILT_IN = (
+    Task.asking("prose", "Explain to a curious teenager why the sea has two tides a day, in four paragraphs."),
+    Task.asking("code", "Write a Python class for an LRU cache whose entries expire, with docstrings and three tests."),
+    Task.asking("math", "One pipe fills a tank in 6 hours, another in 9, and a drain empties it in 12. With all three "
+                "open, how long does it take to fill? Show each step."),
+    Task.asking("short", "What is the capital of Australia?"),
+    Task.asking("long", f"Describe the trend and the weekly pattern in these sales.\n\n{_sales_table()}"),
+)  # fmt: skip
+
+
+def parse_tasks(text: str, file_name: str) -> list[Task]:
+    """One prompt a line: as text, or as JSON where the name says so."""
+    is_json = file_name.lower().endswith(_JSON_SUFFIXES)
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines:
+        raise ValueError(f"{file_name} has no prompts. Write one on each line.")
+    if len(lines) > MAX_PROMPTS:
+        raise ValueError(f"{file_name} has {len(lines):,} lines, and at most {MAX_PROMPTS:,} prompts are run. Cut it.")
+    tasks = []
+    for number, line in lines:
+        try:
+            tasks.append(Task(f"line {number}", _read_record(line)) if is_json else Task.asking(f"line {number}", line))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{file_name}, line {number}: {error}") from None
+    return tasks
+
+
+def _read_record(line: str) -> list[dict[str, Any]]:
+    remedy = 'Write one {"prompt": "..."} or {"messages": [...]} on each line.'
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is not JSON ({error}). {remedy}") from None
+    record = {"prompt": record} if isinstance(record, str) else record
+    record = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    if ("prompt" in record) == ("messages" in record):
+        raise ValueError(f"it needs either a prompt or messages. {remedy}")
+    for key in filter(record.get, _UNSUPPORTED_KEYS):
+        raise ValueError(f"{key!r} is not supported here. Remove it; a system prompt goes into messages.")
+    if "prompt" in record and not require_text("prompt", record["prompt"]).strip():
+        raise ValueError("the prompt is empty. Remove the line.")
+    messages = record["messages"] if "messages" in record else [{"role": "user", "content": record["prompt"]}]
+    if read_conversation(messages).images:
+        raise ValueError("only text is run here. Remove the image.")
+    return messages
+
+
+def tokenize(task: Task, config: ModelConfig, tokenizer: Tokenizer, reply_positions: int) -> list[int]:
+    try:
+        tokens = build_prompt(config, tokenizer, task.messages).tokens.tolist()
+    except ValueError as error:
+        raise ValueError(f"Cannot run the prompt '{task.name}': {error}") from None
+    if len(tokens) + reply_positions > (limit := config.text.max_position_embeddings):
+        raise ValueError(
+            f"The prompt '{task.name}' has {len(tokens):,} tokens, which leaves no room for {reply_positions:,} more in "
+            f"a context of {limit:,}. Ask for a shorter reply, or give shorter prompts."
+        )
+    return tokens
+
+
+def fingerprint(tasks: Sequence[Task]) -> str:
+    return hashlib.sha256(json.dumps([task.messages for task in tasks], sort_keys=True).encode()).hexdigest()[:8]

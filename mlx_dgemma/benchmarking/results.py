@@ -1,0 +1,112 @@
+"""A benchmark's result. Every runner reports the same measurements, and the figures come from them in one way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .prompts import Task, fingerprint
+from .records import Format
+
+RESULTS = Format("mlx-dgemma benchmark result", 1, "Give a file that mlx-dgemma bench --json wrote.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One reply."""
+
+    name: str
+    prompt_tokens: int
+    prefill_seconds: float
+    generation_seconds: float  # all that follows the prefill
+    generation_tokens: int | None  # without padding and the end token; None with random weights
+    steps: int
+    canvases: int | None  # None for an autoregressive model, and with random weights
+    first_text_seconds: float | None  # from the start of the prefill; None without a reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    prefill_tokens_per_second: float | None
+    ms_per_step: float | None
+    steps_per_canvas: float | None
+    tokens_per_second: float | None
+    first_text_seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    runner: str
+    model: str
+    device: str
+    dtype: str
+    quantization: str | None
+    settings: dict[str, str]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    setup: Setup
+    mode: str
+    workload: str  # equal where two runs were given the same work
+    figures: Figures
+    peak_memory_gb: float
+    ms_per_step_by_part: dict[str, float]
+    replies: list[Measurement]
+
+
+@dataclass(frozen=True)
+class Results:
+    runs: list[Run]
+
+
+def make_run(
+    setup: Setup,
+    mode: str,
+    workload: str,
+    replies: Sequence[Measurement],
+    peak_bytes: int,
+    parts: Mapping[str, float] | None = None,
+) -> Run:
+    return Run(
+        setup=setup,
+        mode=mode,
+        workload=workload,
+        figures=summarize(replies),
+        peak_memory_gb=peak_bytes / 1e9,
+        ms_per_step_by_part=dict(parts or {}),
+        replies=list(replies),
+    )
+
+
+def summarize(replies: Sequence[Measurement]) -> Figures:
+    """Totals over totals, so that a short reply weighs little."""
+
+    def ratio(above: str, below: str, scale: float = 1.0) -> float | None:
+        tops, bottoms = ([getattr(reply, name) for reply in replies] for name in (above, below))
+        return None if None in tops + bottoms or not sum(bottoms) else scale * sum(tops) / sum(bottoms)
+
+    waits = [reply.first_text_seconds for reply in replies if reply.first_text_seconds is not None]
+    return Figures(
+        prefill_tokens_per_second=ratio("prompt_tokens", "prefill_seconds"),
+        ms_per_step=ratio("generation_seconds", "steps", 1e3),
+        steps_per_canvas=ratio("steps", "canvases"),
+        tokens_per_second=ratio("generation_tokens", "generation_seconds"),
+        first_text_seconds=sum(waits) / len(waits) if waits else None,
+    )
+
+
+def describe_workload(tasks: Sequence[Task], max_tokens: int) -> str:
+    return f"{len(tasks)} prompt{'s' * (len(tasks) > 1)} ({fingerprint(tasks)}), up to {max_tokens} tokens each"
+
+
+def describe_overrides(overrides: Mapping[str, object]) -> dict[str, str]:
+    """The sampler's settings that differ from the checkpoint's. `fast` is a run's mode."""
+    return {name: str(value) for name, value in overrides.items() if value is not None and name != "fast"}
+
+
+def read_results(text: str, path: Path) -> list[Run]:
+    runs = RESULTS.load(Results, text, path).runs
+    if not runs:
+        raise RESULTS.damaged(path, "it holds no runs")
+    return runs

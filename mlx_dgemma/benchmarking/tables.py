@@ -1,0 +1,72 @@
+"""Results as plain tables."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ..text.terminal import printable
+from .results import Run
+
+_FIGURES = {
+    "prefill_tokens_per_second": "Prefill, tokens/s",
+    "ms_per_step": "ms per step",
+    "steps_per_canvas": "Steps per canvas",
+    "tokens_per_second": "Tokens/s",
+    "first_text_seconds": "First text, s",
+}
+
+
+def number(value: float | None) -> str:
+    """Three significant digits."""
+    if value is None:
+        return "-"
+    if value and not 1e-3 <= abs(value) < 1e9:
+        return f"{value:.1e}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}" if value else "0"
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def pairs(values: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def layout(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def side_by_side(runs: Sequence[Run]) -> str:
+    marks = [f"[{index}]" for index in range(1, len(runs) + 1)]
+    rows = [
+        ["", *(f"{mark} {run.setup.runner}" for mark, run in zip(marks, runs, strict=True))],
+        ["", *(run.mode for run in runs)],
+        *([label, *(number(getattr(run.figures, name)) for run in runs)] for name, label in _FIGURES.items()),
+        ["Peak memory, GB", *(number(run.peak_memory_gb) for run in runs)],
+    ]
+    if parts := dict.fromkeys(part for run in runs for part in run.ms_per_step_by_part):
+        rows.append(["A step by part, ms:", *[""] * len(runs)])
+        rows += [[f"- {part}", *(number(run.ms_per_step_by_part.get(part)) for run in runs)] for part in parts]
+
+    legends: dict[str, list[str]] = {}
+    for mark, run in zip(marks, runs, strict=True):
+        legends.setdefault(_legend(run), []).append(mark)
+    lines = [layout(rows), "", *(f"{' '.join(sharing)} {legend}" for legend, sharing in legends.items())]
+    if parts:
+        lines.append("Parts are timed apart, waiting for the device after each, so they add up to more than a step.")
+    if any(run.mode == "fast" for run in runs):
+        lines.append("fast changes the algorithm. To see what that costs: mlx-dgemma compare --fast")
+    if len({run.workload for run in runs}) > 1:
+        lines.append("These runs were given different work, so compare ms per step, and not tokens per second.")
+    return "\n".join(lines)
+
+
+def _legend(run: Run) -> str:
+    setup = run.setup
+    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
+    lines = [f"{setup.model} ({weights}) on {setup.device}", run.workload, pairs(setup.settings), pairs(setup.versions)]
+    return "\n    ".join(one_line(line) for line in lines if line)

@@ -1,0 +1,127 @@
+"""`mlx-dgemma bench`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..config.checks import read_json_object
+from ..config.sampler import SamplerConfig
+from . import measuring
+from .common import Command, load_model, model_options, sampler_options
+from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
+
+if TYPE_CHECKING:
+    from ..benchmarking.results import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    model_path: str
+    adapter_path: str | None
+    revision: str | None
+    dtype: str | None
+    prompt_texts: tuple[str, ...]
+    prompts_path: Path | None
+    max_tokens: int
+    seed: int
+    sampler: SamplerConfig
+    backend: str
+    device: str | None
+    compiled: bool | None
+    random_weights: bool
+    config_path: Path | None
+    steps: int
+
+
+@click.command(cls=Command)
+@click.argument("saved", nargs=-1, type=INPUT_FILE, metavar="[RESULT.json]...")
+@model_options
+@measuring.prompt_options
+@click.option("-m", "--max-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each reply.")
+@measuring.seed_option
+@click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result in this file.")
+@click.option("--backend", type=click.Choice(["mlx", "torch"], case_sensitive=False), default="mlx", show_default=True)
+@measuring.device_option
+@click.option("--compile/--no-compile", "compiled", default=None, help="Use torch.compile. [default: on CUDA]")
+@click.option("--random-weights", is_flag=True, help="For torch: build the model on the device, with no download.")
+@click.option("--config", "config_path", type=INPUT_FILE, help="Its config.json. [default: the 26B model's shapes]")
+@click.option("--steps", type=click.IntRange(1, 1000), default=16, show_default=True, help="Its steps to time.")
+@sampler_options
+def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> None:
+    """Time a model on this machine, or set saved results side by side.
+
+    With MLX it runs the default mode and then the fast one; --fast runs only that.
+    """
+    from ..benchmarking.results import RESULTS, Results, read_results
+    from ..benchmarking.tables import side_by_side
+
+    job = _Job(**options)
+    measuring.check_outputs({"--json": json_path}, [*saved, job.prompts_path, job.config_path])
+    if saved:
+        refuse(measuring.given_flags().keys() - {"json_path"}, "saved results are only shown.")
+        runs = [run for path in saved for run in read_results(measuring.read_text(path), path)]
+    elif job.backend == "mlx":
+        runs = _time_mlx(job)
+    else:
+        refuse(["adapter_path", "fast"], "transformers has no such thing for this model.")
+        runs = [_time_random_weights(job) if job.random_weights else _time_torch(job)]
+    click.echo(side_by_side(runs))
+    if json_path:
+        RESULTS.write(Results(runs), json_path)
+
+
+def _time_mlx(job: _Job) -> list[Run]:
+    refuse(["device", "compiled", "random_weights", "config_path", "steps"], "it is for --backend torch.")
+    tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
+    measuring.require_mlx("use --backend torch")
+    model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype)
+
+    from ..benchmarking import mlx_timing
+    from ..benchmarking.system import describe_quantization, read_schemes
+    from ..weights.hub import locate
+
+    quantization = describe_quantization(read_schemes(locate(job.model_path, job.revision)))
+    setup = mlx_timing.describe(
+        model, job.model_path, quantization, {"adapter": job.adapter_path} if job.adapter_path else {}
+    )
+    samplers = [job.sampler] if job.sampler.fast else [job.sampler, replace(job.sampler, fast=True)]
+    return [
+        mlx_timing.benchmark(model, tokenizer, setup, tasks, sampler, job.max_tokens, job.seed, say)
+        for sampler in samplers
+    ]
+
+
+def _time_torch(job: _Job) -> Run:
+    refuse(["config_path", "steps"], "it is for --random-weights.")
+    if "model_path" not in measuring.given_flags():
+        raise click.UsageError(
+            "--backend torch needs --model, such as google/diffusiongemma-26B-A4B-it (52 GB), or --random-weights."
+        )
+    tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
+
+    from ..reference.loading import load_reference, locate_reference
+    from ..reference.timing import benchmark
+    from ..text.tokenizer import Tokenizer
+
+    folder = locate_reference(job.model_path, job.revision, job.dtype, job.device)
+    reference = load_reference(folder, job.model_path, job.dtype, job.device)
+    tokenizer = Tokenizer(folder, reference.config.text.vocab_size)
+    return benchmark(reference, tokenizer, tasks, job.sampler, job.max_tokens, job.seed, job.compiled, say)
+
+
+def _time_random_weights(job: _Job) -> Run:
+    refuse(["model_path", "revision"], "random weights take their shapes from --config.")
+    unused = {*PROMPT_FLAGS, "max_tokens", *SAMPLER_FLAGS} - {"canvas_length"}
+    refuse(unused, "random weights write no text, and run for --steps steps.")
+    raw = read_json_object(job.config_path) if job.config_path else None
+
+    from ..reference.loading import random_reference
+    from ..reference.timing import FULL_SIZE_CONFIG, benchmark_steps
+
+    name = f"the shapes of {job.config_path or 'diffusiongemma-26B-A4B-it'}"
+    reference = random_reference(FULL_SIZE_CONFIG if raw is None else raw, name, job.dtype, job.device)
+    return benchmark_steps(reference, job.steps, job.sampler.canvas_length, job.seed, job.compiled, say)

@@ -1,0 +1,55 @@
+"""The MLX side of a comparison: checkpoints that are opened together, and loaded one at a time."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..benchmarking import mlx_timing
+from ..benchmarking.system import describe_quantization
+from ..text.tokenizer import Tokenizer
+from ..weights.hub import locate
+from ..weights.layout import Checkpoint, open_checkpoint
+from ..weights.loading import load
+from .matching import config_differences, require_same_model
+from .replay import replay
+from .report import ModelReport, judge
+from .thresholds import choose_thresholds
+from .trace import Trace
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(
+        cls, name: str, revision: str | None, shapes: Mapping[str, list[int]], vocabulary: Mapping[str, str]
+    ) -> "Candidate":
+        """Reads no weights, so that a wrong model is refused before any work."""
+        checkpoint = open_checkpoint(locate(name, revision))
+        tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
+        require_same_model(shapes, vocabulary, name, checkpoint.config, tokenizer)
+        return cls(name, checkpoint)
+
+    def compare(
+        self,
+        trace: Trace,
+        dtype: str | None,
+        with_fast: bool,
+        flags: Mapping[str, float | None],
+        progress: Callable[[str], None],
+    ) -> Iterator[ModelReport]:
+        gc.collect()  # the model before this one
+        mx.clear_cache()
+        model, tokenizer = load(self.checkpoint.folder, dtype=dtype)
+        setup = mlx_timing.describe(model, self.name, describe_quantization(self.checkpoint.schemes), {})
+        reference = trace.header.reference
+        thresholds = choose_thresholds(setup, reference, flags)
+        differences = config_differences(trace.header, model.config)
+        for mode in ("default", "fast") if with_fast else ("default",):
+            progress(f"Replaying in {self.name}, {mode} mode")
+            prompts = replay(model, tokenizer, trace, mode == "fast", progress)
+            yield judge(setup, mode, model.weight_bytes(), thresholds, differences, prompts)

@@ -1,0 +1,136 @@
+"""How far one step of ours is from the reference's. Plain numpy, on the few numbers that a trace keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config.sampler import SamplerSettings
+from ..sampling.canvas import Canvas, Noise, Prediction, advance
+from .trace import CanvasRecord
+
+# The sampler's own promise: its entropy is within this many nats, plus this share, of the exact one.
+_ENTROPY_NATS, _ENTROPY_SHARE = 5e-4, 0.01
+# The reference sums entropies in float32, so a sum this close to a threshold may fall on either side.
+_RULE_SLACKS = (1.0, 0.999, 1.001)
+
+
+class Distribution(NamedTuple):
+    """Our logits, cut down as the reference's were."""
+
+    top_logits: np.ndarray  # [width, top], at the reference's top tokens
+    outside: np.ndarray  # [width], the log-sum-exp of the other logits at the reference's temperature
+    entropy: np.ndarray  # [width], exact, at the reference's temperature
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFigures:
+    step: int
+    logit_difference: float  # the largest
+    median_logit_difference: float  # the median over positions of each one's largest
+    kl: float  # the mean over positions, in nats
+    top1_agreement: float
+    accepted_overlap: float  # positions that both accept, of those that either does
+    accepted: int
+    reference_accepted: int
+    conditioning_error: float | None  # None in a canvas's last step
+    entropy_error: float  # our sampler's, on our own logits, as a share of what it may be
+    follows_rules: bool
+
+
+def measure_step(
+    record: CanvasRecord,
+    step: int,
+    ours: Distribution,
+    after: Canvas,
+    conditioning: np.ndarray | None,
+    settings: SamplerSettings,
+    fresh: np.ndarray,
+) -> StepFigures:
+    """`fresh` are the positions that this step computed: all of them, but for fast mode."""
+    assert after.prediction is not None and after.accepted is not None
+    differences = np.abs(ours.top_logits - record.top_logits[step]).max(axis=-1)
+    accepted, expected = after.accepted, record.accepted[step]
+    conditioning_error = None
+    if not after.finished and step < len(record.self_conditioning):
+        handed_on = record.self_conditioning[step]
+        conditioning_error = 1.0 if conditioning is None else float(relative_error(conditioning, handed_on))
+    entropy_errors = np.abs(after.prediction.entropy - ours.entropy) / (_ENTROPY_NATS + _ENTROPY_SHARE * ours.entropy)
+    return StepFigures(
+        step=step + 1,
+        logit_difference=float(differences.max()),
+        median_logit_difference=float(np.median(differences)),
+        kl=float(kl_divergence(record, step, ours).mean()),
+        top1_agreement=float(np.mean(after.prediction.argmax == record.argmax[step])),
+        accepted_overlap=float((accepted & expected).sum() / (accepted | expected).sum()),
+        accepted=int(accepted.sum()),
+        reference_accepted=int(expected.sum()),
+        conditioning_error=conditioning_error,
+        entropy_error=float(entropy_errors[fresh].max()),
+        follows_rules=follows_rules(record, step, settings),
+    )
+
+
+def kl_divergence(record: CanvasRecord, step: int, ours: Distribution) -> np.ndarray:
+    """From the reference to ours, by position. All other tokens count as one, which can only lower it."""
+    temperature, outside = float(record.temperature[step]), record.log_outside_mass[step][:, None]
+    inside = _log_softmax(record.top_logits[step].astype(np.float64) / temperature) + np.log(-np.expm1(outside))
+    theirs = np.hstack([inside, outside])
+    own = _log_softmax(np.hstack([ours.top_logits.astype(np.float64) / temperature, ours.outside[:, None]]))
+    return np.maximum((np.exp(theirs) * (theirs - own)).sum(axis=-1), 0)
+
+
+def relative_error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The median over positions: where rounding sends a token to another expert, that one position jumps."""
+    scale = np.maximum(np.linalg.norm(theirs, axis=-1), 1e-30)
+    return np.median(np.linalg.norm(ours - theirs, axis=-1) / scale, axis=-1)
+
+
+def similarity(first: Sequence[int], second: Sequence[int]) -> float:
+    """The share of the two replies' tokens that lie in matching runs."""
+    return SequenceMatcher(None, first, second, autojunk=False).ratio()
+
+
+def state_before(record: CanvasRecord, step: int) -> Canvas:
+    """The reference's canvas as our sampler holds it."""
+    if not step:
+        return Canvas(record.canvas[0])
+    stable = 0
+    while stable < step - 1 and np.array_equal(record.argmax[step - 1], record.argmax[step - 2 - stable]):
+        stable += 1
+    prediction = _prediction(record, step - 1)
+    return Canvas(record.canvas[step], step, prediction, record.accepted[step - 1], stable_steps=stable)
+
+
+def noise_of(record: CanvasRecord, step: int) -> Noise:
+    uniforms = np.zeros((record.canvas.shape[1], 2), np.float32)
+    return Noise(uniforms, record.noise[step], sampled=record.sampled[step])
+
+
+def follows_rules(record: CanvasRecord, step: int, settings: SamplerSettings) -> bool:
+    """Whether our sampler, given the reference's prediction, accepts, renoises and stops as the reference did."""
+    prediction, expected, last = _prediction(record, step), record.accepted[step], step + 1 == len(record.canvas)
+    for slack in _RULE_SLACKS:
+        eased = replace(
+            settings,
+            entropy_bound=settings.entropy_bound * slack,
+            confidence_threshold=settings.confidence_threshold * slack,
+        )
+        after = advance(state_before(record, step), prediction, noise_of(record, step), eased)
+        assert after.accepted is not None
+        # Of two positions with the same entropy, either may be the one that is accepted.
+        accepts = np.array_equal(np.sort(prediction.entropy[after.accepted]), np.sort(prediction.entropy[expected]))
+        renoises = last or (after.tokens == record.canvas[step + 1])[after.accepted == expected].all()
+        if accepts and renoises and after.finished == last:
+            return True
+    return False
+
+
+def _prediction(record: CanvasRecord, step: int) -> Prediction:
+    return Prediction(record.argmax[step], record.sampled[step], record.entropy[step])
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)

@@ -1,0 +1,166 @@
+"""Replaying a trace in MLX: the prefill, steps and commits that `generate` runs, each from the reference's state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..benchmarking.shadowing import shadowed
+from ..config.sampler import SamplerSettings
+from ..generation.admission import admit
+from ..generation.api import complete
+from ..generation.prefill import commit, prefill
+from ..model.attention import Segment
+from ..model.cache import Cache
+from ..model.transformer import Model, Pass, softcapped
+from ..sampling.step import Denoising, denoise
+from ..text.prompt import Prompt, prompt_from_ids
+from ..text.tokenizer import Tokenizer
+from .metrics import Distribution, StepFigures, measure_step, noise_of, relative_error, similarity, state_before
+from .report import CanvasReport, FreeRun, PromptReport
+from .trace import CanvasRecord, Header, PromptRecord, Trace, probed_step
+
+
+def replay(
+    model: Model, tokenizer: Tokenizer, trace: Trace, fast: bool, progress: Callable[[str], None]
+) -> list[PromptReport]:
+    settings = replace(model.config.sampler.overridden(trace.header.overrides()), fast=fast)
+    model.ensure_loaded()
+    reports = []
+    for index, described in enumerate(trace.header.prompts):
+        progress(f"  {described.name}")
+        prompt = prompt_from_ids(model.config, described.tokens)
+        admit(model, prompt, settings.canvas_length)
+        records = (trace.canvas(index, canvas) for canvas in range(len(described.checksums)))
+        canvases = list(_replay_prompt(model, prompt, records, settings))
+        reports.append(
+            PromptReport(described.name, canvases, _run_freely(model, tokenizer, trace.header, described, fast))
+        )
+    return reports
+
+
+def _replay_prompt(
+    model: Model, prompt: Prompt, records: Iterator[CanvasRecord], settings: SamplerSettings
+) -> Iterator[CanvasReport]:
+    cache, written = Cache.empty(model.config.text), None
+    for number, record in enumerate(records, 1):
+        with _watching(model, cache.length + record.causal_positions) as seen:
+            cache = prefill(model, prompt) if written is None else commit(model, cache, written)
+        steps, canvas_errors = _replay_canvas(model, cache, record, settings)
+        yield CanvasReport(number, seen.layer_errors(record.causal_layers), canvas_errors, steps)
+        written = record.argmax[-1]
+
+
+def _replay_canvas(
+    model: Model, cache: Cache, record: CanvasRecord, settings: SamplerSettings
+) -> tuple[list[StepFigures], list[float]]:
+    steps, width = record.canvas.shape
+    figures, layer_errors = [], []
+    state, logits = Denoising(state_before(record, 0)), None
+    for step in range(steps):
+        probed = step == probed_step(steps)
+        with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
+            state = denoise(model, cache, _from_reference(model, record, step, state), noise_of(record, step), settings)
+        if probed:
+            layer_errors = seen.layer_errors(record.canvas_layers)
+        assert seen.logits is not None
+        fresh = seen.rows - cache.length
+        if len(fresh) == width:
+            logits = seen.logits
+        else:  # fast mode: the other positions keep what they last had
+            assert logits is not None
+            logits[mx.array(fresh)] = seen.logits
+        ours = _cut_down(softcapped(logits, model.config.text.softcap), record, step)
+        conditioning = None if state.conditioning is None else _to_numpy(state.conditioning)
+        figures.append(measure_step(record, step, ours, state.canvas, conditioning, settings, fresh))
+    return figures, layer_errors
+
+
+def _from_reference(model: Model, record: CanvasRecord, step: int, ours: Denoising) -> Denoising:
+    """Fast mode also keeps what it froze, and its own prediction with it: that staleness is what it costs."""
+    canvas = state_before(record, step)
+    if ours.frozen:
+        canvas = replace(canvas, prediction=ours.canvas.prediction)
+    conditioning = mx.array(record.self_conditioning[step - 1]).astype(model.dtype) if step else None
+    return Denoising(canvas, conditioning, ours.frozen)
+
+
+def _cut_down(logits: mx.array, record: CanvasRecord, step: int) -> Distribution:
+    """In the plainest way, since it is also the check on the sampler's own reading of these logits."""
+    top_tokens = mx.array(record.top_tokens[step])
+    tempered = logits / float(record.temperature[step])
+    others = mx.put_along_axis(tempered, top_tokens, mx.array(-mx.inf), axis=-1)
+    log_probabilities = tempered - mx.logsumexp(tempered, axis=-1, keepdims=True)
+    return Distribution(
+        top_logits=_to_numpy(mx.take_along_axis(logits, top_tokens, axis=-1)),
+        outside=_to_numpy(mx.logsumexp(others, axis=-1)),
+        entropy=_to_numpy(-(mx.exp(log_probabilities) * log_probabilities).sum(axis=-1)),
+    )
+
+
+def _run_freely(model: Model, tokenizer: Tokenizer, header: Header, described: PromptRecord, fast: bool) -> FreeRun:
+    response = complete(
+        model,
+        tokenizer,
+        described.tokens,
+        sampler=replace(header.overrides(), fast=fast),
+        max_tokens=header.max_canvases * header.settings().canvas_length,
+        seed=header.seed,
+        retry_empty=False,
+    )
+    return FreeRun(
+        text=tokenizer.decode(response.tokens),
+        steps=response.denoising_steps,
+        same=response.tokens == described.reply.tokens,
+        similarity=similarity(described.reply.tokens, response.tokens),
+    )
+
+
+class _Seen:
+    """What the passes inside one `_watching` computed."""
+
+    def __init__(self, probes: np.ndarray | None) -> None:
+        self.logits: mx.array | None = None
+        self.rows = np.empty(0, int)  # the last pass's places in the whole text
+        self._probes = probes
+        self._found: list[np.ndarray] = []
+        self._outputs: list[np.ndarray] = []
+
+    def note(self, segment: Segment, outputs: Sequence[mx.array]) -> None:
+        own = np.arange(segment.width) if segment.positions is None else np.array(segment.positions)
+        self.rows = segment.cache.length + own
+        if self._probes is not None:
+            _, rows, probes = np.intersect1d(self.rows, self._probes, return_indices=True)
+            self._found.append(probes)
+            self._outputs.append(_to_numpy(mx.stack([output[mx.array(rows)] for output in outputs])))
+
+    def layer_errors(self, expected: np.ndarray) -> list[float]:
+        found = np.concatenate(self._found)
+        if not found.size:  # a partial pass can miss every probe
+            return []
+        errors = relative_error(np.concatenate(self._outputs, axis=1), expected[:, found])
+        return np.nan_to_num(errors, nan=np.finfo(np.float32).max).tolist()  # an overflow must pass no threshold
+
+
+@contextmanager
+def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
+    seen, forward, head = _Seen(probes), model.forward, model.head
+
+    def watched_forward(x: mx.array, segments: Sequence[Segment], **keywords: Any) -> Pass:
+        result = forward(x, segments, **keywords)
+        seen.note(segments[0], [x, *result.layer_outputs])
+        return result
+
+    def watched_head(hidden: mx.array) -> mx.array:
+        seen.logits = head(hidden)
+        return seen.logits
+
+    with model.lock, shadowed(model, "forward", watched_forward), shadowed(model, "head", watched_head):
+        yield seen
+
+
+def _to_numpy(array: mx.array) -> np.ndarray:
+    return np.array(array.astype(mx.float32))

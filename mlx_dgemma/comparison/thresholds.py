@@ -1,0 +1,57 @@
+"""Where a difference stops being rounding. docs/compare.md says how these were chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..benchmarking.results import Setup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """Each is a flag of `compare`. None is not judged."""
+
+    max_layer_error: float
+    max_conditioning_error: float
+    max_median_logit_difference: float
+    max_kl: float
+    min_top1_agreement: float
+    # One token that rounding sends to another expert, or across the entropy bound, moves these two without limit.
+    max_logit_difference: float | None = None
+    min_accepted_overlap: float | None = None
+
+
+def _row(layer: float, conditioning: float, logits: float, kl: float, top1: float) -> Thresholds:
+    return Thresholds(
+        max_layer_error=layer,
+        max_conditioning_error=conditioning,
+        max_median_logit_difference=logits,
+        max_kl=kl,
+        min_top1_agreement=top1,
+    )
+
+
+# From the tightest to the loosest. A quantized row serves its number of bits and any above, up to the row before.
+DEFAULTS = {
+    "float32": _row(1e-4, 5e-3, 2e-3, 1e-3, 0.9),
+    "float16": _row(0.01, 0.02, 0.1, 0.05, 0.8),
+    "bfloat16": _row(0.05, 0.1, 0.5, 0.2, 0.6),
+    "8 bits": _row(0.06, 0.15, 0.6, 0.25, 0.6),
+    "6 bits": _row(0.1, 0.2, 1.0, 0.4, 0.5),
+    "4 bits": _row(0.25, 0.5, 2.5, 1.0, 0.3),
+    "2 bits": _row(0.7, 0.9, 8.0, 5.0, 0.0),
+}
+
+
+def choose_thresholds(ours: Setup, theirs: Setup, flags: Mapping[str, float | None]) -> tuple[str, Thresholds]:
+    """For the coarser side. Quantization does not count where both sides hold the same quantized weights."""
+    rows = [ours.dtype, theirs.dtype]
+    if ours.quantization != theirs.quantization:
+        rows += [_bits_row(side.quantization) for side in (ours, theirs) if side.quantization]
+    name = max(rows, key=list(DEFAULTS).index)
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    return name + " and flags" * bool(given), replace(DEFAULTS[name], **given)
+
+
+def _bits_row(quantization: str) -> str:
+    bits = int(quantization.partition("-")[0])  # the fewest come first
+    return f"{bits // 2 * 2} bits"

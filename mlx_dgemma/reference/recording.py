@@ -1,0 +1,176 @@
+"""Recording a trace. The reference's own `generate` runs, and hooks watch it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LogitsProcessorList
+
+from ..benchmarking.shadowing import shadowed
+from ..comparison import trace
+from ..comparison.matching import sample_vocabulary
+from ..config.sampler import SamplerConfig
+from ..text.tokenizer import Tokenizer
+from .generating import Reply, generate, resolved_settings
+from .loading import Reference
+
+_SETTINGS = {"cache": "dynamic", "torch.compile": "off (its static cache gives other logits past the sliding window)"}
+
+
+def record(
+    reference: Reference,
+    tokenizer: Tokenizer,
+    prompts: Mapping[str, Sequence[int]],
+    sampler: SamplerConfig,
+    canvases: int,
+    seed: int,
+    path: Path,
+    progress: Callable[[str], None],
+) -> None:
+    settings = resolved_settings(reference, sampler)
+    probes = trace.probe_count(reference.config.text, settings, reference.dtype)
+    max_tokens = canvases * settings.canvas_length
+
+    def summary(reply: Reply) -> trace.Reply:
+        return trace.Reply(text=tokenizer.decode(reply.tokens), tokens=reply.tokens, steps=reply.measurement.steps)
+
+    described, recorded = [], []
+    for name, tokens in prompts.items():
+        progress(f"  {name}")
+        recorder = _Recorder(reference, probes)
+        with recorder.watching():
+            processors = LogitsProcessorList([recorder])
+            reply = generate(reference, name, tokens, sampler, max_tokens, seed, logits_processor=processors)
+        other = generate(reference, name, tokens, sampler, max_tokens, seed + 1)
+        recorded.append(recorder.canvases())
+        described.append(
+            trace.PromptRecord(
+                name=name,
+                text=tokenizer.decode(tokens),
+                tokens=list(tokens),
+                checksums=[trace.checksum(canvas) for canvas in recorded[-1]],
+                reply=summary(reply),
+                other_seed=summary(other),
+                timing=other.measurement,
+            )
+        )
+    header = trace.Header(
+        reference=reference.describe(_SETTINGS),
+        shapes=trace.describe_shapes(reference.config.text),
+        constants=trace.describe_constants(reference.config.text),
+        vocabulary=sample_vocabulary(tokenizer, (t for each in described for t in each.tokens + each.reply.tokens)),
+        sampler=_set_values(asdict(settings)),
+        sampler_overrides=_set_values(asdict(sampler)),
+        seed=seed,
+        max_canvases=canvases,
+        prompts=described,
+    )
+    trace.write_trace(path, header, recorded)
+
+
+def _set_values(settings: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in settings.items() if value is not None and name != "fast"}
+
+
+class _Recorder:
+    """Also a logits processor, which changes nothing: only there are the logits seen before the temperature."""
+
+    def __init__(self, reference: Reference, probes: int) -> None:
+        self._reference, self._probes = reference, probes
+        self._canvases: list[defaultdict[str, list[np.ndarray]]] = []  # by field of `CanvasRecord`
+        self._logits = torch.empty(0)
+
+    def canvases(self) -> list[trace.CanvasRecord]:
+        records = []
+        for fields in self._canvases:
+            arrays = {name: np.stack(fields[name]) for name in trace.CanvasRecord._fields}
+            arrays["self_conditioning"] = arrays["self_conditioning"][1:]  # the first step's is zero
+            arrays["noise"] = arrays["noise"][1:]  # the first draw is the canvas itself
+            arrays |= {name: arrays[name][0] for name in ("causal_positions", "canvas_positions")}
+            records.append(trace.CanvasRecord(**arrays))
+        return records
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, cur_step: int) -> torch.Tensor:
+        if not scores.isfinite().all():
+            raise ValueError(
+                f"The reference gave NaN or infinite logits in {self._reference.dtype}. Use --dtype bfloat16 or "
+                "float32. If that fails too, its weights are damaged."
+            )
+        self._logits = scores[0]
+        return scores
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        model = self._reference.model
+        encoder, decoder = model.model.encoder.language_model, model.model.decoder
+        prepare_sampler = model._prepare_sampler
+        with ExitStack() as stack:
+            enter = stack.enter_context
+            enter(shadowed(model, "_prepare_sampler", lambda config: self._watch_sampler(prepare_sampler(config))))
+            enter(decoder.self_conditioning.register_forward_pre_hook(self._on_conditioning))
+            for kind, layers in (("causal", encoder.layers), ("canvas", decoder.layers)):
+                enter(layers[0].register_forward_pre_hook(lambda _, given, k=kind: self._on_stack(k, given[0])))
+                for layer in layers:
+                    enter(layer.register_forward_hook(lambda _, __, output, k=kind: self._on_layer(k, output)))
+            yield
+
+    def _keep(self, **tensors: torch.Tensor) -> None:
+        for name, tensor in tensors.items():
+            stored = tensor.int() if tensor.dtype == torch.int64 else tensor
+            stored = stored.cpu().view(torch.uint16 if tensor.dtype == torch.bfloat16 else stored.dtype)
+            self._canvases[-1][name].append(stored.numpy().copy())
+
+    def _on_conditioning(self, _: object, given: tuple[torch.Tensor, torch.Tensor]) -> None:
+        self._keep(self_conditioning=given[1][0])
+
+    def _is_probed(self, kind: str) -> bool:
+        """The second step's layers take the place of the first's, where there is a second."""
+        return kind == "causal" or len(self._canvases[-1]["canvas"]) <= 1
+
+    def _on_stack(self, kind: str, hidden: torch.Tensor) -> None:
+        if kind == "causal":
+            self._canvases.append(defaultdict(list))
+        if self._is_probed(kind):
+            rows = hidden.shape[1]
+            positions = np.linspace(0, rows - 1, min(rows, self._probes)).round().astype(np.int32)
+            self._canvases[-1] |= {f"{kind}_positions": [positions], f"{kind}_layers": []}
+        self._on_layer(kind, hidden)
+
+    def _on_layer(self, kind: str, hidden: torch.Tensor) -> None:
+        if self._is_probed(kind):
+            self._keep(**{f"{kind}_layers": hidden[0, self._canvases[-1][f"{kind}_positions"][0].tolist()]})
+
+    def _watch_sampler(self, sampler: Any) -> Any:
+        accept, draw = sampler.accept_canvas, sampler.initialize_canvas
+
+        def accept_canvas(canvas: torch.Tensor, sampled: torch.Tensor, tempered: torch.Tensor, step: int) -> Any:
+            result = accept(canvas, sampled, tempered, step)
+            self._keep(canvas=canvas[0], sampled=sampled[0], accepted=sampler.accepted_token_mask[0])
+            self._keep_distribution(tempered[0])
+            return result
+
+        def initialize_canvas(*arguments: Any, **keywords: Any) -> torch.Tensor:
+            tokens = draw(*arguments, **keywords)
+            self._keep(noise=tokens[0])
+            return tokens
+
+        sampler.accept_canvas, sampler.initialize_canvas = accept_canvas, initialize_canvas
+        return sampler
+
+    def _keep_distribution(self, tempered: torch.Tensor) -> None:
+        top_logits, top_tokens = self._logits.topk(trace.top_count(tempered.shape[-1]))
+        inside = tempered.gather(-1, top_tokens).logsumexp(-1).cpu().double()
+        outside = tempered.scatter(-1, top_tokens, -torch.inf).logsumexp(-1).cpu().double()
+        self._keep(
+            temperature=self._logits.abs().max() / tempered.abs().max(),  # as applied, and not by our own formula
+            top_tokens=top_tokens,
+            top_logits=top_logits,
+            log_outside_mass=outside - torch.logaddexp(inside, outside),
+            argmax=tempered.argmax(-1),
+            entropy=torch.distributions.Categorical(logits=tempered).entropy(),
+        )

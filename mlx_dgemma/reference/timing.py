@@ -1,0 +1,182 @@
+"""`bench --backend torch`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..benchmarking import parts
+from ..benchmarking.prompts import Task, tokenize
+from ..benchmarking.results import Measurement, Run, describe_overrides, describe_workload, make_run
+from ..config.sampler import SamplerConfig
+from ..text.tokenizer import Tokenizer
+from . import devices
+from .generating import generate
+from .loading import Reference
+
+RANDOM_PROMPT_TOKENS = 1024
+# google/diffusiongemma-26B-A4B-it, so that it can be timed with no download. The other keys are at their defaults.
+FULL_SIZE_CONFIG = {
+    "model_type": "diffusion_gemma",
+    "canvas_length": 256,
+    "text_config": {
+        "vocab_size": 262_144,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "moe_intermediate_size": 704,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "sliding_window": 1024,
+        "max_position_embeddings": 262_144,
+    },
+}
+
+Progress = Callable[[str], None]
+
+
+class _Timings(NamedTuple):
+    replies: list[Measurement]
+    peak_bytes: int
+    by_part: dict[str, float]
+    compiling: str
+
+
+def benchmark(
+    reference: Reference,
+    tokenizer: Tokenizer,
+    tasks: Sequence[Task],
+    sampler: SamplerConfig,
+    max_tokens: int,
+    seed: int,
+    compiled: bool | None,
+    progress: Progress,
+) -> Run:
+    prompts = {task.name: tokenize(task, reference.config, tokenizer, max_tokens) for task in tasks}
+    # Compiling needs the static cache, which gives other logits once the cached tokens fill the sliding window.
+    width = reference.config.sampler.overridden(sampler).canvas_length
+    room = reference.model.config.text_config.sliding_window - (max_tokens - 1) // width * width
+    compilable = [name for name, prompt in prompts.items() if len(prompt) < room]
+    replies, peak, by_part, compiling = _run(
+        reference, prompts, compilable, sampler, max_tokens, seed, compiled, progress
+    )
+    setup = reference.describe({"torch.compile": compiling, **describe_overrides(asdict(sampler))})
+    return make_run(setup, "default", describe_workload(tasks, max_tokens), replies, peak, by_part)
+
+
+def benchmark_steps(
+    reference: Reference, steps: int, canvas_length: int | None, seed: int, compiled: bool | None, progress: Progress
+) -> Run:
+    """For random weights, which never converge and write no text: one canvas of a fixed number of steps."""
+    text = reference.config.text
+    width = canvas_length or reference.config.sampler.canvas_length
+    length = max(1, min(RANDOM_PROMPT_TOKENS, text.max_position_embeddings - width))
+    ordinary = np.setdiff1d(np.arange(text.vocab_size), [reference.model.config.image_token_id])
+    prompt = np.random.default_rng(seed).choice(ordinary, length).tolist()
+    sampler = SamplerConfig(max_denoising_steps=steps, stability_threshold=steps, canvas_length=width)
+    # Past the window the static cache gives other logits, but takes the same time.
+    (reply,), peak, by_part, compiling = _run(
+        reference, {"random": prompt}, ["random"], sampler, width, seed, compiled, progress
+    )
+    reply = replace(reply, generation_tokens=None, canvases=None, first_text_seconds=None)
+    workload = f"{steps} steps on a canvas of {width}, after {length} random tokens"
+    setup = reference.describe({"torch.compile": compiling})
+    return make_run(setup, "random weights", workload, [reply], peak, by_part)
+
+
+def _run(
+    reference: Reference,
+    prompts: dict[str, list[int]],
+    compilable: Sequence[str],
+    sampler: SamplerConfig,
+    max_tokens: int,
+    seed: int,
+    compiled: bool | None,
+    progress: Progress,
+) -> _Timings:
+    def measure(name: str, compiled: bool) -> Measurement:
+        return generate(reference, name, prompts[name], sampler, max_tokens, seed, compiled=compiled).measurement
+
+    by_length = sorted(compilable, key=lambda name: -len(prompts[name]))  # the longest first sizes the cache once
+    chosen, compiling = _compile(reference, by_length, measure, compiled, progress)
+    progress("warming up")
+    first = next(iter(prompts.values()))
+    width = reference.config.sampler.overridden(sampler).canvas_length
+    generate(reference, "", first, sampler, width, seed)
+
+    devices.reset_peak_memory(reference.device)
+    replies = []
+    for name in prompts:
+        progress(name)
+        replies.append(measure(name, name in chosen))
+    peak = devices.peak_memory(reference.device)
+    progress("a step by part")
+    by_part = _time_parts(reference, first, sampler, width, seed)
+
+    if chosen and len(chosen) < len(prompts):
+        compiling += f" for {len(chosen)} of {len(prompts)} prompts (the others pass the sliding window)"
+    return _Timings(replies, peak, by_part, compiling)
+
+
+def _compile(
+    reference: Reference,
+    names: Sequence[str],
+    measure: Callable[[str, bool], Measurement],
+    wanted: bool | None,
+    progress: Progress,
+) -> tuple[Sequence[str], str]:
+    """Runs each prompt once, so that no compiling is timed. Gives those that run compiled, and how to report it."""
+    if not (reference.device.type == "cuda" if wanted is None else wanted):
+        return (), "off"
+    if not names:
+        return (), "off (every prompt passes the sliding window, where the static cache gives other logits)"
+    progress("compiling, which can take minutes")
+    try:
+        for name in names:
+            measure(name, True)
+    except Exception as error:  # the compiler's errors share no class; any other comes back in the plain run
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        if wanted:
+            raise ValueError(f"torch.compile failed ({cause}). Use --no-compile.") from error
+        progress(f"torch.compile failed, so the reference is timed without it ({cause})")
+        return (), f"off (it failed with {type(error).__name__})"
+    return names, "reduce-overhead with the static cache"
+
+
+def _time_parts(
+    reference: Reference, prompt: list[int], sampler: SamplerConfig, width: int, seed: int
+) -> dict[str, float]:
+    """Never compiled: hooks would break the graph."""
+    clock, model = parts.PartClock(), reference.model
+    decoder = model.model.decoder
+
+    def switch_to(part: str) -> Callable[..., None]:
+        def hook(*_: object) -> None:
+            devices.synchronize(reference.device)
+            clock.switch(part)
+
+        return hook
+
+    # The first module of a part, its last, and the part that follows.
+    spans: list[tuple[Any, Any, str, str]] = [
+        (decoder, decoder.self_conditioning, parts.CONDITIONING, parts.OTHER),
+        (model.lm_head, model.lm_head, parts.LOGITS, parts.SAMPLER),
+    ]
+    for layer in decoder.layers:
+        spans.append((layer.self_attn, layer.self_attn, parts.ATTENTION, parts.OTHER))
+        spans.append((layer.mlp, layer.mlp, parts.DENSE, parts.OTHER))
+        spans.append((layer.router, layer.experts, parts.EXPERTS, parts.OTHER))
+    with ExitStack() as stack:
+        for first, last, part, following in spans:
+            stack.enter_context(first.register_forward_pre_hook(switch_to(part)))
+            stack.enter_context(last.register_forward_hook(switch_to(following)))
+        steps = generate(reference, "", prompt, sampler, width, seed, after_prefill=clock.start).measurement.steps
+        clock.switch(parts.OTHER)
+    return clock.ms_per_step(steps)
