@@ -74,7 +74,7 @@ def test_a_script_saved_on_windows(chat, script):
 
 def test_replies_are_the_librarys_and_a_retry_differs_with_a_seed(chat, pair):
     flags = ["--seed", "3", "--max-tokens", "16", "--system", "Be brief.", "--t-max", "1.5"]
-    result = chat("hi", "/save first.json", "/retry", "/save second.json", "/retry", "/save c.json", flags=flags)
+    result = chat("hi", "/retry", "/retry", "/save c.json", flags=flags)
     asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
     sampler = mlx_dgemma.SamplerConfig(t_max=1.5)
     replies = [
@@ -82,9 +82,8 @@ def test_replies_are_the_librarys_and_a_retry_differs_with_a_seed(chat, pair):
         for seed in (3, 4, 5)
     ]
     assert len(set(replies)) > 1
-    for name, reply in zip(("first.json", "second.json", "c.json"), replies, strict=True):
-        assert contents(name) == ["Be brief.", "hi", reply]
-    assert chat("hi", "/retry", "/retry", flags=flags).stdout == result.stdout
+    assert result.stdout == "".join(printable(reply) + "\n" for reply in replies)
+    assert len(contents()) == 3
 
 
 def test_a_follow_up_and_a_retry_use_the_prompt_cache(chat, script, pair):

@@ -47,6 +47,14 @@ def test_lines_settle_before_their_block_ends_where_they_can(source, settled):
     assert plain(MarkdownStream(console()).add(source)) == settled
 
 
+def test_long_code_keeps_its_colours_across_pieces():
+    code = "x = 1\n\n" * 30 + '"""\n' + "if this is a string\n" * 50 + '"""\n' + "import os\n" * 30
+    source, stream = f"```python\n{code}```\n\nDone.", MarkdownStream(console())
+    lines = [line for start in range(0, len(source), 100) for line in stream.add(source[start : start + 100])]
+    assert [*lines, *stream.add("", last=True)] == render(console(), source)
+    assert plain(lines)[1:] == code.splitlines() and lines[-1].spans
+
+
 def test_a_change_of_width_neither_loses_nor_repeats_a_line():
     stream = MarkdownStream(screen := console(12))
     lines = stream.add("- one two three four\n- five\n")

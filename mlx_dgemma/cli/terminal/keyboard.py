@@ -48,7 +48,6 @@ def typed_messages(history_file: Path | None, note: Callable[[str], None]) -> It
         history=_open_history(history_file, note),
         completer=_Completer(),
         complete_while_typing=False,
-        reserve_space_for_menu=0,
         enable_suspend=True,
         output=create_output(sys.stderr if sys.stderr.isatty() else sys.stdout),
     )

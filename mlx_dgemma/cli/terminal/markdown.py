@@ -1,5 +1,6 @@
 """Markdown that arrives in pieces, as lines: those that can no longer change, and the rest."""
 
+import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -17,12 +18,13 @@ from ...text.terminal import printable
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
 # The terminal's own colours and background, so that code is readable in a light window and in a dark one.
 _CODE_THEME = "ansi_light"
+_CODE_CONTEXT_LINES = 20
 
 
 class MarkdownStream:
     def __init__(self, console: Console, style: str = "") -> None:
         self._console, self._style = console, style
-        self._source = ""  # from the start of the last block that has begun to settle
+        self._source = ""  # what has not settled, after as much as it needs of what has
         self._settled = 0  # in characters, which unlike lines do not depend on the width
         self.started = False  # whether any line has settled
         self._pending: dict[int, list[Text]] = {}  # by width
@@ -36,9 +38,8 @@ class MarkdownStream:
             return []
         lines = self._lines_up_to(end)
         self.started = self.started or bool(lines)
-        blocks = list(_blocks(self._source[:end]))
-        start = _offset(self._source, blocks[-1][0]) if blocks else 0
-        self._source, self._settled = self._source[start:], end - start
+        context = _context(self._source[:end])
+        self._source, self._settled = context + self._source[end:], len(context)
         return lines
 
     def pending(self) -> list[Text]:
@@ -54,7 +55,7 @@ class MarkdownStream:
 
     def _lines_up_to(self, end: int) -> list[Text]:
         given = len(_spaced_lines(self._console, self._source[: self._settled])) if self.started else 1
-        lines = _spaced_lines(self._console, self._source[:end])[given:]
+        lines = [line.copy() for line in _spaced_lines(self._console, self._source[:end])[given:]]
         for line in lines:
             line.stylize_before(self._style)
         return lines
@@ -93,6 +94,21 @@ def _settled_length(source: str) -> int:
     return _offset(source, items[-1] if items else blocks[-1][0])
 
 
+def _context(settled: str) -> str:
+    """The last block. Of long code only the end, if that looks the same alone: or each piece would lex all again."""
+    if not (blocks := list(_blocks(settled))):
+        return settled
+    first = blocks[-1][0]
+    block = settled[_offset(settled, first) :]
+    opening, *lines = block.split("\n")
+    if first.type != "fence" or len(lines) <= _CODE_CONTEXT_LINES:
+        return block
+    short = "\n".join([opening, *lines[-_CODE_CONTEXT_LINES:]])
+    (alone, *_) = next(_blocks(short))
+    compared = slice(-_CODE_CONTEXT_LINES // 2, None)
+    return short if _code_lines(alone)[compared] == _code_lines(first)[compared] else block
+
+
 def _offset(source: str, token: Token) -> int:
     assert token.map is not None
     return sum(len(line) + 1 for line in source.split("\n")[: token.map[0]])
@@ -101,9 +117,20 @@ def _offset(source: str, token: Token) -> int:
 def _code_lines(fence: Token) -> list[Text]:
     """Not wrapped, indented or framed, so that code can be copied from the screen."""
     language = fence.info.strip().partition(" ")[0]
-    code = fence.content.removesuffix("\n") + "\n"
-    lines = Syntax("", language or "text", theme=_CODE_THEME).highlight(code).split("\n", allow_blank=True)
-    return [*([Text(language, "dim")] if language else []), *list(lines)[: code.count("\n") if fence.content else 0]]
+    code = _highlighted(fence.content.removesuffix("\n") + "\n", language) if fence.content else []
+    return [*([Text(language, "dim")] if language else []), *code]
+
+
+@functools.lru_cache(maxsize=4)  # each piece of a long block needs the block before that piece again
+def _highlighted(code: str, language: str) -> list[Text]:
+    """Line by line: splitting rich's own highlighted text takes several times as long as the lexing."""
+    syntax, theme, lines = Syntax("", language or "text"), Syntax.get_theme(_CODE_THEME), [Text()]
+    for kind, text in (syntax.lexer or syntax.default_lexer).get_tokens(code):
+        for index, part in enumerate(text.split("\n")):
+            if index:
+                lines.append(Text())
+            lines[-1].append(part, theme.get_style_for_token(kind))
+    return lines[:-1]
 
 
 def _prose_lines(console: Console, block: list[Token]) -> list[Text]:

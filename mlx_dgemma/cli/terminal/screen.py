@@ -40,14 +40,14 @@ class Screen:
         """Replace the region with `lasting` lines and a new region, in one write."""
         frame = ["\r", _ERASE_BELOW if lasting else "", *(f"{self._styled(line)}\n" for line in lasting)]
         if region := region[-self.region_rows :]:
-            frame += [_HIDE_CURSOR, _WRAP_OFF, *(f"{_ERASE_LINE}{self._styled(line)}\n" for line in region)]
+            frame += [_HIDE_CURSOR, _WRAP_OFF, *(f"{_ERASE_LINE}{self._styled(line, crop=True)}\n" for line in region)]
             frame += [_WRAP_ON, _ERASE_BELOW, f"\x1b[{len(region)}A"]
         else:
             frame += [_ERASE_BELOW, _SHOW_CURSOR]
         self._file.write("".join(frame))
         self._file.flush()
 
-    def _styled(self, line: Text) -> str:
+    def _styled(self, line: Text, crop: bool = False) -> str:
         with self.console.capture() as captured:
-            self.console.print(line, end="", soft_wrap=True)
+            self.console.print(line, end="", no_wrap=True, overflow="ignore", crop=crop)
         return captured.get()

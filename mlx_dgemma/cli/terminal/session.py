@@ -85,7 +85,8 @@ class Session:
         except Exception as error:
             self.prompt_cache.clear()  # the error may be a lack of memory
             # Images and the template have been checked, so what is refused before the first step is the size.
-            advice = _MAKING_ROOM if isinstance(error, ValueError | MemoryError) and not responses else ""
+            too_long = isinstance(error, ValueError | MemoryError) and not responses
+            advice = _MAKING_ROOM if too_long and asking.exchanges else ""
             raise ValueError(
                 f"{describe(error)}\nThe conversation is kept, and /retry tries again. {advice}"
             ) from error
