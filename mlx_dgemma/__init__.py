@@ -9,14 +9,17 @@ __version__ = "0.1.0"
 __all__ = [
     "Draft",
     "GenerationResponse",
+    "Infill",
     "PromptCache",
     "SamplerConfig",
+    "Slot",
     "ToolCall",
     "__version__",
     "canvas_logits",
     "complete",
     "convert",
     "generate",
+    "infill",
     "load",
     "stream_generate",
 ]
@@ -26,9 +29,11 @@ _cpu.preload_openblas()
 if _TYPE_CHECKING:
     from .config.sampler import SamplerConfig
     from .generation.api import complete, generate, stream_generate
+    from .generation.infilling import Infill, infill
     from .generation.logits import canvas_logits
     from .generation.response import Draft, GenerationResponse
     from .prompt_cache import PromptCache
+    from .text.slots import Slot
     from .text.tool_calls import ToolCall
     from .weights.conversion import convert
     from .weights.loading import load
@@ -37,13 +42,16 @@ if _TYPE_CHECKING:
 _HOMES = {
     "Draft": "generation.response",
     "GenerationResponse": "generation.response",
+    "Infill": "generation.infilling",
     "PromptCache": "prompt_cache",
     "SamplerConfig": "config.sampler",
+    "Slot": "text.slots",
     "ToolCall": "text.tool_calls",
     "canvas_logits": "generation.logits",
     "complete": "generation.api",
     "convert": "weights.conversion",
     "generate": "generation.api",
+    "infill": "generation.infilling",
     "load": "weights.loading",
     "stream_generate": "generation.api",
 }

@@ -109,7 +109,7 @@ def reference_config(canvas_length=16, **text):
     )
 
 
-def randomize(model, seed=0, embedding_std=0.15):
+def randomize(model, seed=0, embedding_std=0.15, update_scale=1.0):
     """Norms, router scales and both sets of layer scalars far from 1, so that none can be dropped unnoticed."""
     import torch
 
@@ -123,17 +123,22 @@ def randomize(model, seed=0, embedding_std=0.15):
             tensor.uniform_(0.7, 1.7, generator=generator).mul_(tensor.numel() ** -0.25)
         elif tensor.ndim == 1:
             tensor.uniform_(0.4, 1.6, generator=generator)
+            if name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")):
+                tensor.mul_(update_scale)
         else:
             tensor.normal_(0, (4 if "router" in name else 1) * tensor.shape[-1] ** -0.5, generator=generator)
 
 
-def build_checkpoint(folder, shape="plain", *, seed=0, embedding_std=0.15, **overrides):
-    """Save a checkpoint in `folder`, and return the reference model. A larger `embedding_std` makes it surer."""
+def build_checkpoint(folder, shape="plain", *, seed=0, embedding_std=0.15, update_scale=1.0, **overrides):
+    """Save a checkpoint in `folder`, and return the reference model.
+
+    A larger `embedding_std` makes it surer. With a small `update_scale` it repeats its input, so canvases settle.
+    """
     from transformers import DiffusionGemmaForBlockDiffusion
 
     model = DiffusionGemmaForBlockDiffusion(reference_config(**SHAPES[shape] | overrides)).eval()
     model.set_experts_implementation("eager")  # the grouped one refuses odd widths
-    randomize(model, seed, embedding_std)
+    randomize(model, seed, embedding_std, update_scale)
     model.save_pretrained(folder, max_shard_size="1MB")
     write_side_files(Path(folder))
     return model
@@ -161,3 +166,16 @@ def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)
     path.write_text(json.dumps(content))
+
+
+def rewrite_tensors(folder, change):
+    """Let `change` edit the dict of all tensors, and save them as one file."""
+    import mlx.core as mx
+
+    shards = list(folder.glob("*.safetensors"))
+    tensors = {name: array for shard in shards for name, array in mx.load(str(shard)).items()}
+    mx.eval(tensors)
+    change(tensors)
+    for path in [*shards, *folder.glob("*.index.json")]:
+        path.unlink()
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)

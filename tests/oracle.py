@@ -27,8 +27,11 @@ def reference_logits(reference, prompt, canvas, conditioning=None, **inputs):
 
 def dequantized_reference(config, folder):
     """The reference, holding the decoded weights of a quantized folder."""
+    return load_decoded_weights(DiffusionGemmaForBlockDiffusion(config).eval(), folder)
+
+
+def load_decoded_weights(reference, folder):
     checkpoint = open_checkpoint(folder)
-    reference = DiffusionGemmaForBlockDiffusion(config).eval()
     state = reference.state_dict()
     for name in checkpoint.tensors:
         if not name.endswith((".scales", ".biases")):

@@ -18,6 +18,7 @@ from .common import Command, revision_option
 @click.option("--q-group-size", type=int, help="32, 64 (the default) or 128; fixed in the other modes.")
 @click.option("--q-mode", type=click.Choice(MODES, case_sensitive=False), help="The experts' format. [default: affine]")
 @click.option("--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the source's]")
+@click.option("--adapter-path", help="A folder with a LoRA adapter to fuse into the weights.")
 @revision_option
 @click.option("--force", is_flag=True, help="Replace an earlier conversion, once the new one is whole.")
 def convert(**arguments: Any) -> None:

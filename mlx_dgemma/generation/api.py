@@ -7,10 +7,10 @@ from typing import Any
 
 from ..config.checks import require_bool
 from ..model.transformer import Model
-from ..text.prompt import build_prompt
+from ..text.prompt import Prompt, build_prompt
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
-from .options import read_options
+from .options import Options, read_options
 from .request import Request
 from .response import GenerationResponse, summarize
 
@@ -26,19 +26,7 @@ def stream_generate(
     `sampler`, `retry_empty`, `images`, `tools`, `enable_thinking`, `prompt_cache` and `prompt_progress_callback`.
     Bad input raises at this call, not at the first `next()`.
     """
-    if not isinstance(model, Model) or not isinstance(tokenizer, Tokenizer):
-        raise TypeError("The first two arguments must be the model and the tokenizer that mlx_dgemma.load returns.")
-    checked = read_options(options)
-    built = build_prompt(
-        model.config,
-        tokenizer,
-        prompt,
-        raw=checked.raw,
-        images=checked.images,
-        tools=checked.tools,
-        enable_thinking=checked.enable_thinking,
-    )
-    model.ensure_loaded()
+    built, checked = prepare(model, tokenizer, prompt, options)
     return _run(Request(model, tokenizer, built, checked, require_bool("drafts", drafts)))
 
 
@@ -56,6 +44,25 @@ def generate(model: Model, tokenizer: Tokenizer, prompt: PromptLike, *, verbose:
     require_bool("verbose", verbose)
     responses = stream_generate(model, tokenizer, prompt, **options)
     return join(_printing(responses) if verbose else responses).text
+
+
+def prepare(
+    model: Model, tokenizer: Tokenizer, prompt: PromptLike, options: Mapping[str, Any]
+) -> tuple[Prompt, Options]:
+    if not isinstance(model, Model) or not isinstance(tokenizer, Tokenizer):
+        raise TypeError("The first two arguments must be the model and the tokenizer that mlx_dgemma.load returns.")
+    checked = read_options(options)
+    built = build_prompt(
+        model.config,
+        tokenizer,
+        prompt,
+        raw=checked.raw,
+        images=checked.images,
+        tools=checked.tools,
+        enable_thinking=checked.enable_thinking,
+    )
+    model.ensure_loaded()
+    return built, checked
 
 
 def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:

@@ -6,8 +6,6 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ..model.cache import Cache
-from ..model.memory import cache_bytes
 from ..model.transformer import Model
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
 from ..sampling.step import Denoising, denoise
@@ -15,9 +13,8 @@ from ..text import markers
 from ..text.prompt import Prompt
 from ..text.reply import Parts, ReplyParser
 from ..text.tokenizer import Tokenizer
-from .admission import admit, room_for_caches
+from .context import Context
 from .options import Options
-from .prefill import commit, prefill_chunk
 from .response import Draft, FinishReason, GenerationResponse
 
 
@@ -34,75 +31,40 @@ class Request:
             drafts,
         )
         self._settings = model.config.sampler.overridden(options.sampler)
-        self._cache_limit = admit(model, prompt, self._settings.canvas_length)
+        self._context = Context(model, tokenizer, prompt, options, self._settings.canvas_length)
         self._random = np.random.default_rng(options.seed)
         self._parser = ReplyParser(tokenizer, prompt.tokens, options.stop)
-        known = tokenizer.vocabulary.markers
-        self._end_tokens = model.config.end_tokens or [known[name] for name in markers.ENDS if name in known]
-        self._snapshot_lengths = _snapshot_lengths(prompt, known.get(markers.TURN)) if options.prompt_cache else ()
+        self._end_tokens = end_tokens(model, tokenizer)
 
         # In positions, padding included: a model that only pads must end too.
         left = model.config.text.max_position_embeddings - len(prompt.tokens)
         self._max_positions = left if options.max_tokens == -1 else min(left, options.max_tokens)
         self._positions = 0
 
-        self._cache: Cache | None = None
         self._denoising: Denoising | None = None
         self._uncommitted: np.ndarray | None = None
         self._totals = GenerationResponse(prompt_tokens=len(prompt.tokens))
-        self._prefill_seconds = self._generation_seconds = 0.0
+        self._generation_seconds = 0.0
 
     def advance(self) -> list[GenerationResponse]:
         """Run the next pass, and return what it has to report."""
-        if self._cache is None:
-            self._start()
-        elif self._cache.length < len(self._prompt.tokens):
-            self._prefill(self._cache)
-        else:
-            with self._model.lock:
-                began = time.perf_counter()
-                finished = self._generate(self._cache)
-                self._generation_seconds += time.perf_counter() - began
-            return self._report(finished) if finished else []
-        return []
-
-    def _start(self) -> None:
-        store = self._options.prompt_cache
-        found = store._find(self._model.identity, self._prompt) if store else None
-        self._cache = found or Cache.empty(self._model.config.text)
-        self._totals = replace(self._totals, cached_tokens=self._cache.length)
-        self._report_progress(self._cache)
-
-    def _prefill(self, cache: Cache) -> None:
-        self._make_room(cache, len(self._prompt.tokens))
+        if not self._context.is_prefilled:
+            self._context.prefill_some()
+            return []
         with self._model.lock:
             began = time.perf_counter()
-            self._cache = cache = prefill_chunk(self._model, cache, self._prompt, self._snapshot_lengths)
-            self._prefill_seconds += time.perf_counter() - began
-        if self._options.prompt_cache and cache.length in self._snapshot_lengths:
-            self._options.prompt_cache._store(self._model.identity, self._prompt, cache)
-        self._report_progress(cache)
+            canvas = self._commit_or_step()
+            self._generation_seconds += time.perf_counter() - began
+        return self._report(canvas) if canvas else []
 
-    def _report_progress(self, cache: Cache) -> None:
-        if self._options.prompt_progress_callback:
-            self._options.prompt_progress_callback(cache.length, len(self._prompt.tokens))
-
-    def _make_room(self, cache: Cache, length: int) -> None:
-        """Stored prompts give way to the one that runs."""
-        if store := self._options.prompt_cache:
-            config, dtype = self._model.config.text, self._model.dtype
-            room = room_for_caches(self._model, self._prompt, self._settings.canvas_length)
-            store._shrink(room - cache_bytes(config, dtype, length), in_use=cache)
-
-    def _generate(self, cache: Cache) -> Canvas | None:
-        """A commit, or a step and the canvas after it."""
+    def _commit_or_step(self) -> Canvas | None:
         if self._uncommitted is not None:
-            self._make_room(cache, cache.length + len(self._uncommitted))
-            self._cache, self._uncommitted = commit(self._model, cache, self._uncommitted), None
+            self._context.commit(self._uncommitted)
+            self._uncommitted = None
             return None
         state = self._denoising or self._new_canvas(self._settings.canvas_length)
         noise = draw_noise(self._random, len(state.canvas.tokens), self._model.config.text.vocab_size)
-        self._denoising = denoise(self._model, cache, state, noise, self._settings)
+        self._denoising = denoise(self._model, self._context.cache, state, noise, self._settings)
         return self._denoising.canvas
 
     def _new_canvas(self, width: int) -> Denoising:
@@ -130,7 +92,7 @@ class Request:
             return []
 
         self._positions += len(written)
-        out_of_memory = len(self._prompt.tokens) + self._positions > self._cache_limit
+        out_of_memory = len(self._prompt.tokens) + self._positions > self._context.max_length
         last = end is not None or self._positions >= self._max_positions or out_of_memory
         parts = self._parser.feed(tokens, last=last)
         self.done = last or self._parser.stopped
@@ -156,7 +118,7 @@ class Request:
 
     def _response(self, parts: Parts, draft: Draft | None = None) -> GenerationResponse:
         totals = self._totals
-        prefilled = totals.prompt_tokens - totals.cached_tokens
+        prefilled = totals.prompt_tokens - self._context.cached_tokens
         return replace(
             totals,
             text=parts.text,
@@ -164,7 +126,8 @@ class Request:
             reasoning=parts.reasoning,
             tool_calls=parts.tool_calls,
             draft=draft,
-            prompt_tps=prefilled / self._prefill_seconds if prefilled else 0.0,
+            cached_tokens=self._context.cached_tokens,
+            prompt_tps=prefilled / self._context.prefill_seconds if prefilled else 0.0,
             generation_tps=totals.generation_tokens / self._generation_seconds,
             peak_memory=mx.get_peak_memory() / 1e9,
         )
@@ -181,10 +144,6 @@ def _draft(canvas: Canvas, offset: int) -> Draft:
     )
 
 
-def _snapshot_lengths(prompt: Prompt, turn_token: int | None) -> set[int]:
-    """A sliding window cannot be cut back, so snapshots are taken where later prompts are likely to branch off.
-
-    That is after the first turn, which is the system's if there is one, before the model's turn, and at the end.
-    """
-    turns = np.flatnonzero(prompt.tokens == turn_token).tolist()
-    return {*turns[1:2], *turns[1:][-1:], len(prompt.tokens)}
+def end_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
+    known = tokenizer.vocabulary.markers
+    return list(model.config.end_tokens) or [known[name] for name in markers.ENDS if name in known]

@@ -34,8 +34,7 @@ def read_canvas(
 ) -> tuple[Reading, tuple[Block, ...]]:
     """The step's first graph, from tokens to all that the sampler needs of the logits."""
     result = model.forward(model.embed_canvas(tokens, conditioning), [segment], causal=False)
-    logits = model.head(result.hidden)  # a constraint on tokens would mask them here, before any is chosen
-    return read_logits(logits, model.config.text.softcap, temperature, uniforms), result.blocks[0]
+    return read_logits(model.head(result.hidden), model.config.text.softcap, temperature, uniforms), result.blocks[0]
 
 
 def denoise(model: Model, cache: Cache, state: Denoising, noise: Noise, settings: SamplerSettings) -> Denoising:
@@ -52,8 +51,7 @@ def denoise(model: Model, cache: Cache, state: Denoising, noise: Noise, settings
     reading, blocks = read_canvas(model, segment, mx.array(tokens), conditioning, temperature, mx.array(uniforms))
     blocks = blocks if settings.fast else ()
     mx.eval(reading, blocks)
-    prediction = Prediction(np.array(reading.argmax), np.array(reading.sampled), np.array(reading.entropy))
-    require_finite(model, bool(np.isfinite(prediction.entropy).all()))
+    prediction = prediction_of(model, reading)
 
     if rows is not None:
         assert frozen is not None and canvas.prediction is not None
@@ -71,6 +69,12 @@ def denoise(model: Model, cache: Cache, state: Denoising, noise: Noise, settings
         conditioning = mx.put_along_axis(state.conditioning, segment.positions[:, None], conditioning, axis=0)
     mx.eval(conditioning)
     return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None)
+
+
+def prediction_of(model: Model, reading: Reading) -> Prediction:
+    prediction = Prediction(np.array(reading.argmax), np.array(reading.sampled), np.array(reading.entropy))
+    require_finite(model, bool(np.isfinite(prediction.entropy).all()))
+    return prediction
 
 
 def require_finite(model: Model, finite: bool) -> None:

@@ -19,17 +19,22 @@ MAX_FILE_BYTES = 1_000_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
-# A chat sends all its pictures again with every turn.
-_REMEMBERED = 16
+# A chat sends all its pictures again with every turn. Each takes 2 MB here.
+_REMEMBERED = 128
 _recent: dict[tuple[bytes, VisionConfig], "Patches"] = {}
 _lock = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    pixels: np.ndarray  # [rows, columns, values of a patch], from 0 to 1
+    levels: np.ndarray  # [rows, columns, values of a patch], as bytes
     tokens: int  # how many placeholders it fills
     digest: bytes
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """From 0 to 1, rounded as the reference's processor rounds them."""
+        return (self.levels * (1 / 255)).astype(np.float32)
 
 
 def read_image(source: object, config: VisionConfig) -> Patches:
@@ -82,8 +87,10 @@ def _decode(name: str, source: bytes | Image.Image) -> Image.Image:
         raise ValueError(f"Cannot read {name}: {cause}. Save it again as JPEG or PNG.") from None
     if not image.width or not image.height:
         raise ValueError(f"Cannot use {name}: it has no pixels.")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip 16-bit and floating-point grey, not scale it
+        values = np.nan_to_num(np.asarray(image))
+        white = 65_535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -111,12 +118,13 @@ def _cut(image: Image.Image, config: VisionConfig) -> Patches:
         patch_size=config.patch_size,
         pooling_kernel_size=config.pooling_kernel_size,
         max_soft_tokens=config.max_soft_tokens,
+        do_rescale=False,
     )
     output = processor(images=[image], return_tensors="np")
     columns, rows = (int(last) + 1 for last in output["image_position_ids"][0].max(axis=0))
     if max(rows, columns) > config.position_embedding_size:
         raise ValueError(f"A {image.width} by {image.height} image is too narrow for this model. Crop or pad it.")
     # The processor's padding is masked out in the reference, so it is left out here.
-    pixels = output["pixel_values"][0, : rows * columns].astype(np.float32).reshape(rows, columns, -1)
-    digest = hashlib.sha256(f"{rows} {columns}".encode() + pixels.tobytes()).digest()
-    return Patches(pixels, rows * columns // config.pooling_kernel_size**2, digest)
+    levels = output["pixel_values"][0, : rows * columns].astype(np.uint8).reshape(rows, columns, -1)
+    digest = hashlib.sha256(f"{rows} {columns}".encode() + levels.tobytes()).digest()
+    return Patches(levels, rows * columns // config.pooling_kernel_size**2, digest)

@@ -50,7 +50,7 @@ class ReplyParser:
         self._held = ""  # in the current header, thought or call
         self._held_text = ""
         self._undecoded: list[int] = []
-        self._context: list[int] = []  # the tokens before those: some decoders drop a leading space
+        self._context: list[int] = []  # the tokens before those
         self._resume_thought(prompt.tolist())
 
     def feed(self, tokens: Iterable[int], *, last: bool = False) -> Parts:
@@ -92,13 +92,10 @@ class ReplyParser:
     def _decode(self, force: bool) -> None:
         if not self._undecoded:
             return
-        decode = self._tokenizer.vocabulary.decode
-        alone = decode(self._undecoded)
-        if alone.endswith("\ufffd") and not force:
-            return
-        before, whole = decode(self._context), decode(self._context + self._undecoded)
-        self._context, self._undecoded = self._undecoded, []
-        self._read_text(whole.removeprefix(before) if whole.startswith(before) and "\ufffd" not in whole else alone)
+        text = self._tokenizer.decode_after(self._context, self._undecoded)
+        if force or not text.endswith("\ufffd"):
+            self._context, self._undecoded = self._undecoded, []
+            self._read_text(text)
 
     def _read_text(self, text: str) -> None:
         if self._state is _State.TEXT:

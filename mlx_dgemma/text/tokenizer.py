@@ -73,6 +73,13 @@ class Tokenizer:
         names = sorted(self.vocabulary.markers, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
+    def decode_after(self, context: list[int], tokens: list[int]) -> str:
+        """The text that `tokens` add to `context`. Some decoders drop a leading space where nothing comes before."""
+        decode = self.vocabulary.decode
+        before, whole = decode(context), decode(context + tokens)
+        # A broken character would spoil the context's bytes too.
+        return whole.removeprefix(before) if whole.startswith(before) and "\ufffd" not in whole else decode(tokens)
+
     def render(self, conversation: Conversation, enable_thinking: bool, add_generation_prompt: bool = True) -> str:
         """The prompt as a string in which the user's text is still escaped."""
         return render(self._template, conversation, enable_thinking, add_generation_prompt)
@@ -80,10 +87,11 @@ class Tokenizer:
     def encode_rendered(self, rendered: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self._marker_pattern.split(rendered)):
-            ids += [self.vocabulary.markers[part]] if index % 2 else self._encode_text(unescape(part))
+            ids += [self.vocabulary.markers[part]] if index % 2 else self.encode_text(unescape(part))
         return ids
 
-    def _encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
+        """Markers in `text` stay text."""
         ids: list[int] = []
         for token in self.vocabulary.encode(text):
             name = self.marker_names.get(token)

@@ -13,6 +13,7 @@ import mlx.core as mx
 from ..config.checks import format_size, read_json_object, require_bool
 from ..config.model import FORMAT_KEY, read_config
 from ..device import choose_dtype, memory_budget
+from .adapters import read_adapter
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
 from .hub import Download, locate, require_disk_space
 from .layout import Checkpoint, open_checkpoint
@@ -33,11 +34,13 @@ def convert(
     dtype: str | None = None,
     revision: str | None = None,
     force: bool = False,
+    adapter_path: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write `hf_path`, a folder or a Hub id, to the folder `mlx_path`. Progress and notes go to stderr.
 
     `quantize` gives the experts `q_bits` (4) in `q_mode` (affine), and the other text weights 8 bits. `dtype=None`
     keeps the source's type. `force` replaces an earlier conversion, once the new one is whole, and no other folder.
+    `adapter_path` names a LoRA adapter to fuse into the weights.
     """
     require_bool("force", force)
     if not require_bool("quantize", quantize) and (q_bits, q_group_size, q_mode) != (None, None, None):
@@ -51,11 +54,14 @@ def convert(
         forecast = _Forecast(destination, experts, chosen)
         source = open_checkpoint(locate(hf_path, revision, forecast.before_download))
         plan = make_plan(source.config, source.schemes, experts, chosen or _stored_dtype(source))
+        adapter = None if adapter_path is None else read_adapter(adapter_path, source)
+        if adapter and (again := len(source.schemes.keys() & adapter.paths)):
+            plan.notes.append(f"Fusing the adapter rounds {again} quantized matrices again.")
         forecast.check(plan.sizes)
         for note in plan.notes:
             print(note, file=sys.stderr)
         try:
-            write_conversion(source, plan, folder)
+            write_conversion(source, plan, adapter, folder)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

@@ -63,23 +63,26 @@ def require_disk_space(folder: Path, needed: int, purpose: str, remedy: str) -> 
 
 
 def _download(repo: str, revision: str | None, before_download: Callable[[Download], None] | None) -> Path:
-    from huggingface_hub import HfApi, RepoFile, constants, errors, snapshot_download
+    from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, snapshot_download
 
     api = HfApi()
     try:
-        api.model_info(repo, revision=revision, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _DEFAULT_TIMEOUT))
+        info = api.model_info(repo, revision=revision, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _DEFAULT_TIMEOUT))
     except errors.RevisionNotFoundError:
         raise
     except Exception as error:  # the HTTP client, and so its exceptions, depend on the version of huggingface-hub
         return _from_cache(repo, revision, error)
 
-    folder = Path(snapshot_download(repo, revision=revision, allow_patterns=["config.json", INDEX_FILE]))
-    if not (folder / "config.json").is_file():
+    sizes = {file.path: file.size for file in api.list_repo_tree(repo, revision=info.sha) if isinstance(file, RepoFile)}
+    if "config.json" not in sizes:
         raise FileNotFoundError(f"{repo} has no config.json. Give a repository of DiffusionGemma safetensors.")
+    # By the revision's name, which the cache then remembers for offline use.
+    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    commit = folder.name
     read_config(folder)  # refuses another architecture before anything large is fetched
     check_quantization_config(folder)
-    commit = folder.name
-    sizes = {file.path: file.size for file in api.list_repo_tree(repo, revision=commit) if isinstance(file, RepoFile)}
+    if INDEX_FILE in sizes:
+        hf_hub_download(repo, INDEX_FILE, revision=commit)
     shards = shard_names(folder, sizes)
     unneeded = "tokenizer.model" if "tokenizer.json" in sizes else None
     wanted = [name for name in (*SIDE_FILES, *shards) if name in sizes and name != unneeded]

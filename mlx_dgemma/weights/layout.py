@@ -1,7 +1,8 @@
 """A checkpoint checked against the model's tree: every tensor is accounted for before any is read."""
 
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -21,16 +22,18 @@ class Checkpoint:
     config: ModelConfig  # without `vision` if the folder has no tower
     tensors: dict[str, Tensor]
     schemes: dict[str, Scheme]
+    # Each thread's lazy arrays from the files that it has opened. They cannot cross threads.
+    _unread: threading.local = field(default_factory=threading.local, repr=False, compare=False)
 
     def read(self, name: str) -> mx.array:
-        """Lazily. Each call opens the file anew, so that nothing keeps a tensor alive once it is used."""
-        tensor = self.tensors[name]
-        try:
-            arrays = mx.load(str(tensor.file))
-        except RuntimeError as error:
-            raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
-        assert isinstance(arrays, dict)
-        return arrays[tensor.stored_name]
+        """Lazily. The checkpoint keeps no reference, so the tensor is freed once it has been used."""
+        tensor, unread = self.tensors[name], vars(self._unread)
+        if tensor.stored_name not in unread:
+            try:
+                unread.update(mx.load(str(tensor.file)))  # type: ignore[arg-type]
+            except RuntimeError as error:
+                raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
+        return unread.pop(tensor.stored_name)
 
     def read_matrix(self, path: str, dtype: mx.Dtype | None = None) -> mx.array:
         """A module's weight, decoded if it is quantized. `dtype` is the type to decode in."""

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from ..config.checks import read_json_object
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, with_hub_spelling
 from ..device import dtype_name
+from .adapters import Adapter
 from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
 from .layout import Checkpoint, cast
 from .plan import Plan
@@ -28,7 +29,7 @@ def is_written_by_conversion(name: str) -> bool:
     return is_shard or name in ("config.json", INDEX_FILE, *SIDE_FILES)
 
 
-def write_conversion(source: Checkpoint, plan: Plan, folder: Path) -> None:
+def write_conversion(source: Checkpoint, plan: Plan, adapter: Adapter | None, folder: Path) -> None:
     for name in SIDE_FILES:
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
@@ -40,7 +41,7 @@ def write_conversion(source: Checkpoint, plan: Plan, folder: Path) -> None:
         for number, modules in enumerate(shards, 1):
             arrays: dict[str, mx.array] = {}
             for path, names in modules.items():
-                arrays |= _convert_module(source, plan, path, names)
+                arrays |= _convert_module(source, plan, adapter, path, names)
                 mx.eval(arrays)
                 mx.clear_cache()
                 progress.update(sum(plan.sizes[name] for name in names))
@@ -95,10 +96,15 @@ def _group_into_shards(sizes: Mapping[str, int]) -> list[dict[str, list[str]]]:
     return shards
 
 
-def _convert_module(source: Checkpoint, plan: Plan, path: str, names: list[str]) -> dict[str, mx.array]:
+def _convert_module(
+    source: Checkpoint, plan: Plan, adapter: Adapter | None, path: str, names: list[str]
+) -> dict[str, mx.array]:
     scheme = plan.schemes.get(path)
-    if scheme == source.schemes.get(path):
+    if adapter and path in adapter.paths:
+        weight = (source.read_matrix(path, mx.float32) + adapter.delta(path)).astype(plan.dtype)
+    elif scheme != source.schemes.get(path):
+        weight = source.read_matrix(path).astype(plan.dtype)
+    else:
         return {name: cast(source.read(name), plan.dtype) for name in names}
-    weight = source.read_matrix(path).astype(plan.dtype)
     arrays = mx.quantize(weight, scheme.group_size, scheme.bits, scheme.mode) if scheme else [weight]
     return {f"{path}.{part}": array for part, array in zip(("weight", "scales", "biases"), arrays, strict=False)}

@@ -1,0 +1,73 @@
+"""A request's cache as it grows: found in a prompt cache, prefilled a chunk at a time, then extended by commits."""
+
+import time
+
+import numpy as np
+
+from ..model.cache import Cache
+from ..model.memory import cache_bytes
+from ..model.transformer import Model
+from ..text import markers
+from ..text.prompt import Prompt
+from ..text.tokenizer import Tokenizer
+from .admission import admit, room_for_caches
+from .options import Options
+from .prefill import commit, prefill_chunk
+
+
+class Context:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, canvas_length: int
+    ) -> None:
+        self.max_length = admit(model, prompt, canvas_length)  # what memory holds
+        self.cache = Cache.empty(model.config.text)
+        self.cached_tokens = 0
+        self.prefill_seconds = 0.0
+        self._model, self._prompt, self._canvas_length = model, prompt, canvas_length
+        self._store, self._on_progress = options.prompt_cache, options.prompt_progress_callback
+        turn_token = tokenizer.vocabulary.markers.get(markers.TURN)
+        self._snapshot_lengths = _snapshot_lengths(prompt, turn_token) if self._store else set()
+        self._started = False
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.cache.length >= len(self._prompt.tokens)
+
+    def prefill_some(self) -> None:
+        """The first call looks in the prompt cache, and each later one prefills a chunk."""
+        if self._started:
+            self._prefill_chunk()
+        elif self._store and (found := self._store._find(self._model.identity, self._prompt)):
+            self.cache, self.cached_tokens = found, found.length
+        self._started = True
+        if self._on_progress:
+            self._on_progress(self.cache.length, len(self._prompt.tokens))
+
+    def commit(self, tokens: np.ndarray) -> None:
+        self._make_room(self.cache.length + len(tokens))
+        with self._model.lock:
+            self.cache = commit(self._model, self.cache, tokens)
+
+    def _prefill_chunk(self) -> None:
+        self._make_room(len(self._prompt.tokens))
+        with self._model.lock:
+            began = time.perf_counter()
+            self.cache = prefill_chunk(self._model, self.cache, self._prompt, self._snapshot_lengths)
+            self.prefill_seconds += time.perf_counter() - began
+        if self._store and self.cache.length in self._snapshot_lengths:
+            self._store._store(self._model.identity, self._prompt, self.cache)
+
+    def _make_room(self, length: int) -> None:
+        """Stored prompts give way to the one that runs."""
+        if self._store:
+            room = room_for_caches(self._model, self._prompt, self._canvas_length)
+            self._store._shrink(room - cache_bytes(self._model.config.text, self._model.dtype, length), self.cache)
+
+
+def _snapshot_lengths(prompt: Prompt, turn_token: int | None) -> set[int]:
+    """A sliding window cannot be cut back, so snapshots are taken where later prompts are likely to branch off.
+
+    That is after the first turn, which is the system's if there is one, before the model's turn, and at the end.
+    """
+    turns = np.flatnonzero(prompt.tokens == turn_token).tolist()
+    return {*turns[1:2], *turns[1:][-1:], len(prompt.tokens)}
