@@ -1,15 +1,18 @@
 """The real model's shapes, a scale model of it, and checkpoints of either with random weights."""
 
 import json
+import multiprocessing
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_dgemma.config.model import parse_config
+from mlx_dgemma.config.model import LayerConfig, parse_config
+from mlx_dgemma.model.cache import BLOCK_TOKENS, Block, Cache
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
 from mlx_dgemma.weights.plan import make_plan
@@ -113,3 +116,28 @@ def _fill(random: np.random.Generator, name: str, like: mx.array, scheme: Scheme
 def peak_resident_gb() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def filler_cache(model: Model, length: int) -> Cache:
+    """A lazy cache of random keys and values, in the blocks that a prefill of `length` tokens leaves."""
+
+    def block(layer: LayerConfig, tokens: int) -> Block:
+        shape = (1, layer.kv_heads, tokens, layer.head_dim)
+        return Block(*(mx.random.uniform(-scale, scale, shape).astype(model.dtype) for scale in (0.3, 1.0)))
+
+    def sizes(layer: LayerConfig) -> list[int]:
+        if layer.window:
+            return [min(length, layer.window - 1)] if length else []
+        return [min(BLOCK_TOKENS, length - start) for start in range(0, length, BLOCK_TOKENS)]
+
+    layers = model.config.text.layers
+    return Cache(length, tuple(tuple(block(layer, tokens) for tokens in sizes(layer)) for layer in layers))
+
+
+def run_apart(function: Callable[..., None], *arguments: Any) -> None:
+    """In a fresh process, so that its peak memory is its own."""
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(f"{function.__name__} ended with exit code {process.exitcode}")
