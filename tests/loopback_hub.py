@@ -1,0 +1,77 @@
+"""As much of the Hub's HTTP interface as a download uses, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" * 6 + "1234"
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    def __init__(self, repositories):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repositories = repositories  # id to folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.downloads = []
+        self.stalled = False
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.server.stalled:
+            self.server.closing.wait(30)
+            return
+        path = self.path.partition("?")[0]
+        repo, action, revision, name = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
+        ).groups()
+        if (folder := self.server.repositories.get(repo)) is None:
+            self.answer(401, b"{}", **{"X-Error-Code": "RepoNotFound"})
+        elif revision not in (None, "main", COMMIT):
+            self.answer(404, b"{}", **{"X-Error-Code": "RevisionNotFound"})
+        elif action == "resolve":
+            self.send_file(repo, folder / name)
+        elif action == "tree":
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _etag(file)}
+                for file in folder.iterdir()
+            ]
+            self.answer(200, json.dumps(files).encode())
+        else:
+            siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+            self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+
+    do_HEAD = do_GET
+
+    def send_file(self, repo, file):
+        if "gated" in repo:
+            self.answer(403, b"{}", **{"X-Error-Code": "GatedRepo"})
+            return
+        if self.command == "GET":
+            self.server.downloads.append(file.name)
+        self.answer(200, file.read_bytes(), ETag=f'"{_etag(file)}"')
+
+    def answer(self, status, body, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _etag(file):
+    content = file.read_bytes()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()

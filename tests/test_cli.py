@@ -1,0 +1,154 @@
+"""`generate` and `convert` on the command line, and what importing the package does."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import mlx_dgemma
+from mlx_dgemma import SamplerConfig
+from mlx_dgemma.cli import main
+from mlx_dgemma.generation import api
+
+from .scripted_logits import script_replies
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(pair):
+    def run(*arguments, stdin=None):
+        return CliRunner().invoke(
+            main, list(map(str, arguments)), input=stdin, env={"MLX_DGEMMA_MODEL": str(pair.folder)}
+        )
+
+    return run
+
+
+@pytest.fixture
+def requests(pair, monkeypatch):
+    """The (prompt as text, options) of each request."""
+    seen, request = [], api.Request
+
+    def watched(model, tokenizer, prompt, options, drafts):
+        seen.append((tokenizer.decode(prompt.tokens), options))
+        return request(model, tokenizer, prompt, options, drafts)
+
+    monkeypatch.setattr(api, "Request", watched)
+    script_replies(monkeypatch, pair, "<|channel>thought\nhm\x07\n<channel|>Hello\x1b[2J, 世界<turn|>")
+    return seen
+
+
+def test_the_reply_goes_to_stdout_and_all_else_to_stderr(run, requests):
+    result = run("generate", "--prompt", "hi", "--think")
+    assert (result.exit_code, result.stdout) == (0, "Hello[2J, 世界\n")
+    assert "hm\nPrompt: " in result.stderr
+    for figure in ("tokens per second", "2.0 steps per canvas", "Peak memory"):
+        assert figure in result.stderr
+    assert "<|think|>" in requests[0][0]
+
+
+def test_every_flag_reaches_the_request(run, requests):
+    sampler = SamplerConfig(
+        max_denoising_steps=2,
+        entropy_bound=0.3,
+        t_max=0.7,
+        t_min=0.2,
+        confidence_threshold=0.5,
+        stability_threshold=0,
+        canvas_length=6,
+        fast=True,
+    )
+    flags = [
+        f"--{name.replace('_', '-')}={value}".removesuffix("=True")
+        for name, value in dataclasses.asdict(sampler).items()
+    ]
+    run(
+        "generate",
+        "-p",
+        "<bos>x",
+        "--raw",
+        "--seed=4",
+        "--max-tokens=9",
+        "--stop=a",
+        "--stop=b",
+        "--no-retry-empty",
+        *flags,
+    )
+    ((prompt, options),) = requests
+    assert (prompt, options.sampler, options.seed, options.max_tokens) == ("<bos>x", sampler, 4, 9)
+    assert (options.stop, options.retry_empty) == (("a", "b"), False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "message"),
+    [
+        ([], b"one\ntwo\n", "one\ntwo"),
+        (["-p", "-"], b"\xef\xbb\xbfone\r\ntwo\r\n\r\n", "one\ntwo"),
+        (["-p", "Why?"], b"one\n", "one\n\nWhy?"),
+        (["-p", "Why?"], b"", "Why?"),
+    ],
+)
+def test_stdin_is_the_prompt_or_the_document_that_it_asks_about(run, requests, flags, stdin, message):
+    assert run("generate", *flags, stdin=stdin).exit_code == 0
+    assert requests[0][0] == f"<bos><|turn>user\n{message}<turn|>\n<|turn>model\n"
+
+
+def test_a_system_prompt_with_images(run, requests, tmp_path):
+    Image.new("RGB", (30, 30)).save(path := tmp_path / "a.png")
+    assert run("generate", "-p", "What?", "--system", "Be brief.", "--image", path, "--image", path).exit_code == 0
+    assert requests[0][0].startswith("<bos><|turn>system\nBe brief.<turn|>\n<|turn>user\n<|image>")
+    assert requests[0][0].count("<image|>") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "words"),
+    [
+        (["generate"], b"", "no prompt"),
+        (["generate"], "hi".encode("utf-16"), "UTF-8"),
+        (["generate"], "café".encode("latin-1"), "UTF-8"),
+        (["generate", "-p", "hi", "--max-denoising-steps", "0"], b"", "max_denoising_steps"),
+        (["generate", "-p", "hi", "--t-max", "nan"], b"", "t_max"),
+        (["generate", "-p", "hi", "--max-tokens", "0", "--model", "absent"], b"", "max_tokens"),
+        (["generate", "-p", "hi", "--top-p", "0.9"], b"", "--top-p"),
+        (["generate", "-p", "hi", "--model", "absent"], b"", "no folder 'absent'"),
+        (["generate", "-p", "hi", "--image", "absent.png", "--model", "absent"], b"", "absent.png"),
+        (["generate", "-p", "hi", "--raw", "--system", "x"], b"", "--raw"),
+        (["convert", "--hf-path", "absent", "--q-bits", "4"], b"", "-q"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(run, arguments, stdin, words):
+    result = run(*arguments, stdin=stdin)
+    assert isinstance(result.exception, SystemExit) and result.exit_code in (1, 2)
+    assert words in result.stderr
+    assert result.stdout == ""
+
+
+def test_convert_ends_with_the_command_that_chats(run, pair, tmp_path):
+    result = run("convert", "--hf-path", pair.folder, "--mlx-path", tmp_path / "my model", "-q", "--q-bits", 8)
+    assert "100%" in result.stderr
+    assert result.stderr.endswith(f"mlx-dgemma chat --model '{tmp_path / 'my model'}'\n")
+    assert run("generate", "--model", tmp_path / "my model", "-p", "hi", "-m", 4, "--dtype", "Float16").exit_code == 0
+
+
+def test_the_convert_script_is_the_convert_command():
+    output = subprocess.run([sys.executable, ROOT / "convert.py", "--help"], capture_output=True, text=True, check=True)
+    assert "--q-group-size" in output.stdout
+
+
+def test_help_imports_no_engine():
+    code = "import sys; from mlx_dgemma.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "generate" in output
+    assert not {"mlx", "mlx_lm", "torch", "transformers"} & set(output.splitlines()[-1].split())
+
+
+def test_the_public_names():
+    functions = {"load", "generate", "complete", "stream_generate", "infill", "canvas_logits", "convert"}
+    types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot"}
+    assert set(dir(mlx_dgemma)) == functions | types | {"__version__"}
+    assert all(getattr(mlx_dgemma, name).__name__ == name for name in functions | types)

@@ -1,0 +1,141 @@
+"""The reply parser and the notation of tool calls."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_dgemma.text import markers
+from mlx_dgemma.text.reply import ReplyParser
+from mlx_dgemma.text.terminal import printable
+from mlx_dgemma.text.tool_calls import QUOTE, parse_call
+
+from .checkpoints import MARKERS
+
+Q = markers.QUOTE
+plain_text = st.text(st.characters(codec="utf-8", exclude_characters="<▁"), max_size=20)
+keys = st.from_regex(r"[A-Za-z_$][\w.-]{0,6}", fullmatch=True)
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | plain_text
+values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3))
+arguments = st.dictionaries(keys, values, max_size=3)
+
+
+def notation(value, comma=","):
+    if isinstance(value, dict):
+        return "{" + comma.join(f"{key}:{notation(item, comma)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + comma.join(notation(item, comma) for item in value) + "]"
+    return Q + value + Q if isinstance(value, str) else json.dumps(value)
+
+
+def parse(tokenizer, tokens, cuts=(), stop=(), prompt="<bos>"):
+    parser = ReplyParser(tokenizer, np.array(tokenizer.encode(prompt)), stop)
+    edges = [0, *sorted(min(cut, len(tokens)) for cut in cuts)]
+    parts = [parser.feed(tokens[start:end]) for start, end in itertools.pairwise(edges)]
+    parts.append(parser.feed(tokens[edges[-1] :], last=True))
+    calls = [(call.name, call.arguments) for part in parts for call in part.tool_calls]
+    return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
+
+
+def test_thought_text_and_two_calls_split_at_every_offset(pair):
+    reply = (
+        f"<|channel>thought\nhm, é\n\nyes\n<channel|>Olá 世界 🙂<|tool_call>call:a{{x:{Q}ü{Q}}}<tool_call|>"
+        "<|tool_call>call:b{}<tool_call|>"
+    )
+    tokens = pair.tokenizer.encode(reply)
+    for cut in range(len(tokens) + 1):
+        assert parse(pair.tokenizer, tokens, [cut]) == ("hm, é\n\nyes", "Olá 世界 🙂", [("a", {"x": "ü"}), ("b", {})])
+
+
+@given(
+    plain_text, plain_text, st.lists(arguments, max_size=2), st.lists(st.integers(0, 200)), st.sampled_from([",", ", "])
+)
+def test_any_reply_comes_apart_into_what_it_was_made_of(pair, thought, text, calls, cuts, comma):
+    reply = f"<|channel>thought\n{thought}\n<channel|>{text}"
+    reply += "".join(f"<|tool_call>call:tool{notation(each, comma)}<tool_call|>" for each in calls)
+    assert parse(pair.tokenizer, pair.tokenizer.encode(reply), cuts) == (
+        thought,
+        text,
+        [("tool", each) for each in calls],
+    )
+
+
+@given(st.lists(st.integers(0, len(MARKERS) - 1) | st.integers(0, 511)), st.lists(st.integers(0, 60)))
+def test_any_tokens_parse_alike_however_they_are_split_and_leak_no_marker(pair, tokens, cuts):
+    whole = parse(pair.tokenizer, tokens)
+    assert parse(pair.tokenizer, tokens, cuts) == whole
+    shown = (whole[0] + whole[1]).encode().decode()
+    assert not any(marker in shown for marker in MARKERS)
+
+
+@given(
+    st.text("ab é", max_size=30),
+    st.lists(st.text("ab é", min_size=1, max_size=4), max_size=3),
+    st.lists(st.integers(0, 40)),
+)
+def test_the_text_ends_before_the_first_stop_string_to_be_completed(pair, text, stop, cuts):
+    ends = [text.index(each) + len(each) for each in stop if each in text]
+    seen = text[: min(ends, default=len(text))]
+    expected = seen[: min((seen.index(each) for each in stop if each in seen), default=len(seen))]
+    tokens = [token for character in text for token in pair.tokenizer.encode(character)]
+    assert parse(pair.tokenizer, tokens, cuts, stop)[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("call:mcp.files:read-all{}", ("mcp.files:read-all", {})),
+        (f"call:run{{code:{Q}if (a) {{ b }}{Q}}}", ("run", {"code": "if (a) { b }"})),
+        ("call:f{rows:[[{a:1},{b:[true,null]}],[]]}", ("f", {"rows": [[{"a": 1}, {"b": [True, None]}], []]})),
+        (f"call:f{{max-age: -1.5e3, {Q}a:b{Q}:None,}}", ("f", {"max-age": -1500.0, "a:b": None})),
+        ('call:f{"path": "a\\nb"}', ("f", {"path": "a\nb"})),
+    ],
+)
+def test_calls_that_trip_other_parsers(pair, body, expected):
+    tokens = pair.tokenizer.encode(f"<|tool_call>{body}<tool_call|>")
+    assert parse(pair.tokenizer, tokens) == ("", "", [expected])
+
+
+@pytest.mark.parametrize(
+    ("reply", "text"),
+    [
+        (f"See: <|tool_call>call:f{{city:{Q}Par", 'See: call:f{city:"Par'),
+        ("<|tool_call>call:f{a:1 b:2}<tool_call|>!", "call:f{a:1 b:2}!"),
+        ("<|tool_call>call:f{a:1e999}<tool_call|>", "call:f{a:1e999}"),
+        ("<|tool_call>call:f{a:" + "[" * 2000, "call:f{a:" + "[" * 2000),
+    ],
+    ids=["cut off", "no comma", "infinite", "too deep"],
+)
+def test_what_is_no_call_is_returned_as_text(pair, reply, text):
+    assert parse(pair.tokenizer, pair.tokenizer.encode(reply)) == ("", text, [])
+
+
+@given(st.text(f'{{}}[]:,"\\ a1-.e{QUOTE}', max_size=25))
+def test_the_call_parser_gives_json_data_or_nothing(body):
+    call = parse_call("call:f{" + body)
+    assert call is None or (call[0] == "f" and json.loads(json.dumps(call[1], allow_nan=False)) == call[1])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("<|channel>thought\n", ("a", "b")),
+        ("<|channel>thought\n<channel|>", ("", "ab")),
+        ("<|turn>model\n", ("", "ab")),
+    ],
+)
+def test_the_first_state_comes_from_the_prompt(pair, prompt, expected):
+    assert parse(pair.tokenizer, pair.tokenizer.encode("a<channel|>b"), prompt=prompt)[:2] == expected
+
+
+def test_calls_get_distinct_ids(pair):
+    tokens = pair.tokenizer.encode("<|tool_call>call:f{}<tool_call|>" * 2)
+    parsers = [ReplyParser(pair.tokenizer, np.array(prompt)) for prompt in ([2], [2, 40])]
+    assert len({call.id for parser in parsers for call in parser.feed(tokens).tool_calls}) == 4
+
+
+def test_printable_drops_control_characters_only():
+    assert printable("a\x1b[2J\x07\r\x9b\u202eb\n\t世🙂") == "a[2Jb\n\t世🙂"

@@ -1,0 +1,151 @@
+"""Properties of one step: its reading of the logits, self-conditioning, and the rules for a canvas."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import mlx_dgemma
+from mlx_dgemma.config.sampler import SamplerSettings
+from mlx_dgemma.sampling import vocabulary
+from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
+from mlx_dgemma.sampling.conditioning import condition
+from mlx_dgemma.sampling.fast import FULL_PASS_INTERVAL, Frozen, choose_rows
+from mlx_dgemma.sampling.vocabulary import MAX_DROPPED_MASS, read_logits
+
+from .oracle import as_numpy
+
+SOFTCAP = 30.0
+seeds = st.integers(0, 2**32 - 1)
+dtypes = st.sampled_from([mx.float32, mx.bfloat16, mx.float16])
+temperatures = st.floats(0.3, 1.5)
+with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=12)
+
+
+def varied_rows(seed, vocab_size):
+    """Raw logits: flat, peaked, heavy-tailed, a spike over a plateau, and a tie."""
+    random = np.random.default_rng(seed)
+    ranks = np.arange(vocab_size)
+    spike, tie = np.zeros(vocab_size), np.full(vocab_size, -25.0)
+    spike[0], tie[:3] = random.uniform(4, 25), 12.0
+    zipf = 20 - random.uniform(0.6, 3) * np.log(ranks + random.uniform(0.05, 8))
+    rows = [random.normal(0, random.uniform(0, 1), vocab_size), random.normal(0, 9, vocab_size), zipf, spike, tie]
+    return np.stack([random.permutation(row) for row in rows]).astype(np.float32)
+
+
+def exact_probabilities(logits, temperature):
+    tempered = SOFTCAP * np.tanh(as_numpy(logits).astype(np.float64) / SOFTCAP) / temperature
+    weights = np.exp(tempered - tempered.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def read(logits, temperature, uniforms=None):
+    uniforms = np.full((logits.shape[0], 2), 0.5) if uniforms is None else uniforms
+    return read_logits(logits, SOFTCAP, mx.array(temperature), mx.array(uniforms.astype(np.float32)))
+
+
+@with_fixtures
+@given(seeds, dtypes, temperatures, st.sampled_from([262_144, 24_576, 576, 401]))
+def test_entropy_and_the_sampled_distribution_keep_their_bounds(each_path, seed, dtype, temperature, vocab_size):
+    logits = mx.array(varied_rows(seed, vocab_size)).astype(dtype)
+    exact = exact_probabilities(logits, temperature)
+    drawn_from = []
+    with pytest.MonkeyPatch.context() as patch:
+        draw = vocabulary._draw
+        patch.setattr(vocabulary, "_draw", lambda weights, u: drawn_from.append(weights) or draw(weights, u))
+        reading = read(logits, temperature)
+
+    entropy = -(exact * np.log(np.maximum(exact, 1e-300))).sum(axis=-1)
+    assert (np.abs(as_numpy(reading.entropy) - entropy) <= 5e-4 + 0.01 * entropy).all()
+    assert reading.argmax.tolist() == exact.argmax(axis=-1).tolist()
+
+    # A block is drawn by these masses. Inside it the weights are float32, which the next test follows token by token.
+    masses = as_numpy(drawn_from[0]).astype(np.float64)
+    exact_masses = exact.reshape(*masses.shape, -1).sum(axis=-1)
+    assert np.abs(masses / masses.sum(axis=-1, keepdims=True) - exact_masses).sum(axis=-1).max() / 2 <= 1e-3
+
+
+@settings(max_examples=25)
+@given(seeds, dtypes, temperatures)
+def test_sampling_inverts_the_cumulative_distribution(seed, dtype, temperature):
+    logits = mx.array(np.tile(varied_rows(seed, 4096), (4, 1))).astype(dtype)
+    uniforms = np.random.default_rng(seed).random((20, 2), dtype=np.float32)
+    uniforms[:5], uniforms[5:10] = 0, np.nextafter(np.float32(1), np.float32(0))
+    sampled = read(logits, temperature, uniforms).sampled.tolist()
+    for row, token, (first, second) in zip(exact_probabilities(logits, temperature), sampled, uniforms, strict=True):
+        blocks = row.reshape(-1, 512)
+        block, place = divmod(token, 512)
+        assert blocks[:block].sum() - 1e-3 <= first <= blocks[: block + 1].sum() + 1e-3
+        inside = blocks[block] / blocks[block].sum()
+        assert inside[:place].sum() - 1e-4 <= second <= inside[: place + 1].sum() + 1e-4
+
+
+@with_fixtures
+@given(seeds, dtypes, temperatures)
+def test_candidates_are_the_likeliest_and_their_count_knows_the_dropped_mass(seed, dtype, temperature):
+    logits = mx.array(varied_rows(seed, 65_536)).astype(dtype)
+    exact, reading = exact_probabilities(logits, temperature), read(logits, temperature)
+    for row, candidates, needed in zip(exact, np.array(reading.candidates), reading.needed.tolist(), strict=True):
+        assert len(set(candidates)) == 256
+        np.testing.assert_array_equal(row[candidates], np.sort(row)[::-1][:256])
+        dropped = 1 - row[candidates[:needed]].sum()
+        assert dropped <= 1.1 * MAX_DROPPED_MASS if needed <= 256 else dropped > 0.9 * MAX_DROPPED_MASS
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)])
+def test_conditioning_is_the_expected_embedding_in_every_group(build_pair, each_path, tmp_path, dtype, rounding):
+    folder = build_pair(vocab_size=32_768, layer_types=["full_attention"]).folder
+    model, _ = mlx_dgemma.load(mlx_dgemma.convert(folder, tmp_path / "4bit", quantize=True), dtype=dtype)
+    random = np.random.default_rng(0)
+    heads = random.permutation([1, 3, 20, 50, 100, 120, 500, 32_768])
+    rows = np.stack([random.permutation(np.where(np.arange(32_768) < head, 10.0, -20.0)) for head in heads])
+    logits = mx.array(rows + random.normal(0, 0.3, rows.shape)).astype(model.dtype)
+    reading = read(logits, 0.8)
+    needed = np.array(reading.needed)
+    assert set(np.searchsorted([8, 64, 128], needed)) == {0, 1, 2, 3}
+
+    table = as_numpy(model.embed(mx.arange(32_768)))
+    error = np.abs(as_numpy(condition(model, reading, needed)) - exact_probabilities(logits, 0.8) @ table).max()
+    assert error <= (MAX_DROPPED_MASS + rounding) * np.abs(table).max()
+
+
+entropies = st.lists(st.floats(0, 12, width=32), min_size=1, max_size=64).map(lambda each: np.array(each, "f4"))
+
+
+@given(entropies, st.floats(1e-3, 20))
+def test_the_accepted_set_is_the_largest_of_the_surest_within_the_budget(entropy, bound):
+    accepted = accept(entropy, bound)
+    taken, left = entropy[accepted].astype(float), entropy[~accepted]
+    assert taken.sum() - taken.max() <= bound + 1e-9
+    if len(left):
+        assert taken.max() <= left.min()
+        assert taken.sum() > bound - 1e-9
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=8, max_size=8), st.integers(0, 3))
+def test_a_canvas_ends_when_stable_and_confident_or_at_the_cap(history, threshold):
+    rules = SamplerSettings(max_denoising_steps=8, stability_threshold=threshold)
+    canvas, noise = Canvas(np.zeros(3, "i4")), Noise(np.zeros((3, 2)), np.full(3, 7))
+    for done, (token, sure) in enumerate(history, 1):
+        entropy = np.array([0, 0, 0.001] if sure else [0, 1, 2], "f4")
+        canvas = advance(canvas, Prediction(np.array([5, 5, token]), np.array([1, 2, 3]), entropy), noise, rules)
+        stable = done > threshold and all(earlier == token for earlier, _ in history[done - 1 - threshold : done])
+        assert canvas.converged == (stable and sure)
+        assert canvas.finished == (canvas.converged or done == 8)
+        assert canvas.tokens.tolist() == [1, 2, 3 if sure else 7]
+        if canvas.finished:
+            break
+
+
+@given(seeds, st.integers(1, 47), st.floats(0, 1))
+def test_fast_mode_takes_the_surest_unsettled_rows_and_enough_for_the_fast_kernel(seed, steps, share):
+    random = np.random.default_rng(seed)
+    entropy, settled, tokens = random.exponential(1, 256), random.random(256) < share, np.arange(256)
+    canvas = Canvas(tokens, steps, Prediction(tokens, tokens, entropy), accepted=settled)
+    rows = choose_rows(canvas, Frozen((), tokens), SamplerSettings(fast=True))
+    assert (rows is None) == (steps % FULL_PASS_INTERVAL == 0 or steps == 47 or settled.all())
+    if rows is not None:
+        assert len(set(rows)) in (64, 96)
+        waiting = [row for row in np.argsort(entropy) if not settled[row]]
+        assert set(waiting[:96]) <= set(rows)
