@@ -24,6 +24,8 @@ class Segment:
     # Partial canvas pass: the canvas position of each row, and every layer's keys and values from the pass before.
     positions: mx.array | None = None
     earlier: Sequence[Block] = ()
+    # Training: this many sequences of `width` rows each, which the cache stacks along its first axis.
+    stack: int = 1
 
 
 class Attention(nn.Module):
@@ -56,22 +58,22 @@ class Attention(nn.Module):
 
         outputs, blocks, start = [], [], 0
         for segment in segments:
-            rows = slice(start, start + segment.width)
+            rows = slice(start, start + segment.stack * segment.width)
             start = rows.stop
             own = self._own_block(segment, keys[rows], values[rows])
             attended = self._attend(segment, self._rotate(segment, queries[rows]), own, causal)
-            outputs.append(attended[0].swapaxes(0, 1).reshape(segment.width, -1))
+            outputs.append(attended.swapaxes(1, 2).reshape(segment.stack * segment.width, -1))
             blocks.append(own)
         return project(self.o_proj, mx.concatenate(outputs)), blocks
 
     def _rotate(self, segment: Segment, x: mx.array) -> mx.array:
-        """[rows, heads, dim] to [1, heads, rows, dim]."""
+        """[rows, heads, dim] to [stack, heads, width, dim]."""
         if segment.positions is None:
-            return self.rope(x.swapaxes(0, 1)[None], offset=segment.cache.length)
+            return self.rope(_by_sequence(segment, x), offset=segment.cache.length)
         return self.rope(x[:, :, None], offset=segment.positions + segment.cache.length).swapaxes(0, 2)
 
     def _own_block(self, segment: Segment, keys: mx.array, values: mx.array) -> Block:
-        own = Block(self._rotate(segment, keys), values.swapaxes(0, 1)[None])
+        own = Block(self._rotate(segment, keys), _by_sequence(segment, values))
         if segment.positions is None:
             return own
         places = segment.positions[None, None, :, None]
@@ -92,6 +94,10 @@ class Attention(nn.Module):
         return mx.fast.scaled_dot_product_attention(queries, *visible, scale=1.0, mask=mask)
 
 
+def _by_sequence(segment: Segment, x: mx.array) -> mx.array:
+    return mx.unflatten(x, 0, (segment.stack, segment.width)).swapaxes(1, 2)
+
+
 def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
     """[width, keys], where the last keys are the segment's own."""
     query = mx.arange(segment.width)[:, None]
@@ -106,9 +112,9 @@ def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
 
 def attend_in_blocks(queries: mx.array, held: Sequence[Block], own: Block, own_mask: mx.array | None) -> mx.array:
     """Softmax attention, one block of keys at a time: no key is copied, and the scores never outgrow a block."""
-    _, _, width, head_dim = queries.shape
+    stack, _, width, head_dim = queries.shape
     # Heads that share keys become more rows of one product.
-    grouped = queries.reshape(1, own.keys.shape[1], -1, head_dim)
+    grouped = queries.reshape(stack, own.keys.shape[1], -1, head_dim)
     scores = matmul(grouped, own.keys.swapaxes(2, 3))
     if own_mask is not None:
         scores = mx.where(own_mask, scores.reshape(-1, width, own.tokens), -mx.inf).reshape(scores.shape)

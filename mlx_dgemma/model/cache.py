@@ -13,7 +13,7 @@ BLOCK_TOKENS = 1024
 
 
 class Block(NamedTuple):
-    """Both arrays are [1, kv_heads, tokens, head_dim]; the keys are already rotated."""
+    """Both arrays are [1, kv_heads, tokens, head_dim], or a stack of them in training. The keys are already rotated."""
 
     keys: mx.array
     values: mx.array
@@ -44,10 +44,10 @@ class Cache:
 
     def extended(self, config: TextConfig, new: Sequence[Block]) -> "Cache":
         layers = zip(config.layers, self.layers, new, strict=True)
-        return Cache(self.length + new[0].tokens, tuple(_append(*layer) for layer in layers))
+        return Cache(self.length + new[0].tokens, tuple(append(*layer) for layer in layers))
 
 
-def _append(layer: LayerConfig, held: tuple[Block, ...], new: Block) -> tuple[Block, ...]:
+def append(layer: LayerConfig, held: tuple[Block, ...], new: Block) -> tuple[Block, ...]:
     if layer.window is not None:
         whole = join([*held, new])
         start = max(0, whole.tokens - (layer.window - 1))

@@ -10,7 +10,21 @@ def matmul(a: mx.array, b: mx.array) -> mx.array:
     return cpu.matmul(a, b) if cpu.takes_shortcut() else a @ b
 
 
+class Adapted(nn.Module):
+    """A projection with a low-rank update. The names and shapes are those of mlx-lm's `LoRALinear`."""
+
+    def __init__(self, linear: nn.Module, lora_a: mx.array, lora_b: mx.array, scale: float) -> None:
+        super().__init__()
+        self.linear = linear
+        self.lora_a = lora_a  # [in, rank]
+        self.lora_b = lora_b  # [rank, out]
+        self.scale = scale
+
+
 def project(linear: nn.Module, x: mx.array) -> mx.array:
+    if isinstance(linear, Adapted):
+        update = ((x @ linear.lora_a) * linear.scale) @ linear.lora_b
+        return project(linear.linear, x) + update.astype(x.dtype)
     return cpu.project(linear, x) if cpu.takes_shortcut() else linear(x)
 
 

@@ -158,13 +158,18 @@ class Model(nn.Module):
 
     def forward(self, x: mx.array, segments: Sequence[Segment], *, causal: bool) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
-        scalars = self.model["encoder"]["language_model"]["layers"] if causal else self.decoder.layers
         blocks_by_layer, outputs = [], []
-        for layer, holder in zip(self.decoder.layers, scalars, strict=True):
-            x, blocks = layer(x, segments, causal, holder["layer_scalar"])
+        for index in range(len(self.decoder.layers)):
+            x, blocks = self.run_layer(index, x, segments, causal=causal)
             blocks_by_layer.append(blocks)
             outputs.append(x)
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs)
+
+    def run_layer(
+        self, index: int, x: mx.array, segments: Sequence[Segment], *, causal: bool
+    ) -> tuple[mx.array, list[Block]]:
+        holders = self.model["encoder"]["language_model"]["layers"] if causal else self.decoder.layers
+        return self.decoder.layers[index](x, segments, causal, holders[index]["layer_scalar"])
 
     def head(self, hidden: mx.array) -> mx.array:
         """Logits before the softcap, in the model's type."""

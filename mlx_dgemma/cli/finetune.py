@@ -1,0 +1,93 @@
+"""`mlx-dgemma finetune`."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ..config.checks import require_int
+from ..training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, flag_of
+from .common import DEFAULT_MODEL, Callback, Command, revision_option
+
+_PATH = click.Path(path_type=Path)
+
+
+def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[Callback], Callback]:
+    default = getattr(Recipe if hasattr(Recipe, name) else Intervals, name)
+    kind = click.Choice(choices, case_sensitive=False) if choices else type(default)
+    return click.option(flag_of(name), type=kind, default=default, show_default=True, help=text)
+
+
+@click.command(cls=Command)
+@click.option(
+    "--model",
+    "model_path",
+    default=DEFAULT_MODEL,
+    envvar="MLX_DGEMMA_MODEL",
+    help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
+)
+@revision_option
+@click.option("--data", type=_PATH, required=True, help="A JSONL file, or a folder with train.jsonl and valid.jsonl.")
+@click.option("--valid-data", type=_PATH, help="A JSONL file for the validation loss.")
+@click.option(
+    "--output", "--adapter-path", type=_PATH, default="adapters", show_default=True, help="The folder to write."
+)
+@click.option("--resume", is_flag=True, help="Go on with the run in that folder, from its last checkpoint.")
+@_setting("fine_tune_type", "An adapter, or all weights.", FINE_TUNE_TYPES)
+@click.option("--from-scratch", is_flag=True, help="Train all weights from random values; --model needs none.")
+@_setting("lora_rank", "The adapter's rank.")
+@_setting("lora_scale", "The factor on the adapter's output.")
+@_setting("iters", "Updates of the weights.")
+@_setting("batch_size", "Examples in one pass, on each rank.")
+@_setting("grad_accumulation_steps", "Passes for one update.")
+@_setting("optimizer", "Muon is for full training.", OPTIMIZERS)
+@_setting("learning_rate", "The peak, from which a cosine falls to a tenth.")
+@_setting("warmup_steps", "Updates until the peak.")
+@_setting("weight_decay", "Relative to the learning rate.")
+@click.option("--mask-prompt", is_flag=True, help="Leave the prompt out of the next-token loss.")
+@click.option(
+    "--grad-checkpoint/--no-grad-checkpoint",
+    default=True,
+    help="Hold one layer's temporaries at a time, for a second forward pass. [default: on]",
+)
+@click.option("--max-seq-length", default=4096, show_default=True, help="A row with more tokens is refused.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16"], case_sensitive=False),
+    help="[default: bfloat16 for LoRA on a GPU, else float32]",
+)
+@_setting("seed", "Decides the order, the noise and the first weights.")
+@_setting("steps_per_report", "Steps between two entries of the training loss.")
+@_setting("steps_per_eval", "Steps between two validations.")
+@_setting("val_examples", "The most rows in a validation.")
+@_setting("save_every", "Steps between two checkpoints.")
+def finetune(**arguments: Any) -> None:
+    """Train a LoRA adapter or a whole model. The defaults are DeepMind's recipe."""
+    if arguments["from_scratch"] and not _was_given("fine_tune_type"):
+        arguments["fine_tune_type"] = "full"
+    recipe = Recipe(**{field.name: arguments.pop(field.name) for field in fields(Recipe)})
+    intervals = Intervals(**{field.name: arguments.pop(field.name) for field in fields(Intervals)})
+    require_int("--max-seq-length", arguments["max_seq_length"])
+    if not recipe.is_lora and (_was_given("lora_rank") or _was_given("lora_scale")):
+        raise click.UsageError("--lora-rank and --lora-scale have no effect on full training. Leave them out.")
+    arguments |= {name: value.expanduser() for name, value in arguments.items() if isinstance(value, Path)}
+
+    from ..training.run import finetune as run
+
+    if run(recipe=recipe, intervals=intervals, **arguments):
+        click.echo(f"Chat with it: {shlex.join(['mlx-dgemma', 'chat', *_model_flags(recipe, arguments)])}", err=True)
+
+
+def _was_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
+
+
+def _model_flags(recipe: Recipe, arguments: dict[str, Any]) -> list[str]:
+    if not recipe.is_lora:
+        return ["--model", str(arguments["output"])]
+    revision = ["--revision", arguments["revision"]] if arguments["revision"] else []
+    return ["--model", arguments["model_path"], *revision, "--adapter-path", str(arguments["output"])]

@@ -1,0 +1,127 @@
+"""The model that a run starts from, and the files that its result needs."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..config.checks import read_json_object
+from ..config.model import FORMAT_KEY, FORMAT_VERSION, ModelConfig, read_config, with_hub_spelling
+from ..device import choose_dtype, configure_memory, dtype_name
+from ..model.transformer import Model
+from ..weights import adapters
+from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES
+from ..weights.hub import locate
+from ..weights.layout import Checkpoint, open_checkpoint, parameters_of
+from ..weights.loading import load
+from .folder import write_bytes, write_tensors
+from .gradients import Arrays, set_weights, trainable
+from .initial import random_weights, zero_update
+from .recipe import Recipe
+
+_SAMPLED_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Base:
+    folder: Path
+    config: ModelConfig
+    checkpoint: Checkpoint | None  # None where training starts from the config alone
+    dtype: mx.Dtype
+    recipe: Recipe
+
+    def build(self) -> Model:
+        """With its weights in memory, and only those to train unfrozen."""
+        if self.checkpoint is None:
+            configure_memory()
+            model = Model(self.config)
+            set_weights(model, random_weights(trainable(model), self.config.text, self.recipe.seed))
+        else:
+            model, _ = load(self.folder, dtype=dtype_name(self.dtype))
+            if self.recipe.is_lora:
+                model.freeze()
+                factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)
+                adapters.attach_factors(model, factors, self.recipe.lora_scale)
+        # Buffers in the reference. The causal pass's scalars belong to no module but the root, so they go by full name.
+        model.freeze(keys=["layer_scalar", *(name for name in trainable(model) if name.endswith(".layer_scalar"))])
+        return model
+
+    def fingerprint(self) -> str:
+        """Of the architecture, and of samples of the weights: reading all of them would take a minute."""
+        digest = hashlib.sha256(json.dumps(read_json_object(self.folder / "config.json"), sort_keys=True).encode())
+        for path in sorted({tensor.file for tensor in self.checkpoint.tensors.values()} if self.checkpoint else ()):
+            with path.open("rb") as file:
+                for part in range(64):
+                    file.seek(path.stat().st_size * part // 64)
+                    digest.update(file.read(_SAMPLED_BYTES))
+        return digest.hexdigest()
+
+    def export(self, model: Model, folder: Path) -> None:
+        """An adapter, or a whole model. The config comes last, so the folder is never taken for whole too early."""
+        if self.recipe.is_lora:
+            assert self.checkpoint is not None
+            write_tensors(folder / adapters.WEIGHTS_FILE, trainable(model))
+            config = adapters.adapter_config(self.checkpoint, self.recipe.lora_rank, self.recipe.lora_scale)
+            write_bytes(folder / adapters.CONFIG_FILE, _as_json(config))
+            return
+        write_tensors(folder / "model.safetensors", parameters_of(model) | self._tower())
+        for name in SIDE_FILES:
+            if (self.folder / name).is_file() and not (folder / name).exists():
+                write_bytes(folder / name, (self.folder / name).read_bytes())
+        write_bytes(folder / "config.json", _as_json(self._exported_config()))
+
+    def _tower(self) -> Arrays:
+        if self.checkpoint is None:
+            return {}
+        return {
+            name: self.checkpoint.read(name) for name in self.checkpoint.tensors if name.startswith(VISION_PREFIXES)
+        }
+
+    def _exported_config(self) -> dict[str, Any]:
+        config = with_hub_spelling(read_json_object(self.folder / "config.json"), self.config.text)
+        dropped = {"quantization", "quantization_config", "torch_dtype", *["vision_config"] * (not self.config.vision)}
+        kept = {key: value for key, value in config.items() if key not in dropped}
+        return kept | {"dtype": dtype_name(self.dtype), FORMAT_KEY: {"format_version": FORMAT_VERSION}}
+
+
+def open_base(source: str, revision: str | None, dtype: str | None, recipe: Recipe) -> Base:
+    """Reads no weights."""
+    chosen = _choose_dtype(dtype, recipe)
+    if recipe.from_scratch:
+        folder = _config_folder(source, revision)
+        return Base(folder, replace(read_config(folder), vision=None), None, chosen, recipe)
+    checkpoint = open_checkpoint(locate(source, revision))
+    if checkpoint.schemes and not recipe.is_lora:
+        raise ValueError(
+            f"{source} is quantized, so its weights cannot be trained. Use LoRA, or an unquantized checkpoint."
+        )
+    return Base(checkpoint.folder, checkpoint.config, checkpoint, chosen, recipe)
+
+
+def _config_folder(source: str, revision: str | None) -> Path:
+    path = Path(source).expanduser()
+    if path.name == "config.json" and path.is_file():
+        path = path.parent
+    elif source != "demo" and not path.is_dir():
+        raise FileNotFoundError(
+            f"--from-scratch needs a local folder with config.json and a tokenizer as --model, and {source} is none."
+        )
+    return locate(source if source == "demo" else path, revision)
+
+
+def _choose_dtype(name: str | None, recipe: Recipe) -> mx.Dtype:
+    if not recipe.is_lora:
+        if name not in (None, "float32"):
+            raise ValueError(f"Full training needs float32: in {name}, small updates are lost. Leave out --dtype.")
+        return mx.float32
+    if name == "float16":
+        raise ValueError("Gradients underflow in float16. Train with --dtype bfloat16; the adapter runs in any type.")
+    chosen = choose_dtype(name)
+    return mx.bfloat16 if chosen == mx.float16 else chosen
+
+
+def _as_json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
