@@ -120,6 +120,7 @@ def test_nothing_that_was_there_is_lost_or_changed(folder, tmp_path):
         (folder, other, True, "not an earlier conversion"),
         (folder, annotated, True, "notes.txt"),
         (folder, tmp_path / "file", True, "is a file"),
+        (folder, tmp_path / "file" / "inside", False, "Cannot write in"),
         (tmp_path / "absent", earlier, True, "no folder"),
     ]:
         with pytest.raises((ValueError, OSError), match=words):

@@ -1,5 +1,6 @@
 """Hub ids, through `huggingface_hub` against a server on loopback."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -97,6 +98,15 @@ def test_an_id_that_cannot_be_had(hub, repo, revision, words):
 def test_no_server_and_no_cache(hub):
     hub.stop()
     with pytest.raises(ConnectionError, match="Check the connection"):
+        load("owner/model")
+
+
+def test_a_disk_that_fills_during_the_download(hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    with pytest.raises(OSError, match="disk filled up.*HF_HOME"):
         load("owner/model")
 
 

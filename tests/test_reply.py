@@ -76,12 +76,14 @@ def test_any_tokens_parse_alike_however_they_are_split_and_leak_no_marker(pair, 
     st.lists(st.text("ab é", min_size=1, max_size=4), max_size=3),
     st.lists(st.integers(0, 40)),
 )
-def test_the_text_ends_before_the_first_stop_string_to_be_completed(pair, text, stop, cuts):
-    ends = [text.index(each) + len(each) for each in stop if each in text]
-    seen = text[: min(ends, default=len(text))]
-    expected = seen[: min((seen.index(each) for each in stop if each in seen), default=len(seen))]
-    tokens = [token for character in text for token in pair.tokenizer.encode(character)]
-    assert parse(pair.tokenizer, tokens, cuts, stop)[1] == expected
+def test_the_text_ends_before_the_first_stop_string(pair, text, stop, cuts):
+    expected = text[: min((text.index(each) for each in stop if each in text), default=len(text))]
+    assert parse(pair.tokenizer, pair.tokenizer.encode(text), cuts, stop)[1] == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("xabcd", "x"), ("xabc!", "xa"), ("xabc", "xa")])
+def test_a_stop_string_inside_one_that_began_earlier(pair, text, expected):
+    assert parse(pair.tokenizer, pair.tokenizer.encode(text), stop=["abcd", "bc"])[1] == expected
 
 
 @pytest.mark.parametrize(

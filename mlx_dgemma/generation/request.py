@@ -23,13 +23,8 @@ class Request:
 
     def __init__(self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, drafts: bool) -> None:
         self.done = False
-        self._model, self._tokenizer, self._prompt, self._options, self._drafts = (
-            model,
-            tokenizer,
-            prompt,
-            options,
-            drafts,
-        )
+        self._model, self._tokenizer, self._prompt = model, tokenizer, prompt
+        self._options, self._drafts = options, drafts
         self._settings = model.config.sampler.overridden(options.sampler)
         self._context = Context(model, tokenizer, prompt, options, self._settings.canvas_length)
         self._random = np.random.default_rng(options.seed)

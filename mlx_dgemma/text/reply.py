@@ -43,7 +43,7 @@ class ReplyParser:
         self.stopped = False  # by a stop string
         self.call_count = 0
         self._tokenizer = tokenizer
-        self._stop = stop
+        self._stop = tuple(stop)
         self._prompt_digest = hashlib.sha256(prompt.tobytes()).digest()
         self._parts = Parts()
         self._state = _State.TEXT
@@ -66,8 +66,7 @@ class ReplyParser:
                 self._read_marker(marker)
         if last:
             self._enter(_State.TEXT)
-            self._parts.text += self._held_text
-            self._held_text = ""
+            self._emit_text("", last=True)
         parts, self._parts = self._parts, Parts()
         return parts
 
@@ -126,16 +125,15 @@ class ReplyParser:
         self._parts.tool_calls.append(ToolCall(id=f"call_{digest[:24]}", name=call[0], arguments=call[1]))
         self.call_count += 1
 
-    def _emit_text(self, text: str) -> None:
+    def _emit_text(self, text: str, last: bool = False) -> None:
+        """Up to the first place where a stop string starts, or still may."""
         if self.stopped:
             return
-        text = self._held_text + text
-        if found := [place for stop in self._stop if (place := text.find(stop)) >= 0]:
-            self.stopped, ready, self._held_text = True, text[: min(found)], ""
-        else:
-            place = next(i for i in range(len(text) + 1) if i == len(text) or self._starts_a_stop(text[i:]))
-            ready, self._held_text = text[:place], text[place:]
-        self._parts.text += ready
-
-    def _starts_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stop)
+        text, place = self._held_text + text, 0
+        while place < len(text):
+            self.stopped = text.startswith(self._stop, place)
+            if self.stopped or (not last and any(stop.startswith(text[place:]) for stop in self._stop)):
+                break
+            place += 1
+        self._parts.text += text[:place]
+        self._held_text = text[place:]

@@ -83,6 +83,8 @@ def _check_replaceable(destination: Path, force: bool) -> None:
         return
     if not destination.is_dir():
         raise FileExistsError(f"{destination} is a file. Choose another folder with mlx_path (--mlx-path).")
+    if destination.is_mount():
+        raise FileExistsError(f"{destination} is a whole disk. Name a new folder on it with mlx_path (--mlx-path).")
     names = {path.name for path in destination.iterdir()} - {".DS_Store"}
     if not names:
         return

@@ -1,5 +1,6 @@
 """A folder or a Hub id, to a folder on disk. Only the files that a model needs are fetched."""
 
+import errno
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from ..config.model import read_config
 from .checkpoint import INDEX_FILE, SIDE_FILES, check_quantization_config, shard_names
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+_OTHER_DISK = "set HF_HOME to a folder on a larger disk"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # A Hub that stays silent for this long counts as unreachable, and the cache answers.
 _DEFAULT_TIMEOUT = 10
@@ -89,7 +91,7 @@ def _download(repo: str, revision: str | None, before_download: Callable[[Downlo
     if missing := sum(sizes[name] for name in wanted if not (folder / name).exists()):
         if before_download:
             before_download(Download(folder, sum(sizes.get(name, 0) for name in shards), missing))
-        require_disk_space(folder, missing, f"downloading {repo}", "set HF_HOME to a folder on a larger disk")
+        require_disk_space(folder, missing, f"downloading {repo}", _OTHER_DISK)
         print(f"Downloading {repo} ({format_size(missing)}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
         snapshot_download(repo, revision=commit, allow_patterns=wanted)
     return folder
@@ -121,11 +123,13 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             "hf auth login"
         ) from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(f"The disk filled up while downloading {repo}. Free some space, or {_OTHER_DISK}.") from None
         from_network = type(error).__module__.startswith(("httpx", "httpcore", "huggingface_hub", "hf_xet"))
         if not from_network:
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise ConnectionError(
-            f"Cannot fetch {repo} from the Hub, and the cache lacks it ({cause}). "
+            f"{repo} is no folder here, is not in the cache, and cannot be fetched from the Hub ({cause}). "
             "Check the connection and HF_HUB_OFFLINE, then try again: finished files are kept."
         ) from None

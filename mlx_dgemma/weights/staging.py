@@ -46,7 +46,10 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
 
 @contextmanager
 def _locked(area: Path, destination: Path) -> Iterator[None]:
-    area.mkdir(parents=True, exist_ok=True)
+    try:
+        area.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(f"Cannot write in {area.parent}: {error.strerror}. Choose another output folder.") from None
     with (area / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
