@@ -45,8 +45,8 @@ def load_mlx_lm(job: dict[str, Any]) -> tuple[Any, Reply, dict[str, str]]:
     def reply(prompt: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         ids = tokenizer.apply_chat_template(prompt["messages"], add_generation_prompt=True, enable_thinking=False)
         began, first_text = time.perf_counter(), None
-        for last in stream_generate(model, tokenizer, ids, max_tokens=max_tokens):
-            first_text = first_text or time.perf_counter() - began
+        for response in stream_generate(model, tokenizer, ids, max_tokens=max_tokens):
+            last, first_text = response, first_text or time.perf_counter() - began
         tokens = last.generation_tokens - (last.finish_reason == "stop")
         return _measurement(last, began, first_text if tokens else None, tokens, last.generation_tokens, None)
 

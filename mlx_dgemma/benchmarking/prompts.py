@@ -93,8 +93,8 @@ def tokenize(task: Task, config: ModelConfig, tokenizer: Tokenizer, reply_positi
         raise ValueError(f"Cannot run the prompt '{task.name}': {error}") from None
     if len(tokens) + reply_positions > (limit := config.text.max_position_embeddings):
         raise ValueError(
-            f"The prompt '{task.name}' has {len(tokens):,} tokens, which leaves no room for {reply_positions:,} more in "
-            f"a context of {limit:,}. Ask for a shorter reply, or give shorter prompts."
+            f"The prompt '{task.name}' has {len(tokens):,} tokens, which leaves no room for {reply_positions:,} more "
+            f"in a context of {limit:,}. Lower --max-tokens or --canvases, or give shorter prompts with --prompt."
         )
     return tokens
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..text.terminal import printable
-from .results import Run
+from .results import Run, Setup
 
 _FIGURES = {
     "prefill_tokens_per_second": "Prefill, tokens/s",
@@ -32,6 +32,12 @@ def pairs(values: Mapping[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
+def describe(setup: Setup, *more: str) -> str:
+    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
+    lines = [f"{setup.model} ({weights}) on {setup.device}", *more, pairs(setup.settings), pairs(setup.versions)]
+    return "\n    ".join(one_line(line) for line in lines if line)
+
+
 def layout(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left, the others to the right."""
     cells = [[one_line(cell) for cell in row] for row in rows]
@@ -54,7 +60,7 @@ def side_by_side(runs: Sequence[Run]) -> str:
 
     legends: dict[str, list[str]] = {}
     for mark, run in zip(marks, runs, strict=True):
-        legends.setdefault(_legend(run), []).append(mark)
+        legends.setdefault(describe(run.setup, run.workload), []).append(mark)
     lines = [layout(rows), "", *(f"{' '.join(sharing)} {legend}" for legend, sharing in legends.items())]
     if parts:
         lines.append("Parts are timed apart, waiting for the device after each, so they add up to more than a step.")
@@ -63,10 +69,3 @@ def side_by_side(runs: Sequence[Run]) -> str:
     if len({run.workload for run in runs}) > 1:
         lines.append("These runs were given different work, so compare ms per step, and not tokens per second.")
     return "\n".join(lines)
-
-
-def _legend(run: Run) -> str:
-    setup = run.setup
-    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
-    lines = [f"{setup.model} ({weights}) on {setup.device}", run.workload, pairs(setup.settings), pairs(setup.versions)]
-    return "\n    ".join(one_line(line) for line in lines if line)

@@ -181,9 +181,10 @@ def _record(job: _Job, path: Path) -> list[Candidate]:
     device = reference.device
     say(f"Recording {job.reference_path} in {reference.dtype} on {devices.device_name(device)}")
     recording.record(reference, tokenizer, prompts, sampler, job.canvases, job.seed, path, say)
-    del reference
-    gc.collect()
-    devices.release_memory(device)
+    if candidates:
+        del reference
+        gc.collect()
+        devices.release_memory(device)
     return candidates
 
 

@@ -1,6 +1,5 @@
 """The MLX side of a comparison: checkpoints that are opened together, and loaded one at a time."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -42,8 +41,7 @@ class Candidate:
         flags: Mapping[str, float | None],
         progress: Callable[[str], None],
     ) -> Iterator[ModelReport]:
-        gc.collect()  # the model before this one
-        mx.clear_cache()
+        mx.clear_cache()  # the buffers of the model before this one
         model, tokenizer = load(self.checkpoint.folder, dtype=dtype)
         setup = mlx_timing.describe(model, self.name, describe_quantization(self.checkpoint.schemes), {})
         reference = trace.header.reference

@@ -20,6 +20,7 @@ _RULE_SLACKS = (1.0, 0.999, 1.001)
 class Distribution(NamedTuple):
     """Our logits, cut down as the reference's were."""
 
+    temperature: float  # what our sampler applied
     top_logits: np.ndarray  # [width, top], at the reference's top tokens
     outside: np.ndarray  # [width], the log-sum-exp of the other logits at the reference's temperature
     entropy: np.ndarray  # [width], exact, at the reference's temperature
@@ -28,6 +29,8 @@ class Distribution(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class StepFigures:
     step: int
+    temperature: float
+    reference_temperature: float
     logit_difference: float  # the largest
     median_logit_difference: float  # the median over positions of each one's largest
     kl: float  # the mean over positions, in nats
@@ -60,6 +63,8 @@ def measure_step(
     entropy_errors = np.abs(after.prediction.entropy - ours.entropy) / (_ENTROPY_NATS + _ENTROPY_SHARE * ours.entropy)
     return StepFigures(
         step=step + 1,
+        temperature=ours.temperature,
+        reference_temperature=float(record.temperature[step]),
         logit_difference=float(differences.max()),
         median_logit_difference=float(np.median(differences)),
         kl=float(kl_divergence(record, step, ours).mean()),

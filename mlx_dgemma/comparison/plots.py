@@ -9,7 +9,7 @@ from .report import ModelReport, Report
 from .tables import steps_by_number
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 408, 10, 190
-_SMALLEST = 1e-12  # zero has no place on a logarithmic axis
+_SMALLEST = 1e-16  # zero has no place on a logarithmic axis
 
 Series = Mapping[int, float]
 

@@ -16,7 +16,9 @@ from ..generation.prefill import commit, prefill
 from ..model.attention import Segment
 from ..model.cache import Cache
 from ..model.transformer import Model, Pass, softcapped
+from ..sampling import step as sampler
 from ..sampling.step import Denoising, denoise
+from ..sampling.vocabulary import Reading
 from ..text.prompt import Prompt, prompt_from_ids
 from ..text.tokenizer import Tokenizer
 from .metrics import Distribution, StepFigures, measure_step, noise_of, relative_error, similarity, state_before
@@ -73,7 +75,7 @@ def _replay_canvas(
         else:  # fast mode: the other positions keep what they last had
             assert logits is not None
             logits[mx.array(fresh)] = seen.logits
-        ours = _cut_down(softcapped(logits, model.config.text.softcap), record, step)
+        ours = _cut_down(softcapped(logits, model.config.text.softcap), seen.temperature, record, step)
         conditioning = None if state.conditioning is None else _to_numpy(state.conditioning)
         figures.append(measure_step(record, step, ours, state.canvas, conditioning, settings, fresh))
     return figures, layer_errors
@@ -88,13 +90,14 @@ def _from_reference(model: Model, record: CanvasRecord, step: int, ours: Denoisi
     return Denoising(canvas, conditioning, ours.frozen)
 
 
-def _cut_down(logits: mx.array, record: CanvasRecord, step: int) -> Distribution:
+def _cut_down(logits: mx.array, applied: float, record: CanvasRecord, step: int) -> Distribution:
     """In the plainest way, since it is also the check on the sampler's own reading of these logits."""
     top_tokens = mx.array(record.top_tokens[step])
     tempered = logits / float(record.temperature[step])
     others = mx.put_along_axis(tempered, top_tokens, mx.array(-mx.inf), axis=-1)
     log_probabilities = tempered - mx.logsumexp(tempered, axis=-1, keepdims=True)
     return Distribution(
+        temperature=applied,
         top_logits=_to_numpy(mx.take_along_axis(logits, top_tokens, axis=-1)),
         outside=_to_numpy(mx.logsumexp(others, axis=-1)),
         entropy=_to_numpy(-(mx.exp(log_probabilities) * log_probabilities).sum(axis=-1)),
@@ -124,6 +127,7 @@ class _Seen:
 
     def __init__(self, probes: np.ndarray | None) -> None:
         self.logits: mx.array | None = None
+        self.temperature = 0.0
         self.rows = np.empty(0, int)  # the last pass's places in the whole text
         self._probes = probes
         self._found: list[np.ndarray] = []
@@ -147,18 +151,18 @@ class _Seen:
 
 @contextmanager
 def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
-    seen, forward, head = _Seen(probes), model.forward, model.head
+    seen, forward, read_logits = _Seen(probes), model.forward, sampler.read_logits
 
     def watched_forward(x: mx.array, segments: Sequence[Segment], **keywords: Any) -> Pass:
         result = forward(x, segments, **keywords)
         seen.note(segments[0], [x, *result.layer_outputs])
         return result
 
-    def watched_head(hidden: mx.array) -> mx.array:
-        seen.logits = head(hidden)
-        return seen.logits
+    def watched_reading(logits: mx.array, softcap: float, temperature: mx.array, uniforms: mx.array) -> Reading:
+        seen.logits, seen.temperature = logits, float(_to_numpy(temperature))
+        return read_logits(logits, softcap, temperature, uniforms)
 
-    with model.lock, shadowed(model, "forward", watched_forward), shadowed(model, "head", watched_head):
+    with model.lock, shadowed(model, "forward", watched_forward), shadowed(sampler, "read_logits", watched_reading):
         yield seen
 
 

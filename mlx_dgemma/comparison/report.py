@@ -1,5 +1,6 @@
 """What a comparison found, as it is saved in JSON, and the verdict."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -166,10 +167,16 @@ def _step_findings(place: str, step: StepFigures, limits: Thresholds) -> Iterato
         if value is not None and limit is not None and not (value >= limit if is_floor else value <= limit):
             detail = f"{name} is {number(value)}, {'below' if is_floor else 'above'} {limit:g}"
             yield Finding(check=check, place=place, detail=detail)
+    if not math.isclose(step.temperature, step.reference_temperature, rel_tol=1e-5):
+        yield Finding(
+            check="temperature",
+            place=f"the temperature schedule ({place})",
+            detail=f"the temperature is {step.temperature:.5g}, not {step.reference_temperature:.5g}",
+        )
     if step.entropy_error > 1:
         yield Finding(
             check="entropy_error",
-            place=f"the sampler's temperature or entropy ({place})",
+            place=f"the sampler's entropy ({place})",
             detail="its entropies are not those of its own logits at the reference's temperature",
         )
     if not step.follows_rules:
@@ -187,6 +194,11 @@ def make_report(header: Header, models: list[ModelReport]) -> Report:
         "The thresholds come from small models. They are not calibrated on the real weights.",
         "Free runs only inform: the two sides draw different random numbers, as two seeds of the reference do.",
     ]
+    if any(not model.thresholds_for.startswith("float32") for model in models):
+        notes.append(
+            "Thresholds for 16-bit types and quantized weights are wide, and let a small fault through. The sharp test "
+            "is --dtype float32 with the model's own folder as --reference."
+        )
     if any(model.mode == "fast" for model in models):
         notes.append("fast changes the algorithm, so it is not judged and does not change the exit code.")
     runs = [

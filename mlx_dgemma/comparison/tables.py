@@ -4,21 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 
-from ..benchmarking.results import Setup
-from ..benchmarking.tables import layout, number, one_line, pairs
+from ..benchmarking.tables import describe, layout, number, one_line, pairs
 from ..config.checks import format_size
 from .metrics import StepFigures
 from .report import FreeRun, ModelReport, Report
 
 Table = list[list[str]]
 _FIGURES = ("Largest logit diff.", "KL", "Top-1", "Accepted set")
-
-
-def describe(setup: Setup) -> str:
-    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
-    return f"{setup.model} ({weights}) on {setup.device}; " + "; ".join(
-        map(pairs, filter(None, [setup.settings, setup.versions]))
-    )
 
 
 def describe_speed(report: Report) -> str:
@@ -88,9 +80,9 @@ def free_runs(report: Report) -> Table:
 
 
 def as_text(report: Report) -> str:
-    blocks = [one_line(f"Reference: {describe(report.reference)}; {describe_speed(report)}")]
+    blocks = [f"Reference: {describe(report.reference, describe_speed(report))}"]
     for model in report.models:
-        heading = one_line(f"{'Fast mode' if model.mode == 'fast' else 'Model'}: {describe(model.setup)}")
+        heading = one_line(f"Model: {model.label}") if model.mode == "fast" else f"Model: {describe(model.setup)}"
         lines = [heading, layout(per_step(model))]
         if model.mode != "fast":
             lines.append(describe_thresholds(model))

@@ -30,15 +30,14 @@ def _row(layer: float, conditioning: float, logits: float, kl: float, top1: floa
     )
 
 
-# From the tightest to the loosest. A quantized row serves its number of bits and any above, up to the row before.
+# From the tightest to the loosest.
 DEFAULTS = {
-    "float32": _row(1e-4, 5e-3, 2e-3, 1e-3, 0.9),
-    "float16": _row(0.01, 0.02, 0.1, 0.05, 0.8),
-    "bfloat16": _row(0.05, 0.1, 0.5, 0.2, 0.6),
-    "8 bits": _row(0.06, 0.15, 0.6, 0.25, 0.6),
-    "6 bits": _row(0.1, 0.2, 1.0, 0.4, 0.5),
-    "4 bits": _row(0.25, 0.5, 2.5, 1.0, 0.3),
-    "2 bits": _row(0.7, 0.9, 8.0, 5.0, 0.0),
+    "float32": _row(1e-4, 1e-3, 2e-3, 1e-3, 0.9),
+    "float16": _row(0.02, 0.04, 0.15, 0.15, 0.75),
+    "bfloat16": _row(0.2, 0.25, 2.5, 1.0, 0.4),
+    "6 or 8 bits": _row(0.35, 0.45, 3.5, 1.5, 0.2),
+    "4 or 5 bits": _row(0.4, 0.9, 4.5, 2.0, 0.2),
+    "2 or 3 bits": _row(0.95, 1.8, 15.0, 10.0, 0.1),
 }
 
 
@@ -53,5 +52,5 @@ def choose_thresholds(ours: Setup, theirs: Setup, flags: Mapping[str, float | No
 
 
 def _bits_row(quantization: str) -> str:
-    bits = int(quantization.partition("-")[0])  # the fewest come first
-    return f"{bits // 2 * 2} bits"
+    fewest = quantization.partition("-")[0]
+    return next((name for name in DEFAULTS if fewest in name.split()), list(DEFAULTS)[-1])

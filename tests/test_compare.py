@@ -1,0 +1,260 @@
+"""`compare` passes a correct engine, and names the place of each planted fault."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import mlx_dgemma
+from mlx_dgemma.cli.compare import compare
+from mlx_dgemma.config.sampler import SamplerSettings
+from mlx_dgemma.model import attention, cache, feed_forward, transformer
+from mlx_dgemma.sampling import canvas, step
+
+from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
+
+COUNTER = SHARED / "counter"
+# Longer than the window of both models, with the first canvas.
+PROMPT = "count from 42"
+
+
+def run(*arguments, code=0):
+    if "--reference" in arguments:
+        arguments = ("--device", "cpu", *arguments)
+    result = CliRunner().invoke(compare, list(map(str, arguments)))
+    assert result.exit_code == code, result.output
+    return result
+
+
+def report_of(tmp_path, *arguments, code=0):
+    run(*arguments, "--json", tmp_path / "report.json", code=code)
+    return json.loads((tmp_path / "report.json").read_text())
+
+
+def recorded(tmp_path_factory, folder):
+    path = tmp_path_factory.mktemp("trace") / "trace.safetensors"
+    run("--reference", folder, "--record", path, "--dtype", "float32", "-p", PROMPT)
+    return path
+
+
+@pytest.fixture(scope="module")
+def trace(pair, tmp_path_factory):
+    return recorded(tmp_path_factory, pair.folder)
+
+
+@pytest.fixture(scope="module", params=["random", pytest.param("counter", marks=needs_shared)])
+def subject(request, pair, trace, tmp_path_factory):
+    return (pair.folder, trace) if request.param == "random" else (COUNTER, recorded(tmp_path_factory, COUNTER))
+
+
+@pytest.fixture(scope="module")
+def four_bits(pair, tmp_path_factory):
+    return mlx_dgemma.convert(pair.folder, tmp_path_factory.mktemp("quantized") / "four", quantize=True)
+
+
+def test_float32_agrees_on_each_path(pair, trace, tmp_path, each_path):
+    report = report_of(tmp_path, "--trace", trace, "--model", pair.folder, "--dtype", "float32")
+    (model,) = report["models"]
+    assert report["agrees"] and report["format_version"] == 1 and model["findings"] == []
+    assert 0 < model["summary"]["logit_difference"] < 2e-4 and model["summary"]["first_divergent_layer"] is None
+    assert [len(each["steps"]) for each in model["prompts"][0]["canvases"]] == [4, 4]
+    assert not report["reference_runs"][0]["other_seed"]["same"]
+    assert "not calibrated on the real weights" in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_agree_in_one_go(subject, tmp_path, dtype):
+    folder = subject[0]
+    report = report_of(tmp_path, "--reference", folder, "--model", folder, "--dtype", dtype, "-p", PROMPT)
+    (model,) = report["models"]
+    assert report["reference"]["dtype"] == model["setup"]["dtype"] == model["thresholds_for"] == dtype
+
+
+@needs_shared
+def test_the_counter_agrees_in_float32_and_four_bits_and_counts_alike(tmp_path):
+    four = mlx_dgemma.convert(COUNTER, tmp_path / "four", quantize=True)
+    models = ["--model", COUNTER, "--model", four]
+    report = report_of(tmp_path, "--reference", COUNTER, *models, "--dtype", "float32", "-p", "count from 80")
+    assert report["reference_runs"][0]["text"] == " ".join(map(str, range(80, 100)))
+    assert [model["prompts"][0]["free_run"]["same"] for model in report["models"]] == [True, True]
+
+
+def test_several_models_give_size_against_fidelity_and_fast_is_not_judged(pair, trace, four_bits, tmp_path):
+    models = ["--model", pair.folder, "--model", four_bits]
+    report = report_of(tmp_path, "--trace", trace, *models, "--dtype", "float32", "--fast")
+    plain, fast, quantized, _ = report["models"]
+    assert (quantized["thresholds_for"], fast["mode"]) == ("4 or 5 bits", "fast")
+    assert quantized["weight_bytes"] < plain["weight_bytes"] / 3
+    assert min(quantized["summary"]["kl"], fast["summary"]["kl"]) > 1e-3 > 1e-8 > plain["summary"]["kl"]
+    assert report["agrees"] and not fast["agrees"]
+
+
+def test_dequantized_weights_take_quantization_out_of_the_comparison(four_bits, tmp_path):
+    report = report_of(tmp_path, "--reference", four_bits, "--model", four_bits, "--dtype", "float32", "-p", PROMPT)
+    assert report["reference"]["model"].endswith("(dequantized)")
+    assert report["models"][0]["thresholds_for"] == "float32"
+
+
+def test_sampler_flags_reach_both_sides(pair, tmp_path):
+    flags = ["--canvas-length", 9, "--max-denoising-steps", 3, "--t-max", 0.5, "--entropy-bound", 9, "--canvases", 1]
+    both = ["--reference", pair.folder, "--model", pair.folder, "--dtype", "float32"]
+    (only,) = report_of(tmp_path, *both, "-p", PROMPT, *flags)["models"][0]["prompts"][0]["canvases"]
+    assert len(only["steps"]) == 3 and 1 < only["steps"][0]["accepted"] <= 9
+
+
+def scale_scalar(name):
+    def plant(folder, monkeypatch):
+        rewrite_tensors(folder, lambda tensors: tensors.update({name: tensors[name] * 1.05}))
+
+    return plant
+
+
+def patch(owner, name, wrap):
+    return lambda folder, monkeypatch: monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def one_more_in_the_window(append):
+    return lambda layer, *rest: append(replace(layer, window=layer.window and layer.window + 1), *rest)
+
+
+def other_base(rope):
+    return lambda *sizes, base, factor: rope(*sizes, base=base * 2 if base == 1e4 else base, factor=factor)
+
+
+def fed_a_higher_temperature(read):
+    return lambda logits, softcap, temperature, uniforms: read(logits, softcap, temperature * 2, uniforms)
+
+
+FAULTS = {
+    "causal scalar": (
+        scale_scalar("model.encoder.language_model.layers.1.layer_scalar"),
+        "layer 1 of the causal pass",
+    ),
+    "canvas scalar": (scale_scalar("model.decoder.layers.2.layer_scalar"), "layer 2 of the canvas pass"),
+    "window": (patch(cache, "append", one_more_in_the_window), "layer 0 of the canvas pass"),
+    "gate and up": (patch(feed_forward, "geglu", lambda geglu: lambda a, b: geglu(b, a)), "layer 0 of the causal pass"),
+    "RoPE base": (patch(attention, "ProportionalRoPE", other_base), "layer 0 of the causal pass"),
+    "self-conditioning unused": (
+        patch(transformer.SelfConditioning, "apply_to", lambda apply: lambda self, x, _: apply(self, x, None)),
+        "the self-conditioning block",
+    ),
+    "self-conditioning zero": (
+        patch(step, "condition", lambda condition: lambda *given: mx.zeros_like(condition(*given))),
+        "step 1: the error of the self-conditioning signal",
+    ),
+    "temperature schedule": (
+        patch(SamplerSettings, "temperature", lambda schedule: lambda self, done: schedule(self, done + 1)),
+        "the temperature schedule",
+    ),
+    "entropy": (patch(step, "read_logits", fed_a_higher_temperature), "the sampler's entropy"),
+    "acceptance": (
+        patch(canvas, "accept", lambda accept: lambda *given: accept(*given) & (np.arange(len(given[0])) % 2 == 0)),
+        "the sampler's rules",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found_and_placed(subject, tmp_path, monkeypatch, fault):
+    plant, place = FAULTS[fault]
+    folder = tmp_path / "faulty"
+    folder.mkdir()
+    for path in subject[0].iterdir():
+        shutil.copyfile(path, folder / path.name)
+    plant(folder, monkeypatch)
+    result = run("--trace", subject[1], "--model", folder, "--dtype", "float32", code=1)
+    findings = [line for line in result.stdout.splitlines() if line.startswith("Differs at")]
+    assert any(place in line for line in findings), findings
+    if "layer" in place:
+        assert f"First layer that diverges: {place}" in result.stdout
+
+
+def test_a_wrong_config_is_named_even_where_thresholds_are_wide(trace, folder):
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(sliding_window=25))
+    edit_json(folder / "generation_config.json", lambda config: config.update(t_min=0.2))
+    output = run("--trace", trace, "--model", folder, "--dtype", "bfloat16", code=1).stdout
+    assert "sliding_window of layer 0 is 25, not 24" in output and "t_min is 0.2, not 0.3" in output
+
+
+def test_flags_set_thresholds(pair, trace):
+    result = run("--trace", trace, "--model", pair.folder, "--dtype", "float32", "--max-logit-difference", 0, code=1)
+    assert "the largest logit difference is" in result.stdout
+
+
+def test_on_the_page_prompts_stay_text_and_nothing_is_fetched(pair, tmp_path):
+    prompt = "</pre><script>alert(1)</script><img src=x>&amp;"
+    model = shutil.copytree(pair.folder, tmp_path / "<b>model\x1b[2J")
+    arguments = ["--reference", model, "--model", model, "--dtype", "float32", "--canvases", 1]
+    result = run(*arguments, "-p", prompt, "--html", tmp_path / "page.html")
+    tags, attributes, texts = [], [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, pairs: (tags.append(tag), attributes.extend(dict(pairs)))
+    parser.handle_data = texts.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert not {"script", "img", "link", "b"} & set(tags) and not {"src", "href"} & set(attributes)
+    assert tags.count("figure") == 6 and any(prompt in text for text in texts)
+    assert "\x1b" not in result.stdout
+
+
+def test_a_trace_is_recorded_without_mlx_and_replayed_without_torch(pair, tmp_path):
+    def without(packages, *arguments):
+        program = f"import sys; sys.modules.update(dict.fromkeys({packages})); from mlx_dgemma.cli import main; main()"
+        command = [sys.executable, "-c", program, "compare", "--dtype", "float32", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+
+    short = ["-p", "Hi", "--canvases", 1, "--device", "cpu"]
+    done = without(["mlx", "mlx_lm"], "--reference", pair.folder, "--record", "t.safetensors", *short)
+    assert done.returncode == 0, done.stderr
+    done = without(["torch"], "--model", pair.folder, "--trace", "t.safetensors")
+    assert done.returncode == 0 and "agrees" in done.stdout, done.stderr
+    done = without(["torch"], "--reference", pair.folder, "--record", "t.safetensors")
+    assert done.returncode == 2 and "needs torch" in done.stderr
+    done = without(["mlx"], "--model", pair.folder, "--trace", "t.safetensors")
+    assert done.returncode == 2 and "MLX is not installed" in done.stderr
+
+
+def test_another_models_shapes_or_tokenizer_are_an_error(build_pair, trace, folder):
+    result = run("--trace", trace, "--model", build_pair("odd").folder, code=2)
+    assert "other shapes than the reference: vocab_size is 401, not 512" in result.output
+
+    def swap(tokenizer):
+        vocab = tokenizer["model"]["vocab"]
+        vocab["Q"], vocab["Z"] = vocab["Z"], vocab["Q"]
+
+    edit_json(folder / "tokenizer.json", swap)
+    assert "another tokenizer" in run("--trace", trace, "--model", folder, code=2).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model M", "either --reference"),
+        ("--reference M --trace T", "either --reference"),
+        ("--trace T --model M --adapter-path a", "runs no adapter"),
+        ("--trace T --model M --seed 1", "--seed does not apply"),
+        ("--trace T --model M --t-max 0.5", "--t-max does not apply"),
+        ("--trace T --model M --json T", "would overwrite"),
+        ("--trace T --model M --html nowhere/page.html", "cannot write"),
+        ("--trace T --model M --max-kl nan", "--max-kl must be a finite number"),
+        ("--trace T --model M --min-top1-agreement 90", "from 0 to 1"),
+        ("--reference M --record new --html page.html", "nothing is compared"),
+        ("--reference M --record W", "which is no trace"),
+        ("--reference M --record new --device tpu", "--device must be"),
+        ("--reference M --record new --device cuda:99", "finds no cuda:99"),
+        ("--reference M --record new --canvases 100", "that a trace holds"),
+        ("--reference M --record new -p Hi --canvases 256", "leaves no room"),
+        ("--reference M --record new -p Hi --t-min 0.9", "t_max above t_min"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(folder, trace, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    paths = {"M": folder, "T": trace, "W": next(folder.glob("*.safetensors"))}
+    assert message in run(*(paths.get(word, word) for word in arguments.split()), code=2).output
+    assert list(tmp_path.iterdir()) == [folder]
