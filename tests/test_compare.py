@@ -23,6 +23,7 @@ from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
 COUNTER = SHARED / "counter"
 # Longer than the window of both models, with the first canvas.
 PROMPT = "count from 42"
+ONE_CANVAS = ("-p", PROMPT, "--canvases", 1)
 
 
 def run(*arguments, code=0):
@@ -72,7 +73,7 @@ def test_float32_agrees_on_each_path(pair, trace, tmp_path, each_path):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits_agree_in_one_go(subject, tmp_path, dtype):
     folder = subject[0]
-    report = report_of(tmp_path, "--reference", folder, "--model", folder, "--dtype", dtype, "-p", PROMPT)
+    report = report_of(tmp_path, "--reference", folder, "--model", folder, "--dtype", dtype, *ONE_CANVAS)
     (model,) = report["models"]
     assert report["reference"]["dtype"] == model["setup"]["dtype"] == model["thresholds_for"] == dtype
 
@@ -97,7 +98,7 @@ def test_several_models_give_size_against_fidelity_and_fast_is_not_judged(pair, 
 
 
 def test_dequantized_weights_take_quantization_out_of_the_comparison(four_bits, tmp_path):
-    report = report_of(tmp_path, "--reference", four_bits, "--model", four_bits, "--dtype", "float32", "-p", PROMPT)
+    report = report_of(tmp_path, "--reference", four_bits, "--model", four_bits, "--dtype", "float32", *ONE_CANVAS)
     assert report["reference"]["model"].endswith("(dequantized)")
     assert report["models"][0]["thresholds_for"] == "float32"
 
@@ -191,7 +192,18 @@ def test_flags_set_thresholds(pair, trace):
 def test_on_the_page_prompts_stay_text_and_nothing_is_fetched(pair, tmp_path):
     prompt = "</pre><script>alert(1)</script><img src=x>&amp;"
     model = shutil.copytree(pair.folder, tmp_path / "<b>model\x1b[2J")
-    arguments = ["--reference", model, "--model", model, "--dtype", "float32", "--canvases", 1]
+    arguments = [
+        "--reference",
+        model,
+        "--model",
+        model,
+        "--canvases",
+        1,
+        "--max-denoising-steps",
+        1,
+        "--dtype",
+        "float32",
+    ]
     result = run(*arguments, "-p", prompt, "--html", tmp_path / "page.html")
     tags, attributes, texts = [], [], []
     parser = HTMLParser()

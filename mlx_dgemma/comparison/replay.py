@@ -146,7 +146,7 @@ class _Seen:
         if not found.size:  # a partial pass can miss every probe
             return []
         errors = relative_error(np.concatenate(self._outputs, axis=1), expected[:, found])
-        return np.nan_to_num(errors, nan=np.finfo(np.float32).max).tolist()  # an overflow must pass no threshold
+        return np.nan_to_num(errors, nan=1e30).tolist()  # an overflow must pass no threshold
 
 
 @contextmanager
