@@ -115,7 +115,8 @@ def _render(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, str]
     shared = prompt if whole.startswith(prompt) else prompt.removesuffix(_EMPTY_THOUGHT)
     if not whole.startswith(shared):
         raise ValueError("the chat template does not write the reply as a continuation of the prompt.")
-    reply = whole.removeprefix(shared)
+    # After a tool's result Google's template opens the turn again, which the model must not learn to do.
+    reply = whole.removeprefix(shared).removeprefix(f"{markers.TURN}model\n")
     if thought and require_text("The reasoning", thought).strip() not in reply:
         raise ValueError("this model's chat template leaves out the reply's reasoning. Remove the reasoning.")
     return prompt, reply

@@ -88,11 +88,13 @@ class Trainer:
             places = range(first, first + recipe.batch_size)
             examples = [draw_training(self._job.train, config, recipe.seed, place) for place in places]
             losses, gradients = differentiate(self._model, make_batch(examples, recipe.mask_prompt))
-            total = {name: total.get(name, 0) + part / passes for name, part in (gradients | {"": losses}).items()}
+            total = {
+                name: total.get(name, 0) + part / passes for name, part in (gradients | {"losses": losses}).items()
+            }
             mx.eval(total)
         total = ranks.mean(total)
         self._require_finite(mx.stack([part.sum() for part in total.values()]))
-        return np.array(total.pop("")), total
+        return np.array(total.pop("losses")), total
 
     def _require_finite(self, values: mx.array) -> None:
         if mx.isfinite(values).all():

@@ -20,9 +20,13 @@ class Ranks:
         return self.index == 0
 
     def mean(self, arrays: Arrays) -> Arrays:
-        arrays = average_gradients(dict(sorted(arrays.items())), self._group)
-        mx.eval(arrays)
-        return arrays
+        if self.count == 1:
+            return arrays
+        # As a list: `average_gradients` would take dotted names for a tree.
+        names = sorted(arrays)
+        means = average_gradients([arrays[name] for name in names], self._group)
+        mx.eval(means)
+        return dict(zip(names, means, strict=True))
 
     def from_leader(self, arrays: Arrays) -> Arrays:
         if self.count == 1:
