@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_dgemma.config.model import LayerConfig, parse_config
+from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.model.cache import BLOCK_TOKENS, Block, Cache
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
@@ -19,22 +20,7 @@ from mlx_dgemma.weights.plan import make_plan
 from mlx_dgemma.weights.quantization import Scheme, as_settings
 
 FOUR_BITS = Scheme(64, 4, "affine")
-REAL_TEXT = {
-    "vocab_size": 262_144,
-    "hidden_size": 2816,
-    "intermediate_size": 2112,
-    "moe_intermediate_size": 704,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "num_global_key_value_heads": 2,
-    "head_dim": 256,
-    "global_head_dim": 512,
-    "num_experts": 128,
-    "top_k_experts": 8,
-    "sliding_window": 1024,
-    "max_position_embeddings": 262_144,
-}
+REAL_TEXT = FULL_SIZE_CONFIG["text_config"]
 SCALE_TEXT = REAL_TEXT | {
     "vocab_size": 24_576,
     "hidden_size": 256,

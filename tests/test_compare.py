@@ -19,6 +19,7 @@ from mlx_dgemma.model import attention, cache, feed_forward, transformer
 from mlx_dgemma.sampling import canvas, step
 
 from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
+from .test_adapters import write_adapter
 
 COUNTER = SHARED / "counter"
 # Longer than the window of both models, with the first canvas.
@@ -249,7 +250,7 @@ def test_another_models_shapes_or_tokenizer_are_an_error(build_pair, trace, fold
     [
         ("--model M", "either --reference"),
         ("--reference M --trace T", "either --reference"),
-        ("--trace T --model M --adapter-path a", "runs no adapter"),
+        ("--trace T --model M --adapter-path a", "adapter"),
         ("--trace T --model M --seed 1", "--seed does not apply"),
         ("--trace T --model M --t-max 0.5", "--t-max does not apply"),
         ("--trace T --model M --json T", "would overwrite"),
@@ -270,3 +271,11 @@ def test_bad_input_exits_with_2_and_writes_nothing(folder, trace, tmp_path, monk
     paths = {"M": folder, "T": trace, "W": next(folder.glob("*.safetensors"))}
     assert message in run(*(paths.get(word, word) for word in arguments.split()), code=2).output
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_an_adapter_agrees_with_the_reference_on_its_fused_weights(pair, trace, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", pair.folder)
+    fused = mlx_dgemma.convert(pair.folder, tmp_path / "fused", adapter_path=adapter)
+    adapted = ("--model", pair.folder, "--adapter-path", adapter, "--dtype", "float32")
+    run(*adapted, "--reference", fused, *ONE_CANVAS)
+    run(*adapted, "--trace", trace, code=1)

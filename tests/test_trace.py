@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from mlx_dgemma.cli.compare import compare
 from mlx_dgemma.comparison import metrics, trace
 from mlx_dgemma.config.model import parse_config
-from mlx_dgemma.reference.timing import FULL_SIZE_CONFIG
+from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 
 
 @pytest.fixture(scope="module")

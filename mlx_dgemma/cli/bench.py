@@ -119,8 +119,9 @@ def _time_random_weights(job: _Job) -> Run:
     refuse(unused, "random weights write no text, and run for --steps steps.")
     raw = read_json_object(job.config_path) if job.config_path else None
 
+    from ..config.published import FULL_SIZE_CONFIG
     from ..reference.loading import random_reference
-    from ..reference.timing import FULL_SIZE_CONFIG, benchmark_steps
+    from ..reference.timing import benchmark_steps
 
     name = f"the shapes of {job.config_path or 'diffusiongemma-26B-A4B-it'}"
     reference = random_reference(FULL_SIZE_CONFIG if raw is None else raw, name, job.dtype, job.device)

@@ -43,6 +43,7 @@ class _Command(Command):
 class _Job:
     model_paths: tuple[str, ...]
     revision: str | None
+    adapter_path: str | None
     reference_path: str | None
     reference_revision: str | None
     trace_path: Path | None
@@ -78,7 +79,7 @@ def _flag(name: str) -> str:
     help=f"A folder or a Hub id to run in MLX. Repeat it for several. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}]",
 )
 @click.option("--revision", help="A branch, tag or commit of --model on the Hub.")
-@click.option("--adapter-path", hidden=True, expose_value=False)
+@click.option("--adapter-path", help="A LoRA adapter for each --model. Give the reference its fused weights.")
 @click.option("--reference", "reference_path", help="What transformers runs. A quantized folder is dequantized.")
 @click.option("--reference-revision", help="A branch, tag or commit of --reference on the Hub.")
 @click.option("--record", "record_path", type=OUTPUT_FILE, help="Save the reference's run as a trace. Needs no MLX.")
@@ -122,14 +123,16 @@ def compare(**options: Any) -> None:
 def _checked(job: _Job) -> _Job:
     from ..comparison.trace import holds_trace
 
-    refuse(["adapter_path"], "the reference runs no adapter, so the two sides would differ by design.")
     if (job.reference_path is None) == (job.trace_path is None):
         raise click.UsageError("Give either --reference, to run transformers here, or --trace, to replay a saved run.")
     if job.trace_path:
         recording = ["record_path", "reference_revision", "device", "canvases", "seed", *PROMPT_FLAGS, *SAMPLER_FLAGS]
         refuse(recording, "it was settled when the trace was recorded.")
     if job.record_path and not job.model_paths:
-        refuse(["json_path", "html_path", "fast", "revision", *job.thresholds], "without --model, nothing is compared.")
+        refuse(
+            ["json_path", "html_path", "fast", "revision", "adapter_path", *job.thresholds],
+            "without --model, nothing is compared.",
+        )
     else:
         measuring.require_mlx("leave --model out and save a trace with --record")
         job = replace(job, model_paths=job.model_paths or (os.environ.get("MLX_DGEMMA_MODEL") or DEFAULT_MODEL,))
@@ -148,7 +151,7 @@ def _open_models(job: _Job, shapes: dict[str, list[int]], vocabulary: dict[str, 
         return []
     from ..comparison.candidates import Candidate
 
-    return [Candidate.open(name, job.revision, shapes, vocabulary) for name in job.model_paths]
+    return [Candidate.open(name, job.revision, job.adapter_path, shapes, vocabulary) for name in job.model_paths]
 
 
 def _record(job: _Job, path: Path) -> list[Candidate]:

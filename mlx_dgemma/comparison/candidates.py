@@ -8,6 +8,7 @@ import mlx.core as mx
 from ..benchmarking import mlx_timing
 from ..benchmarking.system import describe_quantization
 from ..text.tokenizer import Tokenizer
+from ..weights.adapters import read_adapter
 from ..weights.hub import locate
 from ..weights.layout import Checkpoint, open_checkpoint
 from ..weights.loading import load
@@ -22,16 +23,25 @@ from .trace import Trace
 class Candidate:
     name: str
     checkpoint: Checkpoint
+    adapter_path: str | None
 
     @classmethod
     def open(
-        cls, name: str, revision: str | None, shapes: Mapping[str, list[int]], vocabulary: Mapping[str, str]
+        cls,
+        name: str,
+        revision: str | None,
+        adapter_path: str | None,
+        shapes: Mapping[str, list[int]],
+        vocabulary: Mapping[str, str],
     ) -> "Candidate":
         """Reads no weights, so that a wrong model is refused before any work."""
         checkpoint = open_checkpoint(locate(name, revision))
         tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
         require_same_model(shapes, vocabulary, name, checkpoint.config, tokenizer)
-        return cls(name, checkpoint)
+        if adapter_path is not None:
+            read_adapter(adapter_path, checkpoint)
+            name = f"{name} + {adapter_path}"
+        return cls(name, checkpoint, adapter_path)
 
     def compare(
         self,
@@ -42,7 +52,7 @@ class Candidate:
         progress: Callable[[str], None],
     ) -> Iterator[ModelReport]:
         mx.clear_cache()  # the buffers of the model before this one
-        model, tokenizer = load(self.checkpoint.folder, dtype=dtype)
+        model, tokenizer = load(self.checkpoint.folder, adapter_path=self.adapter_path, dtype=dtype)
         setup = mlx_timing.describe(model, self.name, describe_quantization(self.checkpoint.schemes), {})
         reference = trace.header.reference
         thresholds = choose_thresholds(setup, reference, flags)

@@ -9,7 +9,7 @@ from typing import Any
 import safetensors
 import torch
 import transformers
-from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
+from accelerate import init_empty_weights
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from ..benchmarking.results import Setup
