@@ -149,3 +149,10 @@ def test_fast_mode_takes_the_surest_unsettled_rows_and_enough_for_the_fast_kerne
         assert len(set(rows)) in (64, 96)
         waiting = [row for row in np.argsort(entropy) if not settled[row]]
         assert set(waiting[:96]) <= set(rows)
+
+
+@pytest.mark.parametrize(("new", "full_pass"), [(95, False), (96, True)])
+def test_fast_mode_takes_a_full_pass_when_new_tokens_would_fill_a_partial_one(new, full_pass):
+    tokens = np.arange(256)
+    canvas = Canvas(tokens, 1, Prediction(tokens, tokens, tokens / 256), accepted=tokens < new)
+    assert (choose_rows(canvas, Frozen((), tokens + 1), SamplerSettings(fast=True)) is None) == full_pass

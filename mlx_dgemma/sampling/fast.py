@@ -35,6 +35,8 @@ def choose_rows(canvas: Canvas, frozen: Frozen, settings: SamplerSettings) -> np
     if due or not unsettled or not eighth or is_confident(canvas.prediction, settings):
         return None
     count = eighth * np.clip(-(-unsettled // eighth), _MIN_EIGHTHS, _MAX_EIGHTHS)
+    if np.count_nonzero(canvas.accepted & ~settled) >= count:
+        return None  # the newly accepted tokens would leave no row for the undecided positions
     # The surest unsettled positions are the next to be accepted. Spare rows go to the least sure settled ones.
     entropy = canvas.prediction.entropy
     return np.sort(np.lexsort((np.where(settled, -entropy, entropy), settled))[:count]).astype(np.int32)
