@@ -11,7 +11,7 @@ import pexpect
 import pyte
 from PIL import Image, ImageDraw, ImageFont
 
-COLUMNS, ROWS = 73, 13
+COLUMNS, ROWS = 73, 14
 FONT_SIZE, MARGIN = 18, 14
 BACKGROUND = "#14171c"
 COLOURS = {"default": "#e6e6e6", "brightblack": "#6e7681", "green": "#56d364", "brown": "#f2cc60", "blue": "#4d7fc4"}

@@ -55,6 +55,8 @@ def _encode(row: object, config: ModelConfig, tokenizer: Tokenizer, max_length: 
         raise ValueError(f"it has {size:,} characters, far more than the model's context holds.")
     prompt, reply = tokenizer.encode_rendered(prompt_text), tokenizer.encode_rendered(reply_text)
     known = tokenizer.vocabulary.markers
+    if known.get("<unk>") in prompt + reply:
+        raise ValueError("it has text for which this model's tokenizer has no token.")
     ends = config.end_tokens or [known[name] for name in markers.ENDS if name in known]
     end = next((index for index, token in enumerate(reply) if token in ends), None)
     if end is None or not prompt:

@@ -1,6 +1,5 @@
 """How much memory a training step needs, computed from shapes."""
 
-import math
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -83,4 +82,4 @@ def _layer_bytes(text: TextConfig, layer: LayerConfig, dtype: mx.Dtype, tokens: 
     inner = _INNER_COPIES * (text.intermediate_size + text.top_k_experts * text.moe_intermediate_size) * 4  # float32
     heads = _HEAD_COPIES * text.num_attention_heads * layer.head_dim * dtype.size
     scores = _SCORE_COPIES * text.num_attention_heads * tokens * dtype.size
-    return math.ceil((tokens + canvas) * (hidden + inner + heads + scores))
+    return (tokens + canvas) * (hidden + inner + heads + scores)

@@ -72,5 +72,6 @@ def _announce(recipe: Recipe, ranks: Ranks, train: int, valid: int) -> None:
         cpu.slowness_notice(),
         f"{train:,} rows. {recipe.iters:,} steps of {per_step} make {recipe.iters * per_step / train:.2f} epochs.",
         None if valid else "There will be no validation loss. For one, add valid.jsonl or give --valid-data.",
+        "The run ends within the warm-up: lower --warmup-steps." if recipe.warmup_steps > recipe.iters else None,
     ]
     print(*filter(None, lines), sep="\n", file=sys.stderr)
