@@ -78,6 +78,13 @@ def test_a_step_copies_no_global_key_and_its_scores_stay_one_block_wide(model, s
     assert max(node.outputs[0].size for node in step.named("Matmul")) == 16 * 256 * (1023 + 256)
 
 
+def test_each_block_of_keys_waits_for_both_sums_of_the_one_before(step):
+    """Otherwise every block's scores stay in memory: 2 GB at the full context."""
+    waits = step.named("Depends")
+    assert len(waits) == 32
+    assert all([array.shape[-1] for array in node.inputs[1:]] == [1, 512] for node in waits)
+
+
 def test_only_unsure_rows_are_multiplied_by_the_whole_embedding_table(model):
     graph = conditioning_graph(model, np.array([1] * 200 + [200] * 16 + [257] * 40))
     (dense,) = graph.named("QuantizedMatmul")

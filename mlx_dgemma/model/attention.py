@@ -120,8 +120,8 @@ def attend_in_blocks(queries: mx.array, held: Sequence[Block], own: Block, own_m
         scores = mx.where(own_mask, scores.reshape(-1, width, own.tokens), -mx.inf).reshape(scores.shape)
     peak, mass, total = _weigh_values(scores, own.values)
     for block in held:
-        # Without the dependency, MLX is free to hold many blocks' scores at once.
-        (waiting,) = mx.depends([grouped], [mx.stop_gradient(total)])
+        # Until both sums have taken a block's weights, MLX holds them; unless it waits, it holds every block's.
+        (waiting,) = mx.depends([grouped], [mx.stop_gradient(mass), mx.stop_gradient(total)])
         scores = matmul(waiting, block.keys.swapaxes(2, 3))
         peak, mass, total = _merge(peak, mass, total, *_weigh_values(scores, block.values))
     return (total / mass).astype(queries.dtype).reshape(queries.shape)
