@@ -17,7 +17,7 @@ def measure(source: Path, label: str, quantize: bool) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--layers", "counts", multiple=True, type=int, default=(2, 8), show_default=True)
+@click.option("--layers", "counts", multiple=True, type=int, default=(2, 6), show_default=True)
 def main(counts: tuple[int, ...]) -> None:
     for count in counts:
         with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,7 @@ Run it with `pytest -m slow -s tests/test_real_width.py`. One side is in memory 
 
 import gc
 import os
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -60,7 +61,9 @@ def test_logits_at_the_real_width(tmp_path):
     def load_reference(dtype):
         return DiffusionGemmaForBlockDiffusion.from_pretrained(plain, dtype=dtype, experts_implementation="eager")
 
-    own_rounding = reference_logits(load_reference(torch.bfloat16), PROMPT, CANVAS, conditioning())
+    # Many CPUs take an hour over this product in bfloat16. A GPU accumulates it in float32 too.
+    with mock.patch.object(torch, "matmul", lambda a, b: (a.float() @ b.float()).to(a.dtype)):
+        own_rounding = reference_logits(load_reference(torch.bfloat16), PROMPT, CANVAS, conditioning())
     reference = load_reference(torch.float32)
     exact = reference_logits(reference, PROMPT, CANVAS, conditioning())
     load_decoded_weights(reference, quantized)

@@ -111,7 +111,8 @@ class _Filler:
             return FilledSlot(text=self._tokenizer.decode_after(before, written))
         chances = self._chances[number]
         return FilledSlot(
-            text=slot.choices[chances.argmax()], probabilities=dict(zip(slot.choices, chances.tolist(), strict=True))
+            text=slot.choices[int(chances.argmax())],
+            probabilities=dict(zip(slot.choices, chances.tolist(), strict=True)),
         )
 
     def _fill_canvas(self, pending: list[Piece], width: int) -> tuple[list[int], list[Piece]]:

@@ -48,7 +48,7 @@ def denoise_within(
 ) -> tuple[Denoising, list[np.ndarray]]:
     """One step, and each span's probabilities for its options. A span is sampled whole, so it is always an option."""
     config, temperature = model.config.text, settings.temperature(state.canvas.steps)
-    banned = np.isin(np.arange(config.vocab_size), constraints.banned_tokens)
+    banned: np.ndarray = np.isin(np.arange(config.vocab_size), constraints.banned_tokens)
     logits = model.predict(cache, mx.array(state.canvas.tokens), state.conditioning)
     logits = mx.where(mx.array(constraints.free_rows)[:, None] & mx.array(banned), _BANNED, logits)
     reading = read_logits(logits, config.softcap, mx.array(temperature), mx.array(noise.uniforms))
@@ -102,7 +102,9 @@ def option_probabilities(options: Sequence[Sequence[int]], scores: np.ndarray) -
         branches: dict[int | None, list[int]] = {}
         for member in members:
             branches.setdefault(options[member][depth] if depth < len(options[member]) else None, []).append(member)
-        logs = {token: float(scores[own[0], depth]) for token, own in branches.items() if token is not None}
+        logs: dict[int | None, float] = {
+            token: float(scores[own[0], depth]) for token, own in branches.items() if token is not None
+        }
         if None in branches:
             logs[None] = np.log(max(1 - np.exp(list(logs.values())).sum(), 1e-12))
         total = np.logaddexp.reduce(list(logs.values()))
