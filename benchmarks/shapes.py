@@ -55,6 +55,7 @@ def raw_config(text: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Model:
     """The 4-bit recipe over random weights that are never computed, so that any size costs no memory."""
+    mx.random.seed(0)  # each earlier lazy draw lengthens the key's graph, until exporting it overflows the stack
     config = parse_config(raw)
     model = Model(config, dtype)
     model.set_dtype(dtype)

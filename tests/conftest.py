@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from typing import NamedTuple
 
 # The tests run one process per core, and reach no Hub but their own.
@@ -15,6 +16,9 @@ import pytest
 import mlx_dgemma
 
 from .checkpoints import build_checkpoint
+
+# A shell starts a background job with Ctrl-C ignored, and several tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

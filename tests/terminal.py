@@ -1,6 +1,7 @@
 """A process in a pseudo-terminal, and the screen that its user would see."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -52,6 +53,9 @@ class Terminal:
         return self
 
     def __exit__(self, *_):
+        if self.process.isalive():  # `close` alone allows a process only 0.1 s to die
+            self.process.kill(signal.SIGKILL)
+            self.process.wait()
         self.process.close(force=True)
 
     @property
