@@ -15,20 +15,22 @@ from mlx_dgemma.model.cache import Block, Cache
 from mlx_dgemma.model.memory import candidate_count
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sampling.conditioning import condition
-from mlx_dgemma.sampling.step import read_canvas
-from mlx_dgemma.sampling.vocabulary import Reading
+from mlx_dgemma.sampling.step import Rows, run_layers
+from mlx_dgemma.sampling.vocabulary import Reading, read_logits
 
 from .graph import Array, Graph, trace
 from .shapes import filler_cache
 
 
-def reading_graph(model: Model, context: int, rows: int = 256, conditioned: bool = True) -> Graph:
-    """A step up to its first sync. With fewer than 256 rows, it is a partial pass of fast mode."""
+def reading_graph(model: Model, context: int, rows: int = 256, conditioned: bool = True, canvases: int = 1) -> Graph:
+    """A step up to each canvas's first sync. With fewer than 256 rows, it is a partial pass of fast mode."""
     earlier = [layer[0] for layer in filler_cache(model, 256).layers]
 
     def run(cache: Cache, tokens: mx.array, signal: mx.array, temperature: mx.array, uniforms: mx.array) -> Any:
         segment = Segment(cache, rows) if rows == 256 else Segment(cache, rows, positions=tokens, earlier=earlier)
-        return read_canvas(model, segment, tokens, signal if conditioned else None, temperature, uniforms)[0]
+        passed = run_layers(model, [Rows(segment, tokens, signal if conditioned else None)] * canvases)
+        softcap = model.config.text.softcap
+        return [read_logits(model.head(hidden), softcap, temperature, uniforms) for hidden, _ in passed]
 
     signal = mx.zeros((rows, model.config.text.hidden_size), model.dtype)
     return _over_cache(model, context, run, mx.zeros(rows, mx.int32), signal, mx.array(0.8), mx.zeros((rows, 2)))

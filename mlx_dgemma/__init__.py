@@ -7,6 +7,7 @@ from . import cpu as _cpu
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchResponse",
     "Draft",
     "GenerationResponse",
     "Infill",
@@ -15,6 +16,7 @@ __all__ = [
     "Slot",
     "ToolCall",
     "__version__",
+    "batch_generate",
     "canvas_logits",
     "complete",
     "convert",
@@ -29,6 +31,7 @@ _cpu.preload_openblas()
 if _TYPE_CHECKING:
     from .config.sampler import SamplerConfig
     from .generation.api import complete, generate, stream_generate
+    from .generation.batching import BatchResponse, batch_generate
     from .generation.infilling import Infill, infill
     from .generation.logits import canvas_logits
     from .generation.response import Draft, GenerationResponse
@@ -40,6 +43,7 @@ if _TYPE_CHECKING:
 
 # Imported on first use, so that `--help` is instant and the package imports where MLX is absent.
 _HOMES = {
+    "BatchResponse": "generation.batching",
     "Draft": "generation.response",
     "GenerationResponse": "generation.response",
     "Infill": "generation.infilling",
@@ -47,6 +51,7 @@ _HOMES = {
     "SamplerConfig": "config.sampler",
     "Slot": "text.slots",
     "ToolCall": "text.tool_calls",
+    "batch_generate": "generation.batching",
     "canvas_logits": "generation.logits",
     "complete": "generation.api",
     "convert": "weights.conversion",

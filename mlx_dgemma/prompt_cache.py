@@ -1,6 +1,7 @@
 """Snapshots of the model's cache, found by prefix and bounded in bytes."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from .text.prompt import Prompt
 DEFAULT_MAX_BYTES = 6_000_000_000
 # Of one conversation's snapshots, the first (its system turn) and this many of the latest stay.
 _KEPT_PER_CONVERSATION = 4
+# A look-up reads every snapshot, and those of short prompts are too small for the bound in bytes to keep them few.
+MAX_SNAPSHOTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +85,12 @@ class PromptCache:
             self._snapshots[new] = cache
             self._shrink(self._max_bytes)
 
-    def _shrink(self, limit: int, in_use: Cache | None = None) -> None:
+    def _shrink(self, limit: int, in_use: Sequence[Cache] = ()) -> None:
         """Drop the least recently used snapshots, until they hold at most `limit` bytes beyond `in_use`."""
-        kept = [in_use] if in_use else []
+        allowed = limit + _distinct_bytes(in_use)
         with self._lock:
-            while self._snapshots and _distinct_bytes([*self._snapshots.values(), *kept]) > limit + _distinct_bytes(
-                kept
+            while self._snapshots and (
+                len(self._snapshots) > MAX_SNAPSHOTS or _distinct_bytes([*self._snapshots.values(), *in_use]) > allowed
             ):
                 del self._snapshots[next(iter(self._snapshots))]
 
@@ -96,5 +99,5 @@ class PromptCache:
         return sorted((each for each in self._snapshots if each.begins(whole)), key=lambda each: len(each.tokens))
 
 
-def _distinct_bytes(caches: list[Cache]) -> int:
+def _distinct_bytes(caches: Sequence[Cache]) -> int:
     return sum({id(block): block.nbytes for cache in caches for layer in cache.layers for block in layer}.values())

@@ -31,7 +31,7 @@ class Script:
     def install(self, patch):
         from mlx_dgemma import stream_generate
         from mlx_dgemma.cli.terminal import session
-        from mlx_dgemma.generation import request
+        from mlx_dgemma.generation import scheduler
 
         def begin(model, tokenizer, messages, **options):
             self.requests.append((messages, options))
@@ -41,9 +41,9 @@ class Script:
             return stream_generate(model, tokenizer, messages, **options)
 
         patch(session, "stream_generate", begin)
-        patch(request, "denoise", self._denoise)
+        patch(scheduler, "denoise", lambda model, steps: [self._denoise(step.state) for step in steps])
 
-    def _denoise(self, model, cache, state, *_):
+    def _denoise(self, state):
         """The first step settles the first half of a canvas, and the second the rest."""
         from mlx_dgemma.sampling.canvas import Canvas, Prediction
 

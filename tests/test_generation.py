@@ -333,8 +333,8 @@ def test_fifty_replies_leave_nothing_behind(pair):
 
 
 def test_fast_mode_computes_fewer_rows_and_ends_on_a_full_pass(pair, monkeypatch):
-    widths, read = [], step.read_canvas
-    monkeypatch.setattr(step, "read_canvas", lambda *given: widths.append(given[1].width) or read(*given))
+    widths, read = [], step.run_layers
+    monkeypatch.setattr(step, "run_layers", lambda *given: widths.append(given[1][0].segment.width) or read(*given))
     complete(*pair[2:], "hi", seed=0, max_tokens=16, sampler=SamplerConfig(fast=True, max_denoising_steps=11))
     assert widths == [16, 6, 6, 6, 6, 6, 6, 6, 16, 6, 16]
 

@@ -22,18 +22,21 @@ class Watch:
 
     def __init__(self, monkeypatch, pair, says=None):
         self.canvases, self.conditionings, self.committed = [], [], []
-        predict, commit = pair.model.predict, context.commit
+        embed, commit = pair.model.embed_canvas, context.commit
 
-        def watched(cache, canvas, conditioning):
+        def watched(_, canvas, conditioning):
             self.canvases.append(canvas.tolist())
             self.conditionings.append(conditioning)
-            if says is None:
-                return predict(cache, canvas, conditioning)
-            wanted = (pair.tokenizer.encode(says)[len(self.committed) :] + [0] * canvas.size)[: canvas.size]
+            return embed(canvas, conditioning)
+
+        def scripted(_, hidden):
+            wanted = (pair.tokenizer.encode(says)[len(self.committed) :] + [0] * len(hidden))[: len(hidden)]
             second_best = mx.arange(512) == pair.tokenizer.encode("?")[0]
             return mx.where(mx.arange(512) == mx.array(wanted)[:, None], 25.0, mx.where(second_best, 5.0, -20.0))
 
-        monkeypatch.setattr(type(pair.model), "predict", lambda _, *arguments: watched(*arguments))
+        monkeypatch.setattr(type(pair.model), "embed_canvas", watched)
+        if says is not None:
+            monkeypatch.setattr(type(pair.model), "head", scripted)
         monkeypatch.setattr(
             context, "commit", lambda *given: self.committed.extend(given[2].tolist()) or commit(*given)
         )

@@ -8,12 +8,12 @@ from datetime import date, timedelta
 from typing import Any
 
 from ..config.model import ModelConfig
-from ..text.messages import read_conversation, require_text
+from ..text.messages import read_conversation
 from ..text.prompt import build_prompt
+from ..text.records import naming, parse_records
 from ..text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Other keys are a data set's own columns. These would change the prompt, so they cannot be passed over.
 _UNSUPPORTED_KEYS = ("system", "image", "images", "tools")
 
@@ -50,36 +50,16 @@ BUILT_IN = (
 
 
 def parse_tasks(text: str, file_name: str) -> list[Task]:
-    """One prompt a line: as text, or as JSON where the name says so."""
-    is_json = file_name.lower().endswith(_JSON_SUFFIXES)
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise ValueError(f"{file_name} has no prompts. Write one on each line.")
-    if len(lines) > MAX_PROMPTS:
-        raise ValueError(f"{file_name} has {len(lines):,} lines, and at most {MAX_PROMPTS:,} prompts are run. Cut it.")
     tasks = []
-    for number, line in lines:
-        try:
-            tasks.append(Task(f"line {number}", _read_record(line)) if is_json else Task.asking(f"line {number}", line))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{file_name}, line {number}: {error}") from None
+    for number, record in parse_records(text, file_name, MAX_PROMPTS).items():
+        with naming(f"{file_name}, line {number}"):
+            tasks.append(Task(f"line {number}", _messages_of(record)))
     return tasks
 
 
-def _read_record(line: str) -> list[dict[str, Any]]:
-    remedy = 'Write one {"prompt": "..."} or {"messages": [...]} on each line.'
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"this is not JSON ({error}). {remedy}") from None
-    record = {"prompt": record} if isinstance(record, str) else record
-    record = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-    if ("prompt" in record) == ("messages" in record):
-        raise ValueError(f"it needs either a prompt or messages. {remedy}")
+def _messages_of(record: dict[str, Any]) -> list[dict[str, Any]]:
     for key in filter(record.get, _UNSUPPORTED_KEYS):
         raise ValueError(f"{key!r} is not supported here. Remove it; a system prompt goes into messages.")
-    if "prompt" in record and not require_text("prompt", record["prompt"]).strip():
-        raise ValueError("the prompt is empty. Remove the line.")
     messages = record["messages"] if "messages" in record else [{"role": "user", "content": record["prompt"]}]
     if read_conversation(messages).images:
         raise ValueError("only text is run here. Remove the image.")

@@ -17,7 +17,7 @@ from ..model.attention import Segment
 from ..model.cache import Cache
 from ..model.transformer import Model, Pass, softcapped
 from ..sampling import step as sampler
-from ..sampling.step import Denoising, denoise
+from ..sampling.step import Denoising, Step, denoise
 from ..sampling.vocabulary import Reading
 from ..text.prompt import Prompt, prompt_from_ids
 from ..text.tokenizer import Tokenizer
@@ -65,7 +65,8 @@ def _replay_canvas(
     for step in range(steps):
         probed = step == probed_step(steps)
         with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
-            state = denoise(model, cache, _from_reference(model, record, step, state), noise_of(record, step), settings)
+            before = _from_reference(model, record, step, state)
+            (state,) = denoise(model, [Step(cache, before, noise_of(record, step), settings)])
         if probed:
             layer_errors = seen.layer_errors(record.canvas_layers)
         assert seen.logits is not None

@@ -6,7 +6,7 @@ from ..config.checks import format_size
 from ..device import memory_budget
 from ..model.memory import cache_bytes, workspace_bytes
 from ..model.transformer import Model
-from ..text.prompt import Prompt
+from ..text.prompt import Prompt, PromptTooLongError
 
 
 def room_for_caches(model: Model, prompt: Prompt, canvas_length: int) -> int:
@@ -21,7 +21,7 @@ def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
     lengths = range(1, config.max_position_embeddings + 1)
     fitting = bisect_right(lengths, room, key=lambda length: cache_bytes(config, model.dtype, length))
     if len(prompt.tokens) > fitting:
-        raise ValueError(
+        raise PromptTooLongError(
             f"The prompt has {len(prompt.tokens):,} tokens, but only {fitting:,} fit beside the weights in the "
             f"{format_size(memory_budget())} of memory at hand. Shorten it, or use a smaller model. If this machine "
             "can spare more, set MLX_DGEMMA_MEMORY_GB."

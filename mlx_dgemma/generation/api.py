@@ -1,4 +1,4 @@
-"""The public generating calls. All of them drive one `Request`."""
+"""The public calls that generate one reply."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +13,7 @@ from ..text.tokenizer import Tokenizer
 from .options import Options, read_options
 from .request import Request
 from .response import GenerationResponse, summarize
+from .scheduler import run
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -26,24 +27,30 @@ def stream_generate(
     `sampler`, `retry_empty`, `images`, `tools`, `enable_thinking`, `prompt_cache` and `prompt_progress_callback`.
     Bad input raises at this call, not at the first `next()`.
     """
-    built, checked = prepare(model, tokenizer, prompt, options)
-    return _run(Request(model, tokenizer, built, checked, require_bool("drafts", drafts)))
+    return _run_alone(model, make_request(model, tokenizer, prompt, options, require_bool("drafts", drafts)))
 
 
 def complete(model: Model, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
     """The whole reply in one response. It takes the options of `stream_generate`."""
-    _refuse_drafts(options)
+    refuse_drafts(options)
     return join(stream_generate(model, tokenizer, prompt, **options))
 
 
 def generate(model: Model, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any) -> str:
     """The reply's text. `verbose` prints it as it comes, and the statistics on stderr."""
-    _refuse_drafts(options)
+    refuse_drafts(options)
     if options.get("tools"):
         raise ValueError("generate returns only text, so tool calls would be lost. With tools, use complete.")
     require_bool("verbose", verbose)
     responses = stream_generate(model, tokenizer, prompt, **options)
     return join(_printing(responses) if verbose else responses).text
+
+
+def make_request(
+    model: Model, tokenizer: Tokenizer, prompt: PromptLike, options: Mapping[str, Any], drafts: bool = False
+) -> Request:
+    """Checks everything and computes nothing."""
+    return Request(model, tokenizer, *prepare(model, tokenizer, prompt, options), drafts)
 
 
 def prepare(
@@ -76,12 +83,14 @@ def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:
     )
 
 
-def _run(request: Request) -> Iterator[GenerationResponse]:
-    while not request.done:
-        yield from request.advance()
+def _run_alone(model: Model, request: Request) -> Iterator[GenerationResponse]:
+    for _, outcome in run(model, [request]):
+        if isinstance(outcome, Exception):
+            raise outcome
+        yield outcome
 
 
-def _refuse_drafts(options: Mapping[str, Any]) -> None:
+def refuse_drafts(options: Mapping[str, Any]) -> None:
     if "drafts" in options:
         raise TypeError("drafts is an option of stream_generate only. Call that to see each step.")
 

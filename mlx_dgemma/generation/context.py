@@ -1,6 +1,7 @@
 """A request's cache as it grows: found in a prompt cache, prefilled a chunk at a time, then extended by commits."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from .prefill import commit, prefill_chunk
 
 
 class Context:
+    """`others` are the contexts that run beside this one, and share its room."""
+
     def __init__(
         self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, canvas_length: int
     ) -> None:
@@ -30,26 +33,35 @@ class Context:
         self._started = False
 
     @property
-    def is_prefilled(self) -> bool:
-        return self.cache.length >= len(self._prompt.tokens)
+    def room(self) -> int:
+        return room_for_caches(self._model, self._prompt, self._canvas_length)
 
-    def prefill_some(self) -> None:
-        """The first call looks in the prompt cache, and each later one prefills a chunk."""
-        if self._started:
-            self._prefill_chunk()
-        elif self._store and (found := self._store._find(self._model.identity, self._prompt)):
-            self.cache, self.cached_tokens = found, found.length
+    @property
+    def unread_tokens(self) -> int:
+        return max(0, len(self._prompt.tokens) - self.cache.length)
+
+    def prefill_some(self, others: Sequence["Context"] = ()) -> int:
+        """The first call only looks in the prompt cache. Returns how many tokens were computed."""
+        # Before every chunk, since a request that runs beside this one may have stored what they share.
+        found = self._store._find(self._model.identity, self._prompt) if self._store else None
+        if found and found.length > self.cache.length:
+            self.cached_tokens += found.length - self.cache.length
+            self.cache = found
+        start = self.cache.length
+        if self._started and self.unread_tokens:
+            self._prefill_chunk(others)
         self._started = True
         if self._on_progress:
             self._on_progress(self.cache.length, len(self._prompt.tokens))
+        return self.cache.length - start
 
-    def commit(self, tokens: np.ndarray) -> None:
-        self._make_room(self.cache.length + len(tokens))
+    def commit(self, tokens: np.ndarray, others: Sequence["Context"] = ()) -> None:
+        self._make_room(self.cache.length + len(tokens), others)
         with self._model.lock:
             self.cache = commit(self._model, self.cache, tokens)
 
-    def _prefill_chunk(self) -> None:
-        self._make_room(len(self._prompt.tokens))
+    def _prefill_chunk(self, others: Sequence["Context"]) -> None:
+        self._make_room(len(self._prompt.tokens), others)
         with self._model.lock:
             began = time.perf_counter()
             self.cache = prefill_chunk(self._model, self.cache, self._prompt, self._snapshot_lengths)
@@ -57,11 +69,12 @@ class Context:
         if self._store and self.cache.length in self._snapshot_lengths:
             self._store._store(self._model.identity, self._prompt, self.cache)
 
-    def _make_room(self, length: int) -> None:
-        """Stored prompts give way to the one that runs."""
+    def _make_room(self, length: int, others: Sequence["Context"]) -> None:
+        """Stored prompts give way to those that run."""
         if self._store:
-            room = room_for_caches(self._model, self._prompt, self._canvas_length)
-            self._store._shrink(room - cache_bytes(self._model.config.text, self._model.dtype, length), self.cache)
+            lengths = [length, *(other.cache.length for other in others)]
+            taken = sum(cache_bytes(self._model.config.text, self._model.dtype, each) for each in lengths)
+            self._store._shrink(self.room - taken, [each.cache for each in (self, *others)])
 
 
 def _snapshot_lengths(prompt: Prompt, turn_token: int | None) -> set[int]:

@@ -11,14 +11,13 @@ from ..config.sampler import SamplerSettings
 from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
-from ..sampling.constraints import Constraints, Span, denoise_within
-from ..sampling.step import Denoising
+from ..sampling.constraints import Constraints, Span
+from ..sampling.step import Denoising, Step, denoise
 from ..text import markers
 from ..text.slots import Piece, Slot, read_template
 from ..text.tokenizer import Tokenizer
 from .api import PromptLike, prepare
 from .context import Context
-from .request import end_tokens
 
 # In a template longer than a canvas, this share of each canvas is only looked at, and is filled by the next one.
 _LOOKAHEAD = 1 / 4
@@ -56,7 +55,7 @@ def infill(
     pieces = read_template(tokenizer, template)
     context = Context(model, tokenizer, built, checked, settings.canvas_length)
     _check_fit(pieces, context.max_length - len(built.tokens), settings.canvas_length)
-    while not context.is_prefilled:
+    while context.unread_tokens:
         context.prefill_some()
 
     filler = _Filler(model, tokenizer, context, settings, checked.seed)
@@ -84,9 +83,10 @@ class _Filler:
         self.steps, self.converged = 0, True
         self._model, self._tokenizer, self._context, self._settings = model, tokenizer, context, settings
         self._random = np.random.default_rng(seed)
-        self._ends = end_tokens(model, tokenizer)
+        self._ends = tokenizer.end_tokens(model.config)
         self._pad = model.config.pad_token or 0
-        self._banned = [token for token in tokenizer.marker_names if token not in (self._pad, *self._ends)]
+        banned = [token for token in tokenizer.marker_names if token not in (self._pad, *self._ends)]
+        self._banned: np.ndarray = np.isin(np.arange(model.config.text.vocab_size), banned)
         self._written: dict[int | None, list[int]] = {}  # by free slot
         self._chances: dict[int | None, np.ndarray] = {}  # by slot with choices
 
@@ -152,16 +152,16 @@ class _Filler:
                 options = [option[:room] for option in piece.options]
                 padded = [[*option, *[self._pad] * (room - len(option))] for option in options]
                 spans.append(Span(start, options, np.array(padded, dtype=np.int32)))
-        return Constraints(spans, free_rows, self._banned)
+        return Constraints(spans, (free_rows[:, None], self._banned))
 
-    def _denoise(self, constraints: Constraints, width: int) -> tuple[list[int], list[np.ndarray]]:
+    def _denoise(self, constraints: Constraints, width: int) -> tuple[list[int], Sequence[np.ndarray]]:
         model, vocab_size = self._model, self._model.config.text.vocab_size
         state = Denoising(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
             with model.lock:
-                state, chances = denoise_within(model, self._context.cache, state, noise, self._settings, constraints)
+                (state,) = denoise(model, [Step(self._context.cache, state, noise, self._settings, constraints)])
         self.steps += state.canvas.steps
         self.converged &= state.canvas.converged
         assert state.canvas.prediction is not None
-        return state.canvas.prediction.argmax.tolist(), chances
+        return state.canvas.prediction.argmax.tolist(), state.chances

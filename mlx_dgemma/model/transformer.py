@@ -122,6 +122,8 @@ class Model(nn.Module):
 
     def ensure_loaded(self) -> None:
         """Read the weights on the thread that first needs them: lazy arrays cannot cross threads."""
+        if self._loaded:
+            return  # without the lock, so that checking a new request does not wait for a pass
         with self.lock:
             if not self._loaded:
                 assert self.store is not None

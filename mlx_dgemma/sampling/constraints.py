@@ -1,4 +1,4 @@
-"""A denoising step on a canvas where some spans may only hold one of a few token sequences."""
+"""Limits on what a step may write: banned tokens, and spans that hold one of a few token sequences."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,13 +6,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..config.sampler import SamplerSettings
-from ..model.cache import Cache
 from ..model.transformer import Model, softcapped
-from .canvas import Noise, advance
-from .conditioning import condition
-from .step import Denoising, prediction_of
-from .vocabulary import read_logits
+from .canvas import Noise, Prediction
 
 # Far enough below any logit that the softcap puts it at its floor, and within float16.
 _BANNED = -1e4
@@ -31,9 +26,11 @@ class Span(NamedTuple):
 
 
 class Constraints(NamedTuple):
-    spans: Sequence[Span]
-    free_rows: np.ndarray  # [canvas], true where the banned tokens may not be written
-    banned_tokens: Sequence[int]
+    """A span is sampled whole, so it is always one of its options."""
+
+    spans: Sequence[Span] = ()
+    # [canvas, 1] and [vocab]: the rows in which some tokens may not be written, and those tokens.
+    ban: tuple[np.ndarray, np.ndarray] | None = None
 
     def pinned(self, tokens: np.ndarray) -> np.ndarray:
         tokens = tokens.copy()
@@ -42,39 +39,34 @@ class Constraints(NamedTuple):
                 tokens[span.rows] = span.padded[0]
         return tokens
 
+    def masked(self, logits: mx.array) -> mx.array:
+        return logits if self.ban is None else mx.where(mx.array(self.ban[0]) & mx.array(self.ban[1]), _BANNED, logits)
 
-def denoise_within(
-    model: Model, cache: Cache, state: Denoising, noise: Noise, settings: SamplerSettings, constraints: Constraints
-) -> tuple[Denoising, list[np.ndarray]]:
-    """One step, and each span's probabilities for its options. A span is sampled whole, so it is always an option."""
-    config, temperature = model.config.text, settings.temperature(state.canvas.steps)
-    banned: np.ndarray = np.isin(np.arange(config.vocab_size), constraints.banned_tokens)
-    logits = model.predict(cache, mx.array(state.canvas.tokens), state.conditioning)
-    logits = mx.where(mx.array(constraints.free_rows)[:, None] & mx.array(banned), _BANNED, logits)
-    reading = read_logits(logits, config.softcap, mx.array(temperature), mx.array(noise.uniforms))
-    scores = [_score(logits, span, config.softcap, temperature) for span in constraints.spans]
-    mx.eval(reading, scores)
+    def score(self, logits: mx.array, softcap: float, temperature: float) -> list[mx.array]:
+        return [_score(logits, span, softcap, temperature) for span in self.spans]
 
-    prediction, needed = prediction_of(model, reading), np.array(reading.needed)
-    chances = [
-        option_probabilities(span.options, np.array(each)) for span, each in zip(constraints.spans, scores, strict=True)
-    ]
-    for span, chance in zip(constraints.spans, chances, strict=True):
-        drawn = np.searchsorted(chance.cumsum()[:-1], noise.uniforms[span.start, 0], side="right")
-        prediction.argmax[span.rows] = span.padded[chance.argmax()]
-        prediction.sampled[span.rows] = span.padded[drawn]
-        prediction.entropy[span.rows] = -(chance * np.log(np.maximum(chance, 1e-300))).sum()
-        needed[span.rows] = 1  # their conditioning is replaced below
-    canvas = advance(state.canvas, prediction, noise._replace(tokens=constraints.pinned(noise.tokens)), settings)
-    if canvas.finished:
-        return Denoising(canvas), chances
+    def choose(
+        self, scores: Sequence[mx.array], noise: Noise, prediction: Prediction, needed: np.ndarray
+    ) -> list[np.ndarray]:
+        """Each span's probabilities for its options. Overwrites the spans' rows of `prediction` and `needed`."""
+        chances = []
+        for span, own in zip(self.spans, scores, strict=True):
+            chances.append(chance := option_probabilities(span.options, np.array(own)))
+            drawn = np.searchsorted(chance.cumsum()[:-1], noise.uniforms[span.start, 0], side="right")
+            prediction.argmax[span.rows] = span.padded[chance.argmax()]
+            prediction.sampled[span.rows] = span.padded[drawn]
+            prediction.entropy[span.rows] = -(chance * np.log(np.maximum(chance, 1e-300))).sum()
+            needed[span.rows] = 1  # `conditioned` replaces these rows
+        return chances
 
-    conditioning = condition(model, reading, needed)
-    for span, chance in zip(constraints.spans, chances, strict=True):
-        weighted = model.embed(mx.array(span.padded)) * mx.array(chance, mx.float32)[:, None, None]
-        conditioning[span.rows] = weighted.sum(axis=0).astype(model.dtype)
-    mx.eval(conditioning)
-    return Denoising(canvas, conditioning), chances
+    def conditioned(self, model: Model, conditioning: mx.array, chances: Sequence[np.ndarray]) -> mx.array:
+        for span, chance in zip(self.spans, chances, strict=True):
+            weighted = model.embed(mx.array(span.padded)) * mx.array(chance, mx.float32)[:, None, None]
+            conditioning[span.rows] = weighted.sum(axis=0).astype(model.dtype)
+        return conditioning
+
+
+UNCONSTRAINED = Constraints()
 
 
 def _score(logits: mx.array, span: Span, softcap: float, temperature: float) -> mx.array:

@@ -24,8 +24,10 @@ class Frozen(NamedTuple):
     tokens: np.ndarray  # the input from which each position's keys and values were computed
 
 
-def choose_rows(canvas: Canvas, frozen: Frozen, settings: SamplerSettings) -> np.ndarray | None:
+def choose_rows(canvas: Canvas, frozen: Frozen | None, settings: SamplerSettings) -> np.ndarray | None:
     """The positions that the next step computes, or None for all of them."""
+    if frozen is None:
+        return None
     assert canvas.prediction is not None and canvas.accepted is not None
     # An accepted token is computed once more, so that the others attend to it and not to the noise before it.
     settled = canvas.accepted & (canvas.tokens == frozen.tokens)

@@ -1,5 +1,11 @@
-"""One denoising step: two graphs, and a host sync after each."""
+"""One denoising step, for one canvas or several: two graphs a canvas, and a host sync after each.
 
+The canvases pass the layers together. Then each is read in turn, so nothing as wide as the vocabulary grows with
+their number.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -12,8 +18,9 @@ from ..model.cache import Block, Cache
 from ..model.transformer import Model
 from .canvas import Canvas, Noise, Prediction, advance
 from .conditioning import condition
+from .constraints import UNCONSTRAINED, Constraints
 from .fast import Frozen, choose_rows
-from .vocabulary import Reading, read_logits
+from .vocabulary import read_logits
 
 
 class Denoising(NamedTuple):
@@ -22,59 +29,84 @@ class Denoising(NamedTuple):
     canvas: Canvas
     conditioning: mx.array | None = None  # [canvas, hidden]
     frozen: Frozen | None = None  # in fast mode
+    chances: Sequence[np.ndarray] = ()  # under constraints, each span's probabilities for its options
 
 
-def read_canvas(
-    model: Model,
-    segment: Segment,
-    tokens: mx.array,
-    conditioning: mx.array | None,
-    temperature: mx.array,
-    uniforms: mx.array,
-) -> tuple[Reading, tuple[Block, ...]]:
-    """The step's first graph, from tokens to all that the sampler needs of the logits."""
-    result = model.forward(model.embed_canvas(tokens, conditioning), [segment], causal=False)
-    return read_logits(model.head(result.hidden), model.config.text.softcap, temperature, uniforms), result.blocks[0]
+class Step(NamedTuple):
+    """All that decides a step's result, so it can be taken again."""
+
+    cache: Cache
+    state: Denoising
+    noise: Noise
+    settings: SamplerSettings
+    constraints: Constraints = UNCONSTRAINED
 
 
-def denoise(model: Model, cache: Cache, state: Denoising, noise: Noise, settings: SamplerSettings) -> Denoising:
-    canvas, conditioning, frozen = state
-    rows = choose_rows(canvas, frozen, settings) if frozen else None
+class Rows(NamedTuple):
+    """The positions of one canvas that a pass computes."""
+
+    segment: Segment
+    tokens: mx.array
+    conditioning: mx.array | None
+
+
+def denoise(model: Model, steps: Sequence[Step]) -> list[Denoising]:
+    chosen = [choose_rows(each.state.canvas, each.state.frozen, each.settings) for each in steps]
+    passed = run_layers(model, [_rows_of(step, rows) for step, rows in zip(steps, chosen, strict=True)])
+    # Only fast mode keeps the keys and values. Dropped now, they are freed layer by layer.
+    passed = [(own[0], own[1] if step.settings.fast else ()) for step, own in zip(steps, passed, strict=True)]
+    return [_finish(model, step, rows, *own) for step, rows, own in zip(steps, chosen, passed, strict=True)]
+
+
+def run_layers(model: Model, canvases: Sequence[Rows]) -> list[tuple[mx.array, tuple[Block, ...]]]:
+    """Each canvas's hidden states, and its keys and values."""
+    embedded = mx.concatenate([model.embed_canvas(each.tokens, each.conditioning) for each in canvases])
+    result = model.forward(embedded, [each.segment for each in canvases], causal=False)
+    starts = list(accumulate((each.segment.width for each in canvases), initial=0))
+    return [(result.hidden[starts[index] : starts[index + 1]], blocks) for index, blocks in enumerate(result.blocks)]
+
+
+def _rows_of(step: Step, rows: np.ndarray | None) -> Rows:
+    canvas, conditioning, frozen, _ = step.state
     if rows is None:
-        segment, tokens, uniforms = Segment(cache, len(canvas.tokens)), canvas.tokens, noise.uniforms
-    else:
-        assert frozen is not None and conditioning is not None
-        segment = Segment(cache, len(rows), positions=mx.array(rows), earlier=frozen.blocks)
-        tokens, uniforms, conditioning = canvas.tokens[rows], noise.uniforms[rows], conditioning[segment.positions]
-
-    temperature = mx.array(settings.temperature(canvas.steps))
-    reading, blocks = read_canvas(model, segment, mx.array(tokens), conditioning, temperature, mx.array(uniforms))
-    blocks = blocks if settings.fast else ()
-    mx.eval(reading, blocks)
-    prediction = prediction_of(model, reading)
-
-    if rows is not None:
-        assert frozen is not None and canvas.prediction is not None
-        prediction = Prediction(
-            *(_patched(old, rows, new) for old, new in zip(canvas.prediction, prediction, strict=True))
-        )
-        tokens = _patched(frozen.tokens, rows, tokens)
-    canvas = advance(canvas, prediction, noise, settings, may_converge=rows is None)
-    if canvas.finished:
-        return Denoising(canvas)
-
-    conditioning = condition(model, reading, np.array(reading.needed))
-    if segment.positions is not None:
-        assert state.conditioning is not None
-        conditioning = mx.put_along_axis(state.conditioning, segment.positions[:, None], conditioning, axis=0)
-    mx.eval(conditioning)
-    return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None)
+        return Rows(Segment(step.cache, len(canvas.tokens)), mx.array(canvas.tokens), conditioning)
+    assert frozen is not None and conditioning is not None
+    segment = Segment(step.cache, len(rows), positions=mx.array(rows), earlier=frozen.blocks)
+    return Rows(segment, mx.array(canvas.tokens[rows]), conditioning[segment.positions])
 
 
-def prediction_of(model: Model, reading: Reading) -> Prediction:
+def _finish(
+    model: Model, step: Step, rows: np.ndarray | None, hidden: mx.array, blocks: tuple[Block, ...]
+) -> Denoising:
+    _, before, noise, settings, constraints = step
+    softcap, temperature = model.config.text.softcap, settings.temperature(before.canvas.steps)
+    logits = constraints.masked(model.head(hidden))
+    uniforms = noise.uniforms if rows is None else noise.uniforms[rows]
+    reading = read_logits(logits, softcap, mx.array(temperature), mx.array(uniforms))
+    scores = constraints.score(logits, softcap, temperature)
+    del logits  # so that MLX can free them as soon as they are read
+    mx.eval(reading, scores, blocks)
+
     prediction = Prediction(np.array(reading.argmax), np.array(reading.sampled), np.array(reading.entropy))
     require_finite(model, bool(np.isfinite(prediction.entropy).all()))
-    return prediction
+    needed, tokens = np.array(reading.needed), before.canvas.tokens
+    chances = constraints.choose(scores, noise, prediction, needed)
+    if rows is not None:
+        assert before.frozen is not None and before.canvas.prediction is not None
+        pairs = zip(before.canvas.prediction, prediction, strict=True)
+        prediction = Prediction(*(_patched(old, rows, new) for old, new in pairs))
+        tokens = _patched(before.frozen.tokens, rows, tokens[rows])
+    noise = noise._replace(tokens=constraints.pinned(noise.tokens))
+    canvas = advance(before.canvas, prediction, noise, settings, may_converge=rows is None)
+    if canvas.finished:
+        return Denoising(canvas, chances=chances)
+
+    conditioning = constraints.conditioned(model, condition(model, reading, needed), chances)
+    if rows is not None:
+        assert before.conditioning is not None
+        conditioning = mx.put_along_axis(before.conditioning, mx.array(rows)[:, None], conditioning, axis=0)
+    mx.eval(conditioning)
+    return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None, chances)
 
 
 def require_finite(model: Model, finite: bool) -> None:

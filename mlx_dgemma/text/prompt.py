@@ -17,6 +17,10 @@ from .tokenizer import Tokenizer
 MAX_CHARACTERS_PER_TOKEN = 32
 
 
+class PromptTooLongError(ValueError):
+    """Set apart because agents answer it by shortening their conversation."""
+
+
 class PlacedImage(NamedTuple):
     start: int  # its first placeholder
     patches: Patches
@@ -111,7 +115,7 @@ def _as_user_turn(text: str, image_count: int) -> dict[str, Any]:
 def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, images: Sequence[object]) -> Prompt:
     limit = config.text.max_position_embeddings
     if len(rendered) > limit * MAX_CHARACTERS_PER_TOKEN:
-        raise ValueError(
+        raise PromptTooLongError(
             f"The prompt has {len(rendered):,} characters, and the context holds {limit:,} tokens. Shorten it."
         )
     first, *rest = rendered.split(markers.IMAGE)
@@ -139,7 +143,7 @@ def _vision_of(config: ModelConfig) -> VisionConfig:
 def _checked(config: ModelConfig, prompt: Prompt) -> Prompt:
     limit = config.text.max_position_embeddings
     if len(prompt.tokens) >= limit:
-        raise ValueError(
+        raise PromptTooLongError(
             f"The prompt has {len(prompt.tokens):,} tokens, and the model's context holds {limit:,} with the reply. "
             "Shorten it."
         )

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ..config.model import ModelConfig
 from . import markers
 from .messages import Conversation, read_conversation, require_text, unescape
 from .template import read_template, render
@@ -72,6 +73,10 @@ class Tokenizer:
     def _marker_pattern(self) -> re.Pattern[str]:
         names = sorted(self.vocabulary.markers, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    def end_tokens(self, config: ModelConfig) -> list[int]:
+        known = self.vocabulary.markers
+        return list(config.end_tokens) or [known[name] for name in markers.ENDS if name in known]
 
     def decode_after(self, context: list[int], tokens: list[int]) -> str:
         """The text that `tokens` add to `context`. Some decoders drop a leading space where nothing comes before."""

@@ -57,7 +57,7 @@ def _encode(row: object, config: ModelConfig, tokenizer: Tokenizer, max_length: 
     known = tokenizer.vocabulary.markers
     if known.get("<unk>") in prompt + reply:
         raise ValueError("it has text for which this model's tokenizer has no token.")
-    ends = config.end_tokens or [known[name] for name in markers.ENDS if name in known]
+    ends = tokenizer.end_tokens(config)
     end = next((index for index, token in enumerate(reply) if token in ends), None)
     if end is None or not prompt:
         raise ValueError("the chat template must write a prompt, and close the reply with an end token.")

@@ -9,7 +9,6 @@ import click
 
 from ...generation.response import GenerationResponse
 from ...model.transformer import Model
-from ...text import markers
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
 from .conversation import Message
@@ -60,5 +59,4 @@ Display = LiveDisplay | PlainDisplay
 def open_display(model: Model, tokenizer: Tokenizer) -> Display:
     if not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
         return PlainDisplay()
-    ends = model.config.end_tokens or [token for token, name in tokenizer.marker_names.items() if name in markers.ENDS]
-    return LiveDisplay(Screen(sys.stdout), tokenizer, ends)
+    return LiveDisplay(Screen(sys.stdout), tokenizer, tokenizer.end_tokens(model.config))

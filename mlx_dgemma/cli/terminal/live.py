@@ -4,14 +4,12 @@ import signal
 import textwrap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import groupby, takewhile
 
 import click
-import numpy as np
 from rich.text import Text
 
 from ...generation.response import Draft, GenerationResponse
-from ...text.reply import ReplyParser
+from ...text.drafts import read_draft
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
 from .conversation import Message, text_of
@@ -97,16 +95,10 @@ class LiveDisplay:
         return [*rows, *[Text()] * (self._height - len(rows)), Text(f"{status} · Ctrl-C stops", "dim")]
 
     def _canvas_text(self, draft: Draft) -> Text:
-        """Up to the first settled end token, without markers."""
-        positions = zip(draft.tokens, draft.accepted, strict=True)
-        written = takewhile(lambda each: not (each[1] and each[0] in self._end_tokens), positions)
-        parser, text, after_thought = ReplyParser(self._tokenizer, np.empty(0)), Text(), False
-        for settled, run in groupby(written, key=lambda each: each[1]):
-            parts, style = parser.feed(token for token, _ in run), "" if settled else "dim"
-            if parts.reasoning:
-                text.append(printable(parts.reasoning), f"italic {style}")
-                after_thought = True
-            if parts.text:
-                text.append("\n\n" * after_thought + printable(parts.text), style)
-                after_thought = False
+        text, after_thought = Text(), False
+        for run in read_draft(self._tokenizer, draft.tokens, draft.accepted, self._end_tokens):
+            style = "" if run.accepted else "dim"
+            gap = "\n\n" * (after_thought and not run.thought)
+            text.append(gap + printable(run.text), f"italic {style}" if run.thought else style)
+            after_thought = run.thought
         return text
