@@ -16,7 +16,7 @@ from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.model.cache import BLOCK_TOKENS, Block, Cache
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
-from mlx_dgemma.weights.plan import make_plan
+from mlx_dgemma.weights.plan import recipe_schemes
 from mlx_dgemma.weights.quantization import Scheme, as_settings
 
 FOUR_BITS = Scheme(64, 4, "affine")
@@ -59,18 +59,18 @@ def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Model:
     config = parse_config(raw)
     model = Model(config, dtype)
     model.set_dtype(dtype)
-    quantize_tree(model, make_plan(config, {}, FOUR_BITS, dtype).schemes)
+    quantize_tree(model, recipe_schemes(config, FOUR_BITS))
     return model
 
 
 def write_random_checkpoint(folder: Path, raw: dict[str, Any], quantized: bool) -> None:
     """In bfloat16, a shard per layer. Quantized matrices are random codes, which is quicker than quantizing."""
     config = parse_config(raw)
-    schemes = make_plan(config, {}, FOUR_BITS, mx.bfloat16).schemes if quantized else {}
+    schemes = recipe_schemes(config, FOUR_BITS) if quantized else {}
     shards: dict[str, dict[str, mx.array]] = {}
     for name, array in parameters_of(*build_trees(config, schemes)).items():
         layer = name.split(".")[3] if name.startswith("model.decoder.layers.") else "rest"
-        shards.setdefault(layer, {})[name] = cast(array, mx.bfloat16)
+        shards.setdefault(layer, {})[name] = cast(name, array, mx.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     for layer, arrays in shards.items():

@@ -95,13 +95,13 @@ def write_tokenizer(folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
 
-def reference_config(canvas_length=16, **text):
+def reference_config(canvas_length=16, vision=VISION, **text):
     from transformers import DiffusionGemmaConfig
 
     text = PLAIN | text
     return DiffusionGemmaConfig(
         text_config=text | {"num_hidden_layers": len(text["layer_types"]), "layer_types": list(text["layer_types"])},
-        vision_config={"model_type": "gemma4_vision", **VISION},
+        vision_config={"model_type": "gemma4_vision", **vision},
         canvas_length=canvas_length,
         boi_token_id=ID["<|image>"],
         eoi_token_id=ID["<image|>"],

@@ -15,6 +15,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repositories = repositories  # id to folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
+        self.ranges = []  # the sizes of the parts of files that were sent
         self.stalled = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -42,8 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_file(repo, folder / name)
         elif action == "tree":
             files = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _etag(file)}
-                for file in folder.iterdir()
+                {"type": "file", "path": str(file.relative_to(folder)), "size": file.stat().st_size, "oid": _etag(file)}
+                for file in folder.rglob("*")
+                if file.is_file()
             ]
             self.answer(200, json.dumps(files).encode())
         else:
@@ -55,6 +57,11 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, repo, file):
         if "gated" in repo:
             self.answer(403, b"{}", **{"X-Error-Code": "GatedRepo"})
+            return
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            part = file.read_bytes()[int(asked[1]) : int(asked[2]) + 1]
+            self.server.ranges.append(len(part))
+            self.answer(206, part)
             return
         if self.command == "GET":
             self.server.downloads.append(file.name)

@@ -31,7 +31,7 @@ def logits_of(folder):
 def before_each_shard(monkeypatch, action):
     save = writing.save_shard
     monkeypatch.setattr(writing, "SHARD_BYTES", 400_000)
-    monkeypatch.setattr(writing, "save_shard", lambda file, arrays: (action(file), save(file, arrays)))
+    monkeypatch.setattr(writing, "save_shard", lambda file, *rest: (action(file), save(file, *rest)))
 
 
 def test_a_plain_conversion_changes_no_logit_and_keeps_the_side_files(pair, tmp_path, monkeypatch):

@@ -176,7 +176,7 @@ DAMAGE = {
     "has no 'quantization'": tensors(lambda all: all.update({"model.decoder.embed_tokens.scales": mx.ones(2)})),
     "model_type is 'llama'": config(model_type="llama"),
     "compressed-tensors": config(quantization_config={"quant_method": "compressed-tensors"}),
-    "format version 2.*Upgrade": config(mlx_dgemma={"format_version": 2}),
+    "format version 3.*Upgrade": config(mlx_dgemma={"format_version": 3}),
     "malformed": config(text_config=[]),
     "hidden_size": text_config(hidden_size="wide"),
     "hidden_activation": text_config(hidden_activation="silu"),

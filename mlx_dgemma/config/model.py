@@ -11,6 +11,8 @@ MODEL_TYPE = "diffusion_gemma"
 # Converted folders carry {FORMAT_KEY: {"format_version": N}} in config.json.
 FORMAT_KEY = "mlx_dgemma"
 FORMAT_VERSION = 1
+# Only for folders with global scales, so that earlier releases open all the others.
+GLOBAL_SCALES_VERSION = 2
 MAX_LAYERS = 1024
 
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"
@@ -101,7 +103,7 @@ def parse_config(
             "For other architectures use mlx-lm or mlx-vlm."
         )
     version = require_int("format_version", raw.get(FORMAT_KEY, {}).get("format_version", FORMAT_VERSION))
-    if version > FORMAT_VERSION:
+    if version > GLOBAL_SCALES_VERSION:
         raise ValueError(f"it has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
     require_choice("tie_word_embeddings", raw.get("tie_word_embeddings", True), [True])
     generation = generation or raw.get("generation_config") or {}

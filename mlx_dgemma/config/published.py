@@ -22,3 +22,6 @@ FULL_SIZE_CONFIG: dict[str, Any] = {
         "max_position_embeddings": 262_144,
     },
 }
+
+# transformers builds a vision tower whatever the config says. Where only text runs, it gets the smallest.
+TOKEN_TOWER = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8}

@@ -1,9 +1,16 @@
 """The model's matrix products, quantized or not. Only this module asks for the CPU shortcut."""
 
+from collections.abc import Callable
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import cpu
+from ..device import fused
+
+# Before its global scale, an NVFP4 weight is up to 6 * 448. A row of this absolute sum cannot overflow float16.
+_SAFE_ROW_SUM = 16.0
 
 
 def matmul(a: mx.array, b: mx.array) -> mx.array:
@@ -25,14 +32,39 @@ def project(linear: nn.Module, x: mx.array) -> mx.array:
     if isinstance(linear, Adapted):
         update = ((x @ linear.lora_a) * linear.scale) @ linear.lora_b
         return project(linear.linear, x) + update.astype(x.dtype)
-    return cpu.project(linear, x) if cpu.takes_shortcut() else linear(x)
+    product = partial(cpu.project, linear) if cpu.takes_shortcut() else linear
+    return _scaled(product, x, linear.global_scales) if "global_scales" in linear else product(x)
 
 
 def project_by_expert(experts: nn.Module, x: mx.array, sorted_indices: mx.array) -> mx.array:
     """`x` is [pairs, 1, in]: with sorted indices, that shape selects Metal's fast kernel."""
-    if cpu.handles_experts(experts, x):
-        return cpu.project(experts, x, sorted_indices)
-    return experts(x, sorted_indices, sorted_indices=True)
+
+    def product(x: mx.array) -> mx.array:
+        if cpu.handles_experts(experts, x):
+            return cpu.project(experts, x, sorted_indices)
+        return experts(x, sorted_indices, sorted_indices=True)
+
+    if "global_scales" in experts:
+        return _scaled(product, x, experts.global_scales[sorted_indices][:, None])
+    return product(x)
+
+
+def _scaled(product: Callable[[mx.array], mx.array], x: mx.array, factors: mx.array) -> mx.array:
+    """`product(x)`, of which each equal part of the outputs takes one of the [..., parts] `factors`.
+
+    MLX's own global scale is for the GPU only, and cannot differ between gate and up.
+    """
+    if x.dtype == mx.float16:
+        # A power of two adds no rounding. The small term covers rows of zeros, and what the sum lost to underflow.
+        total = sum_last_axis(mx.abs(mx.stop_gradient(x)))[..., None] + 2**-10
+        gain = 2 ** mx.floor(mx.log2(_SAFE_ROW_SUM / total))
+        x, factors = _times(x, gain), factors / gain
+    return _times(mx.unflatten(product(x), -1, (factors.shape[-1], -1)), factors[..., None]).flatten(-2)
+
+
+@fused
+def _times(x: mx.array, factor: mx.array) -> mx.array:
+    return (x * factor).astype(x.dtype)
 
 
 def project_to_vocabulary(embedding: nn.Module, x: mx.array) -> mx.array:

@@ -10,7 +10,12 @@ _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def dequantize_into(
-    target: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor | None, scheme: Scheme
+    target: torch.Tensor,
+    packed: torch.Tensor,
+    scales: torch.Tensor,
+    biases: torch.Tensor | None,
+    scheme: Scheme,
+    global_scales: torch.Tensor | None = None,
 ) -> None:
     """Computed in float32 on the target's device, and rounded once to its type."""
     rows, stream = target.flatten(0, -2), packed.view(torch.uint8).flatten(0, -2)
@@ -23,8 +28,11 @@ def dequantize_into(
             values = codes * scale.float().to(target.device) + bias.float().to(target.device)
         else:
             code_format = "e2m1" if scheme.bits == 4 else "e4m3"
-            scale_format = "e4m3" if scheme.mode == "nvfp4" else "e8m0"
+            scale_format = "e4m3" if scheme.mlx_mode == "nvfp4" else "e8m0"
             values = _decode(codes, code_format) * _decode(scale.to(target.device), scale_format)
+        if global_scales is not None:
+            by_row = global_scales.flatten().repeat_interleave(len(rows) // global_scales.numel())
+            values = values * by_row[slab, None, None].to(target.device)
         rows[slab] = values.flatten(-2)
 
 

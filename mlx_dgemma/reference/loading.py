@@ -16,14 +16,13 @@ from ..benchmarking.results import Setup
 from ..benchmarking.system import describe_quantization, read_schemes, versions
 from ..config.checks import read_json_object
 from ..config.model import FORMAT_KEY, ModelConfig, parse_config, read_config
+from ..config.published import TOKEN_TOWER
 from ..weights.checkpoint import VISION_PREFIXES, Tensor, read_headers
-from ..weights.hub import Download, locate
-from ..weights.quantization import Scheme
+from ..weights.hub import locate
+from ..weights.location import Location
+from ..weights.quantization import GLOBAL_SCALES, Scheme, global_scales_shape
 from . import devices
 from .dequantizing import dequantize_into
-
-# transformers builds a vision tower whatever the config says. Only text runs here, so it gets the smallest.
-_TOKEN_TOWER = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +52,7 @@ def locate_reference(source: str, revision: str | None, dtype: str | None, devic
     """Refuses a model that cannot fit before its weights are downloaded."""
     chosen = devices.choose_device(device)
 
-    def check(download: Download) -> None:
+    def check(download: Location) -> None:
         _build_empty(read_json_object(download.folder / "config.json"), devices.choose_dtype(dtype, chosen), chosen)
 
     return locate(source, revision, check)
@@ -101,7 +100,7 @@ def _build_empty(raw: dict[str, Any], dtype: str, device: torch.device) -> Any:
     """Buffers are real and parameters take no memory. Built for real, both passes would have their own until tied."""
     dropped = ("quantization", "quantization_config", "generation_config", FORMAT_KEY)
     raw = {key: value for key, value in copy.deepcopy(raw).items() if key not in dropped}
-    config = DiffusionGemmaConfig.from_dict(raw | {"vision_config": dict(_TOKEN_TOWER)})
+    config = DiffusionGemmaConfig.from_dict(raw | {"vision_config": dict(TOKEN_TOWER)})
     with init_empty_weights(include_buffers=False):
         model = DiffusionGemmaForBlockDiffusion._from_config(
             config, dtype=getattr(torch, dtype), **_implementations(config, dtype)
@@ -141,8 +140,9 @@ def _check_tensors(model: Any, folder: Path, tensors: Mapping[str, Tensor], sche
         path, (*rows, width) = name.removesuffix(".weight"), tensor.shape
         expected[name] = (*rows, width)
         if scheme := schemes.get(path):
-            grid = ("scales", "biases") if scheme.mode == "affine" else ("scales",)
-            expected |= {f"{path}.{part}": (*rows, width // scheme.group_size) for part in grid}
+            expected |= {f"{path}.{part}": (*rows, width // scheme.group_size) for part in scheme.parts[1:]}
+            if scheme.has_global_scales:
+                expected[f"{path}.{GLOBAL_SCALES}"] = global_scales_shape(path, tensor.shape)
             expected[name] = (*rows, width * scheme.bits // 32)
     found = {name: tensor.shape for name, tensor in tensors.items() if not name.startswith(VISION_PREFIXES)}
     for name in sorted(expected.keys() | found.keys()):
@@ -161,8 +161,9 @@ def _fill(model: Any, tensors: Mapping[str, Tensor], schemes: Mapping[str, Schem
     for name, target in _stored_tensors(model):
         path = name.removesuffix(".weight")
         if scheme := schemes.get(path):
-            biases = read(f"{path}.biases") if scheme.mode == "affine" else None
-            dequantize_into(target, read(name), read(f"{path}.scales"), biases, scheme)
+            parts = {part: read(f"{path}.{part}") for part in scheme.parts}
+            biases, factors = parts.get("biases"), parts.get(GLOBAL_SCALES)
+            dequantize_into(target, parts["weight"], parts["scales"], biases, scheme, factors)
         else:
             target.copy_(read(name))
 

@@ -16,10 +16,11 @@ from ..config.checks import read_json_object, require_choice, require_int, requi
 from ..config.model import FORMAT_KEY
 from ..model.products import Adapted
 from .checkpoint import FLOAT_TYPES, Tensor, read_shard_header
-from .layout import Checkpoint
+from .layout import Checkpoint, plain_shapes
 
 if TYPE_CHECKING:
     from ..model.transformer import Model
+    from .source import Source
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapters.safetensors"
@@ -68,15 +69,13 @@ def attach_factors(model: Model, factors: Mapping[str, mx.array], scale: float) 
     model.identity = object()
 
 
-def adaptable(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+def adaptable(checkpoint: Checkpoint | Source) -> dict[str, tuple[int, int]]:
     """The (in, out) sizes of attention, dense MLP, router and self-conditioning: every projection but the experts."""
-    sizes = {}
-    for name, tensor in sorted(checkpoint.tensors.items()):
-        if name.startswith(_DECODER) and name.endswith("proj.weight") and len(tensor.shape) == 2:
-            path, (outputs, stored) = name.removesuffix(".weight"), tensor.shape
-            scheme = checkpoint.schemes.get(path)
-            sizes[path] = (stored * 32 // scheme.bits if scheme else stored, outputs)
-    return sizes
+    return {
+        name.removesuffix(".weight"): (shape[1], shape[0])
+        for name, shape in sorted(plain_shapes(checkpoint.config).items())
+        if name.startswith(_DECODER) and name.endswith("proj.weight") and len(shape) == 2
+    }
 
 
 def adapter_config(checkpoint: Checkpoint, rank: int, scale: float) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def adapter_config(checkpoint: Checkpoint, rank: int, scale: float) -> dict[str,
     }
 
 
-def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint) -> Adapter:
+def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint | Source) -> Adapter:
     """Checked against the checkpoint from headers alone."""
     folder = _find_folder(path)
     rank, scale, base_layers = _read_settings(folder / CONFIG_FILE)

@@ -1,6 +1,7 @@
 """A checkpoint folder's files and tensor headers. Only safetensors are ever opened, so no code or pickle can run."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,31 +30,42 @@ VISION_PREFIXES = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 class Tensor(NamedTuple):
     file: Path
     stored_name: str
-    dtype: str  # as safetensors spells it
+    dtype: str  # as its file's format spells it
     shape: tuple[int, ...]
+    offset: int  # in the file
+    nbytes: int
 
 
 def shard_names(folder: Path, present: Iterable[str]) -> list[str]:
     if not (folder / INDEX_FILE).is_file():
         return sorted(name for name in present if name.startswith("model") and name.endswith(".safetensors"))
+    return sorted(set(read_index(folder).values()))
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard."""
     shards = read_json_object(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name for name in shards.values()
     ):
         raise ValueError(f"{folder / INDEX_FILE} must map tensors to safetensors files beside it. Fetch it again.")
-    return sorted(set(shards.values()))
+    return shards
 
 
 def read_headers(folder: Path) -> dict[str, Tensor]:
-    """By the names of the model's tree, which differ from Google's only in the experts' `.weight`."""
     names = shard_names(folder, (path.name for path in folder.iterdir()))
-    if not names:
+    return by_model_name(folder, [read_shard_header(folder / name) for name in names])
+
+
+def by_model_name(folder: Path, shards: Sequence[Iterable[Tensor]]) -> dict[str, Tensor]:
+    """By the names of the model's tree, which differ from Google's only in the experts' `.weight`."""
+    if not shards:
         raise FileNotFoundError(
             f"{folder} has no model*.safetensors files. Pickled weights (.bin, .pt) are never opened, since they can "
             "run code; save the model as safetensors."
         )
     tensors: dict[str, Tensor] = {}
-    for tensor in (tensor for name in names for tensor in read_shard_header(folder / name)):
+    for tensor in (tensor for shard in shards for tensor in shard):
         is_bare = tensor.stored_name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
         name = tensor.stored_name + ".weight" * is_bare
         if name in tensors:
@@ -66,11 +78,23 @@ def read_shard_header(path: Path) -> list[Tensor]:
     if not path.is_file():
         raise FileNotFoundError(f"The shard {path} is missing. Download or convert the model again.")
     try:
-        with safetensors.safe_open(path, framework="numpy") as shard:
-            views = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a dict)
-            return [Tensor(path, name, view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()]
+        with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
+            # The library has checked the header by now, but does not tell the offsets.
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
     except safetensors.SafetensorError as error:
-        raise ValueError(f"The shard {path} is cut off or damaged ({error}). Delete it and fetch it again.") from None
+        raise damaged_shard(path, error) from None
+    entries.pop("__metadata__", None)
+    return [as_tensor(path, name, entry, start) for name, entry in entries.items()]
+
+
+def as_tensor(path: Path, name: str, entry: dict[str, Any], start: int) -> Tensor:
+    begin, end = entry["data_offsets"]
+    return Tensor(path, name, entry["dtype"], tuple(entry["shape"]), start + begin, end - begin)
+
+
+def damaged_shard(path: object, cause: object) -> ValueError:
+    return ValueError(f"The shard {path} is cut off or damaged ({cause}). Delete it and fetch it again.")
 
 
 def check_quantization_config(folder: Path) -> dict[str, Any]:
@@ -81,7 +105,7 @@ def check_quantization_config(folder: Path) -> dict[str, Any]:
         raise ValueError(f"The quantization settings in {folder / 'config.json'} are malformed. Fetch it again.")
     if settings and ("quant_method" in settings or "bits" not in settings):
         raise ValueError(
-            f"{folder} is quantized with {settings.get('quant_method', 'another library')}, which cannot be read. "
-            "Use Google's BF16 checkpoint or one of mlx-community's builds."
+            f"{folder} is quantized with {settings.get('quant_method', 'another library')}, in a form that cannot be "
+            "read. Use Google's BF16 checkpoint or an MLX build, or convert one in FP8, NVFP4 or GGUF."
         )
     return settings

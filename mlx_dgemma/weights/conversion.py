@@ -1,26 +1,30 @@
-"""`convert`: a checkpoint to a folder in mlx-community's layout, streamed tensor by tensor."""
+"""`convert`: a checkpoint in any published format to a folder for MLX, or back to one for transformers."""
 
 import errno
 import os
 import sys
-from collections import Counter
-from collections.abc import Mapping
+import tempfile
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-
-import mlx.core as mx
 
 from ..config.checks import format_size, read_json_object, require_bool
 from ..config.model import FORMAT_KEY, read_config
 from ..device import choose_dtype, memory_budget
-from .adapters import read_adapter
-from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
-from .hub import Download, locate, require_disk_space
-from .layout import Checkpoint, open_checkpoint
-from .plan import make_plan
-from .quantization import Scheme, make_scheme
+from ..text.terminal import printable
+from . import report
+from .adapters import Adapter, read_adapter
+from .foreign.safetensors_source import SafetensorsSource
+from .hub import find, nearest_folder, require_disk_space
+from .layout import open_checkpoint
+from .location import Location, foreign_format
+from .plan import Plan, Wishes, make_plan
+from .quantization import make_scheme
+from .source import NativeSource, Source
 from .staging import staged_folder
 from .writing import is_written_by_conversion, write_conversion
+
+StrPath = str | os.PathLike[str]
 
 
 def convert(
@@ -35,46 +39,119 @@ def convert(
     revision: str | None = None,
     force: bool = False,
     adapter_path: str | os.PathLike[str] | None = None,
+    dequantize: bool = False,
+    dry_run: bool = False,
 ) -> Path:
-    """Write `hf_path`, a folder or a Hub id, to the folder `mlx_path`. Progress and notes go to stderr.
+    """Write `hf_path` to the folder `mlx_path`. Progress, notes and the report go to stderr.
 
-    `quantize` gives the experts `q_bits` (4) in `q_mode` (affine), and the other text weights 8 bits. `dtype=None`
-    keeps the source's type. `force` replaces an earlier conversion, once the new one is whole, and no other folder.
-    `adapter_path` names a LoRA adapter to fuse into the weights.
+    The source is a folder, a GGUF file or a Hub id (`owner/name:Q4_K_M` picks a GGUF file), in BF16, FP8, NVFP4, GGUF
+    or MLX's formats. Its quantization is kept unless `quantize` or `dequantize` is set.
+
+    `quantize` gives the experts `q_bits` (4) in `q_mode` (affine, or the source's own where it is repacked), and the
+    other text weights 8 bits. `dequantize` writes Google's layout for transformers, in bfloat16. `dtype=None` keeps the
+    source's type. `force` replaces an earlier conversion, once the new one is whole, and no other folder.
+    `adapter_path` names a LoRA adapter to fuse into the weights. `dry_run` prints sizes to stdout and writes nothing.
     """
     require_bool("force", force)
-    if not require_bool("quantize", quantize) and (q_bits, q_group_size, q_mode) != (None, None, None):
-        raise ValueError("q_bits, q_group_size and q_mode apply only when quantizing. Add quantize=True (-q).")
-    experts = make_scheme(q_mode, q_bits, q_group_size, "q_") if quantize else None
-    chosen = None if dtype is None else choose_dtype(dtype)
+    wishes = _read_wishes(quantize, q_bits, q_group_size, q_mode, dtype, dequantize)
     destination = Path(mlx_path).expanduser().resolve()
-    _check_not_the_source(Path(hf_path).expanduser().resolve(), destination)
+    if require_bool("dry_run", dry_run):
+        with tempfile.TemporaryDirectory() as scratch:
+            _rehearse(find(hf_path, revision, Path(scratch)), destination, wishes, adapter_path, force)
+        return Path(mlx_path).expanduser()
 
+    location = find(hf_path, revision)
+    _check_not_the_source(location, destination)
+    source, plan, adapter = _prepare(location, wishes, adapter_path)
     with staged_folder(destination, partial(_check_replaceable, destination, force)) as folder:
-        forecast = _Forecast(destination, experts, chosen)
-        source = open_checkpoint(locate(hf_path, revision, forecast.before_download))
-        plan = make_plan(source.config, source.schemes, experts, chosen or _stored_dtype(source))
-        adapter = None if adapter_path is None else read_adapter(adapter_path, source)
-        if adapter and (again := len(source.schemes.keys() & adapter.paths)):
-            plan.notes.append(f"Fusing the adapter rounds {again} quantized matrices again.")
-        forecast.check(plan.sizes)
-        for note in plan.notes:
-            print(note, file=sys.stderr)
+        _say(*plan.notes, *_warn_of_memory(plan, wishes))
+        _require_disk_space(location, plan, destination)
+        if location.missing_bytes:
+            source, plan, adapter = _prepare(location.download(), wishes, adapter_path)
         try:
-            write_conversion(source, plan, adapter, folder)
+            errors = write_conversion(source, plan, adapter, folder)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise OSError(
                 f"Cannot write {destination}: {error.strerror}. Free some disk space, or choose another disk."
             ) from None
-    print(f"Wrote {format_size(sum(plan.sizes.values()))} to {destination}", file=sys.stderr)
+    _say(
+        f"Wrote {format_size(sum(plan.sizes.values()))} to {destination}, from {source.description}",
+        report.describe_parts(plan, errors),
+        report.describe_error(errors),
+        *report.describe_use(plan, source.config),
+    )
     return Path(mlx_path).expanduser()
 
 
-def _check_not_the_source(source: Path, destination: Path) -> None:
+def open_source(location: Location) -> Source:
+    if location.is_gguf:
+        if find_spec("gguf") is None:
+            raise OSError(
+                "Reading GGUF needs the gguf package, which is not installed. Install the extra, with pip install "
+                "'.[gguf]' in the project's folder."
+            )
+        from .foreign.gguf_source import GgufSource
+
+        return GgufSource(location)
+    read_config(location.folder)  # its faults explain more than those of the shards
+    tensors = location.read_headers()
+    if foreign_format(tensors):
+        return SafetensorsSource(location.folder, tensors)
+    return NativeSource(open_checkpoint(location.folder, tensors))
+
+
+def _read_wishes(
+    quantize: bool, bits: int | None, group_size: int | None, mode: str | None, dtype: str | None, dequantize: bool
+) -> Wishes:
+    if not require_bool("quantize", quantize) and (bits, group_size, mode) != (None, None, None):
+        raise ValueError("q_bits, q_group_size and q_mode apply only when quantizing. Add quantize=True (-q).")
+    if require_bool("dequantize", dequantize) and quantize:
+        raise ValueError("quantize (-q) and dequantize (--dequantize) are opposites. Leave one out.")
+    return Wishes(
+        experts=make_scheme(mode, bits, group_size, "q_") if quantize else None,
+        mode=mode,
+        group_size=group_size,
+        dtype=None if dtype is None else choose_dtype(dtype),
+        dequantize=dequantize,
+    )
+
+
+def _prepare(location: Location, wishes: Wishes, adapter_path: StrPath | None) -> tuple[Source, Plan, Adapter | None]:
+    source = open_source(location)
+    adapter = None if adapter_path is None else read_adapter(adapter_path, source)
+    return source, make_plan(source, wishes, adapter.paths if adapter else ()), adapter
+
+
+def _rehearse(location: Location, destination: Path, wishes: Wishes, adapter_path: StrPath | None, force: bool) -> None:
+    source, plan, _ = _prepare(location, wishes, adapter_path)
+    lines = [
+        f"Source: {format_size(location.weight_bytes)} of {source.description}",
+        *plan.notes,
+        f"Would write {format_size(sum(plan.sizes.values()))} to {destination}",
+        report.describe_parts(plan),
+        *report.describe_use(plan, source.config),
+    ]
+    try:
+        _check_not_the_source(location, destination)
+        _check_replaceable(destination, force)
+        _require_disk_space(location, plan, destination)
+    except (ValueError, OSError) as refusal:
+        lines.append(f"A real run would be refused: {refusal}")
+    print(printable("\n".join(lines)))
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
+
+
+def _check_not_the_source(location: Location, destination: Path) -> None:
+    homes = {path.resolve() for path in (location.folder, *(location.folder / name for name in location.weights))}
+    around = {each for home in homes for each in (home, *home.parents)}
     # By identity, not by name: a Mac's disk ignores letter case.
-    if destination.exists() and any(path.exists() and path.samefile(destination) for path in (source, *source.parents)):
+    if destination.exists() and any(path.exists() and path.samefile(destination) for path in around):
         raise ValueError(f"The output folder {destination} holds the input. Choose another with mlx_path (--mlx-path).")
 
 
@@ -101,34 +178,18 @@ def _check_replaceable(destination: Path, force: bool) -> None:
         )
 
 
-class _Forecast:
-    """Refuses a result that the disk cannot hold, and warns once of one that this machine cannot run."""
-
-    def __init__(self, destination: Path, experts: Scheme | None, dtype: mx.Dtype | None) -> None:
-        self._destination, self._experts, self._dtype = destination, experts, dtype
-        self._warned = False
-
-    def before_download(self, download: Download) -> None:
-        sizes: Mapping[str, int] = {"all": download.weight_bytes}
-        if self._experts or self._dtype:
-            sizes = make_plan(read_config(download.folder), {}, self._experts, self._dtype or mx.bfloat16).sizes
-        same_disk = download.folder.stat().st_dev == self._destination.parent.stat().st_dev
-        self.check(sizes, download.missing_bytes * same_disk)
-
-    def check(self, sizes: Mapping[str, int], download_bytes: int = 0) -> None:
-        text = sum(size for name, size in sizes.items() if not name.startswith(VISION_PREFIXES))
-        if text > memory_budget() and not self._warned:
-            self._warned = True
-            advice = "a lower --q-bits with -q" if self._experts else "-q (quantize=True)"
-            print(
-                f"Warning: the result needs {format_size(text)} of memory, and this machine can work with "
-                f"{format_size(memory_budget())}. To run it here, press Ctrl-C and convert with {advice}.",
-                file=sys.stderr,
-            )
-        purpose = "the download and its conversion" if download_bytes else "the conversion"
-        require_disk_space(self._destination, sum(sizes.values()) + download_bytes, purpose, "write to another disk")
+def _warn_of_memory(plan: Plan, wishes: Wishes) -> list[str]:
+    if plan.for_transformers or report.text_bytes(plan) <= memory_budget():
+        return []
+    advice = "a lower --q-bits with -q" if wishes.experts else "-q (quantize=True)"
+    return [
+        f"Warning: the result needs {format_size(report.text_bytes(plan))} of memory, and this machine can work with "
+        f"{format_size(memory_budget())}. To run it here, press Ctrl-C and convert with {advice}."
+    ]
 
 
-def _stored_dtype(source: Checkpoint) -> mx.Dtype:
-    counts = Counter(tensor.dtype for tensor in source.tensors.values() if tensor.dtype in FLOAT_TYPES)
-    return choose_dtype(FLOAT_TYPES[counts.most_common(1)[0][0]])
+def _require_disk_space(location: Location, plan: Plan, destination: Path) -> None:
+    same_disk = nearest_folder(location.folder).stat().st_dev == nearest_folder(destination).stat().st_dev
+    download = location.missing_bytes * same_disk
+    purpose = "the download and its conversion" if download else "the conversion"
+    require_disk_space(destination, sum(plan.sizes.values()) + download, purpose, "write to another disk")

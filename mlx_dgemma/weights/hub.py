@@ -1,62 +1,133 @@
-"""A folder or a Hub id, to a folder on disk. Only the files that a model needs are fetched."""
+"""A folder, a file or a Hub id, to files on disk. Only the files that a model needs are fetched."""
 
 import errno
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from ..config.checks import format_size
 from ..config.model import read_config
-from .checkpoint import INDEX_FILE, SIDE_FILES, check_quantization_config, shard_names
+from .checkpoint import INDEX_FILE, SIDE_FILES, Tensor, as_tensor, check_quantization_config, damaged_shard, shard_names
+from .foreign import gguf_files
+from .location import Location, in_folder, of_file
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
 _OTHER_DISK = "set HF_HOME to a folder on a larger disk"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # A Hub that stays silent for this long counts as unreachable, and the cache answers.
 _DEFAULT_TIMEOUT = 10
+_HEADER_BLOCK_BYTES = 1 << 22
 
 
-@dataclass(frozen=True)
-class Download:
-    """What is known before any weights are fetched."""
+@dataclass(frozen=True, kw_only=True)
+class HubLocation(Location):
+    """Its folder has the configs already. Headers come by range requests, and their offsets are not to be used."""
 
-    folder: Path  # already holds the config
-    weight_bytes: int
-    missing_bytes: int
+    repo: str
+    commit: str
+    sizes: Mapping[str, int]
+    wanted: list[str]
+
+    def size(self, name: str) -> int:
+        if name not in self.sizes:
+            raise self.missing_part(name)
+        return self.sizes[name]
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
+        from huggingface_hub import HfFileSystem
+
+        size, hub = self.size(name), HfFileSystem(skip_instance_cache=True)
+        with (
+            _explained(self.repo, self.revision),
+            hub.open(f"{self.repo}/{name}", revision=self.commit, block_size=_HEADER_BLOCK_BYTES, size=size) as file,
+        ):
+            yield file, size
+
+    def read_shard_header(self, name: str) -> list[Tensor]:
+        from huggingface_hub import HfApi, errors
+
+        size, place = self.size(name), f"{name} of {self.repo}"
+        with _explained(self.repo, self.revision):
+            try:
+                entries = HfApi().parse_safetensors_file_metadata(self.repo, name, revision=self.commit).tensors
+            except errors.SafetensorsParsingError as error:
+                raise damaged_shard(place, error) from None
+        tensors = [as_tensor(self.folder / name, key, asdict(entry), 0) for key, entry in entries.items()]
+        if any(tensor.offset + tensor.nbytes > size for tensor in tensors):
+            raise damaged_shard(place, "its header claims more than the file holds")
+        return tensors
+
+    def download(self) -> Location:
+        from huggingface_hub import constants, hf_hub_download, snapshot_download
+
+        require_disk_space(self.folder, self.missing_bytes, f"downloading {self.name}", _OTHER_DISK)
+        size = format_size(self.missing_bytes)
+        print(f"Downloading {self.name} ({size}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
+        folder = self.folder
+        with _explained(self.repo, self.revision):
+            if self.is_gguf:  # by the revision's name, as with a config
+                for name in self.weights:
+                    file = Path(hf_hub_download(self.repo, name, revision=self.revision))
+                    folder = file.parents[name.count("/")]
+            else:
+                snapshot_download(self.repo, revision=self.commit, allow_patterns=self.wanted)
+        return Location(name=self.name, folder=folder, weights=self.weights, is_gguf=self.is_gguf)
 
 
 def locate(
     source: str | os.PathLike[str],
     revision: str | None = None,
-    before_download: Callable[[Download], None] | None = None,
+    before_download: Callable[[Location], None] | None = None,
 ) -> Path:
-    """`before_download` may raise to refuse weights that are not yet on this machine."""
+    """The folder of a model that needs no conversion. `before_download` may raise to refuse its weights."""
+    location = find(source, revision)
+    location.refuse_if_foreign()
+    if location.missing_bytes:
+        check_quantization_config(location.folder)
+        if before_download:
+            before_download(location)
+    return location.download().folder
+
+
+def find(source: str | os.PathLike[str], revision: str | None = None, scratch: Path | None = None) -> Location:
+    """Fetches no weights. What it does fetch goes to `scratch` if that is given, and else to the Hub's cache."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"The model must be a folder or a Hub id, not {type(source).__name__}.")
-    path = Path(source).expanduser()
+    name = place = os.fspath(source)
+    tag = None
+    if ":" in name.rstrip(":") and not Path(name).expanduser().exists():
+        place, _, tag = name.rpartition(":")
+    path = Path(place).expanduser()
     if source == "demo" and not (path / "config.json").is_file():
         path = DEMO_FOLDER
-    if source and path.is_dir():
+    if place and (path.is_dir() or (path.is_file() and not tag)):
         if revision is not None:
-            raise ValueError(f"revision picks a version on the Hub, but {path} is a local folder. Leave it out.")
-        return path.absolute()
-    if path.is_file():
-        raise NotADirectoryError(f"{path} is a file. Give the folder that holds config.json and the safetensors files.")
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+            raise ValueError(f"revision picks a version on the Hub, but {path} is on this machine. Leave it out.")
+        return in_folder(name, path.absolute(), tag) if path.is_dir() else of_file(name, path.absolute())
+    if place.lower().endswith(".gguf") and not tag:
         raise FileNotFoundError(
-            f"There is no folder {str(source)!r}. Give a model's folder, or a Hub id like owner/name."
+            f"There is no file {place!r}. Give a GGUF file, or one on the Hub as owner/name:Q4_K_M."
         )
-    with _explained(source, revision):
-        return _download(source, revision, before_download)
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(place):
+        raise FileNotFoundError(f"There is no folder {name!r}. Give a model's folder, or a Hub id like owner/name.")
+    with _explained(place, revision):
+        return _find_on_hub(name, place, tag, revision, scratch)
+
+
+def nearest_folder(folder: Path) -> Path:
+    """The folder itself, or its closest ancestor that exists."""
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def require_disk_space(folder: Path, needed: int, purpose: str, remedy: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_folder(folder)
     if needed > (free := shutil.disk_usage(existing).free):
         raise OSError(
             f"Not enough disk space for {purpose}: it needs {format_size(needed)}, and {existing} has "
@@ -64,8 +135,9 @@ def require_disk_space(folder: Path, needed: int, purpose: str, remedy: str) -> 
         )
 
 
-def _download(repo: str, revision: str | None, before_download: Callable[[Download], None] | None) -> Path:
-    from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, snapshot_download
+def _find_on_hub(name: str, repo: str, tag: str | None, revision: str | None, scratch: Path | None) -> Location:
+    from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
+    from huggingface_hub.file_download import repo_folder_name
 
     api = HfApi()
     try:
@@ -73,36 +145,42 @@ def _download(repo: str, revision: str | None, before_download: Callable[[Downlo
     except errors.RevisionNotFoundError:
         raise
     except Exception as error:  # the HTTP client, and so its exceptions, depend on the version of huggingface-hub
-        return _from_cache(repo, revision, error)
+        return _from_cache(name, repo, tag, revision, error)
 
-    sizes = {file.path: file.size for file in api.list_repo_tree(repo, revision=info.sha) if isinstance(file, RepoFile)}
-    if "config.json" not in sizes:
-        raise FileNotFoundError(f"{repo} has no config.json. Give a repository of DiffusionGemma safetensors.")
-    # By the revision's name, which the cache then remembers for offline use.
-    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-    commit = folder.name
-    read_config(folder)  # refuses another architecture before anything large is fetched
-    check_quantization_config(folder)
-    if INDEX_FILE in sizes:
-        hf_hub_download(repo, INDEX_FILE, revision=commit)
-    shards = shard_names(folder, sizes)
-    unneeded = "tokenizer.model" if "tokenizer.json" in sizes else None
-    wanted = [name for name in (*SIDE_FILES, *shards) if name in sizes and name != unneeded]
-    if missing := sum(sizes[name] for name in wanted if not (folder / name).exists()):
-        if before_download:
-            before_download(Download(folder, sum(sizes.get(name, 0) for name in shards), missing))
-        require_disk_space(folder, missing, f"downloading {repo}", _OTHER_DISK)
-        print(f"Downloading {repo} ({format_size(missing)}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
-        snapshot_download(repo, revision=commit, allow_patterns=wanted)
-    return folder
+    files = api.list_repo_tree(repo, revision=info.sha, recursive=True)
+    sizes = {file.path: file.size for file in files if isinstance(file, RepoFile)}
+    has_shards = any(file.endswith(".safetensors") and file.startswith("model") for file in sizes)
+    if is_gguf := bool(tag or (gguf_files.models_among(sizes) and not has_shards)):
+        commit, cache = str(info.sha), Path(constants.HF_HUB_CACHE)
+        folder = cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
+        wanted = weights = gguf_files.choose(repo, sizes, tag)
+    else:
+        if "config.json" not in sizes:
+            raise FileNotFoundError(f"{repo} has no config.json. Give a repository of DiffusionGemma weights.")
+        # By the revision's name, which the cache then remembers for offline use.
+        folder = Path(hf_hub_download(repo, "config.json", revision=revision, cache_dir=scratch)).parent
+        commit = folder.name
+        read_config(folder)  # refuses another architecture before anything large is fetched
+        if INDEX_FILE in sizes:
+            hf_hub_download(repo, INDEX_FILE, revision=commit, cache_dir=scratch)
+        weights = shard_names(folder, sizes)
+        unneeded = "tokenizer.model" if "tokenizer.json" in sizes else None
+        wanted = [file for file in (*SIDE_FILES, *weights) if file != unneeded]
+    missing = sum(sizes.get(file, 0) for file in wanted if not (folder / file).exists())
+    known = Location(
+        name=name, revision=revision, folder=folder, weights=weights, is_gguf=is_gguf, missing_bytes=missing
+    )
+    return HubLocation(**vars(known), repo=repo, commit=commit, sizes=sizes, wanted=wanted) if missing else known
 
 
-def _from_cache(repo: str, revision: str | None, cause: Exception) -> Path:
-    from huggingface_hub import try_to_load_from_cache
+def _from_cache(name: str, repo: str, tag: str | None, revision: str | None, cause: Exception) -> Location:
+    from huggingface_hub import snapshot_download
 
-    if not isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
-        raise cause
-    return Path(config).parent
+    try:
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
+        return in_folder(name, folder, tag, revision)
+    except FileNotFoundError:
+        raise cause from None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A checkpoint checked against the model's tree: every tensor is accounted for before any is read."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,9 +11,11 @@ from mlx.utils import tree_flatten
 
 from ..config.model import ModelConfig, read_config
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor, check_quantization_config, read_headers
-from .quantization import Scheme, stored_schemes
+from .codes import decode
+from .quantization import GLOBAL_SCALES, Scheme, global_scales_shape, stored_schemes
 
 _CODE_TYPES = {mx.uint32: "U32", mx.uint8: "U8"}
+_REMEDY = "Download or convert the model again."
 
 
 @dataclass(frozen=True)
@@ -35,27 +37,33 @@ class Checkpoint:
                 raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
         return unread.pop(tensor.stored_name)
 
-    def read_matrix(self, path: str, dtype: mx.Dtype | None = None) -> mx.array:
-        """A module's weight, decoded if it is quantized. `dtype` is the type to decode in."""
-        weight, scheme = self.read(f"{path}.weight"), self.schemes.get(path)
-        if scheme is None:
-            return weight if dtype is None else weight.astype(dtype)
-        scales = self.read(f"{path}.scales")
-        biases = self.read(f"{path}.biases") if scheme.mode == "affine" else None
-        if dtype is not None and biases is not None:
-            scales, biases = scales.astype(dtype), biases.astype(dtype)
-        return mx.dequantize(weight, scales, biases, scheme.group_size, scheme.bits, scheme.mode, dtype=dtype)
+    def read_matrix(self, path: str, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """A module's weight, decoded if it is quantized."""
+        if (scheme := self.schemes.get(path)) is None:
+            return self.read(f"{path}.weight").astype(dtype)
+        return decode({part: self.read(f"{path}.{part}") for part in scheme.parts}, scheme).astype(dtype)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    config = read_config(folder)
-    settings = check_quantization_config(folder)
-    tensors = read_headers(folder)
-    if not any(name.startswith(VISION_PREFIXES) for name in tensors):
-        config = replace(config, vision=None)
-    checkpoint = Checkpoint(folder, config, tensors, stored_schemes(settings, tensors))
-    _check_tensors(checkpoint, parameters_of(*build_trees(config, checkpoint.schemes)))
+def open_checkpoint(folder: Path, tensors: dict[str, Tensor] | None = None) -> Checkpoint:
+    """`tensors` are the headers, if they have been read already."""
+    if tensors is None:
+        read_config(folder)  # its faults explain more than those of the shards
+        tensors = read_headers(folder)
+    config = read_config_for(folder, tensors)
+    checkpoint = Checkpoint(folder, config, tensors, stored_schemes(check_quantization_config(folder), tensors))
+    expected = parameters_of(*build_trees(config, checkpoint.schemes))
+    check_names(folder, expected.keys() - tensors.keys(), tensors.keys() - expected.keys())
+    for name, array in expected.items():
+        check_tensor(
+            tensors[name], array.shape, [_CODE_TYPES[array.dtype]] if array.dtype in _CODE_TYPES else FLOAT_TYPES
+        )
     return checkpoint
+
+
+def read_config_for(folder: Path, names: Collection[str]) -> ModelConfig:
+    """Without `vision` if the tensors have no tower."""
+    config = read_config(folder)
+    return config if any(name.startswith(VISION_PREFIXES) for name in names) else replace(config, vision=None)
 
 
 def build_trees(config: ModelConfig, schemes: Mapping[str, Scheme]) -> list[nn.Module]:
@@ -75,41 +83,53 @@ def quantize_tree(tree: nn.Module, schemes: Mapping[str, Scheme]) -> None:
             return False
         if module.weight.shape[-1] % schemes[path].group_size:
             raise ValueError(f"{path} cannot be {schemes[path]}, as config.json says. Fetch config.json again.")
-        return schemes[path]._asdict()
+        if schemes[path].has_global_scales and isinstance(module, nn.Embedding):
+            raise ValueError(f"{path} cannot have global scales, as config.json says. Fetch config.json again.")
+        return schemes[path]._asdict() | {"mode": schemes[path].mlx_mode}
 
     nn.quantize(tree, class_predicate=settings_for)
+    for path, module in tree.named_modules():
+        if path in schemes and schemes[path].has_global_scales and "scales" in module:
+            module[GLOBAL_SCALES] = mx.ones(global_scales_shape(path, module.weight.shape))
 
 
 def parameters_of(*trees: nn.Module) -> dict[str, mx.array]:
     return {name: array for tree in trees for name, array in tree_flatten(tree.parameters())}
 
 
-def cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
+def plain_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of every tensor, as if nothing were quantized."""
+    return {name: array.shape for name, array in parameters_of(*build_trees(config, {})).items()}
+
+
+def cast(name: str, array: mx.array, dtype: mx.Dtype) -> mx.array:
     """Quantized codes stay as they are. Scales are cast too, or products would be promoted to float32."""
-    return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+    return array.astype(held_type(name, dtype)) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
-def _check_tensors(checkpoint: Checkpoint, expected: Mapping[str, mx.array]) -> None:
-    folder, tensors = checkpoint.folder, checkpoint.tensors
-    remedy = "Download or convert the model again."
-    if any(name.endswith(".weight_scale") for name in tensors):
-        raise ValueError(f"{folder} is in another library's FP8 or NVFP4 format. Use Google's or mlx-community's.")
-    if missing := sorted(expected.keys() - tensors.keys()):
+def held_type(name: str, dtype: mx.Dtype) -> mx.Dtype:
+    """Of a floating tensor. Global scales, near 1e-5, would be subnormal in float16."""
+    return mx.float32 if name.endswith(GLOBAL_SCALES) else dtype
+
+
+def check_names(place: Path, missing: Collection[str], extra: Collection[str]) -> None:
+    if missing:
         raise ValueError(
-            f"{folder} lacks {len(missing)} tensor(s) that its config calls for: {_some(missing)}. {remedy}"
+            f"{place} lacks {len(missing)} tensor(s) that its config calls for: {_some(missing)}. {_REMEDY}"
         )
-    if extra := sorted(tensors.keys() - expected.keys()):
+    if extra:
         raise ValueError(
-            f"{folder} has {len(extra)} tensor(s) that its config has no place for: {_some(extra)}. {remedy}"
+            f"{place} has {len(extra)} tensor(s) that its config has no place for: {_some(extra)}. {_REMEDY}"
         )
-    for name, array in expected.items():
-        tensor = tensors[name]
-        if tensor.shape != array.shape:
-            raise ValueError(f"{name} in {tensor.file} has the shape {tensor.shape}, not {array.shape}. {remedy}")
-        types = [_CODE_TYPES[array.dtype]] if array.dtype in _CODE_TYPES else list(FLOAT_TYPES)
-        if tensor.dtype not in types:
-            raise ValueError(f"{name} in {tensor.file} has the type {tensor.dtype}, not {' or '.join(types)}. {remedy}")
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+def check_tensor(tensor: Tensor, shape: tuple[int, ...], types: Collection[str], remedy: str = _REMEDY) -> None:
+    subject = f"{tensor.stored_name} in {tensor.file}"
+    if tensor.dtype not in types:
+        raise ValueError(f"{subject} has the type {tensor.dtype}, not {' or '.join(types)}. {remedy}")
+    if tensor.shape != shape:
+        raise ValueError(f"{subject} has the shape {tensor.shape}, not {shape}. {remedy}")
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(name[:200] for name in sorted(names)[:3]) + (", ..." if len(names) > 3 else "")

@@ -13,13 +13,14 @@ from ..config.checks import format_size, require_bool
 from ..device import choose_dtype, configure_memory, dtype_name, memory_budget
 from ..text.tokenizer import Tokenizer
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
-from .hub import Download, locate
-from .layout import Checkpoint, cast, open_checkpoint, parameters_of, quantize_tree
+from .hub import locate
+from .layout import Checkpoint, cast, held_type, open_checkpoint, parameters_of, quantize_tree
 
 if TYPE_CHECKING:
     from ..model.transformer import Model
     from ..model.vision import Vision
     from .adapters import Adapter
+    from .location import Location
 
 # Before a download only the files' size is known, and the tower, which text does not load, is up to this much of it.
 _TOWER_SHARE = 0.08
@@ -63,7 +64,8 @@ class _Store:
         self._checkpoint, self._dtype, self._adapter = checkpoint, dtype, adapter
         self.text_bytes = self.vision_bytes = 0
         for name, tensor in checkpoint.tensors.items():
-            size = math.prod(tensor.shape) * (dtype.size if tensor.dtype in FLOAT_TYPES else int(tensor.dtype[1:]) // 8)
+            is_float = tensor.dtype in FLOAT_TYPES
+            size = math.prod(tensor.shape) * held_type(name, dtype).size if is_float else tensor.nbytes
             if name.startswith(VISION_PREFIXES):
                 self.vision_bytes += size
             else:
@@ -89,13 +91,13 @@ class _Store:
     def _fill(self, tree: nn.Module, dtype: mx.Dtype) -> None:
         weights = []
         for name in parameters_of(tree):
-            weights.append((name, cast(self._checkpoint.read(name), dtype)))
+            weights.append((name, cast(name, self._checkpoint.read(name), dtype)))
             mx.eval(weights[-1])  # one at a time, so that a cast never holds the model twice
         tree.load_weights(weights)
         mx.clear_cache()
 
 
-def _refuse_hopeless_download(download: Download) -> None:
+def _refuse_hopeless_download(download: Location) -> None:
     if download.weight_bytes * (1 - _TOWER_SHARE) > memory_budget():
         _require_fit(download.weight_bytes, "The weights take")
 

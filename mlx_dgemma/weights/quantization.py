@@ -9,6 +9,10 @@ _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _AFFINE_GROUPS = (128, 64, 32)
 _FIXED_MODES = {"mxfp4": (32, 4), "nvfp4": (16, 4), "mxfp8": (32, 8)}  # group size and bits
 MODES = ("affine", *_FIXED_MODES)
+# nvfp4, times a float32 factor for each expert and projection. MLX knows no mode of this name, so a runner that would
+# leave the factors out fails instead.
+SCALED_MODE = "nvfp4_scaled"
+GLOBAL_SCALES = "global_scales"
 
 
 class Scheme(NamedTuple):
@@ -18,6 +22,28 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.bits}-bit {self.mode} in groups of {self.group_size}"
+
+    @property
+    def has_global_scales(self) -> bool:
+        return self.mode == SCALED_MODE
+
+    @property
+    def mlx_mode(self) -> str:
+        return "nvfp4" if self.has_global_scales else self.mode
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The last names of a module's tensors."""
+        return ("weight", "scales", *["biases"] * (self.mode == "affine"), *[GLOBAL_SCALES] * self.has_global_scales)
+
+
+EIGHT_BITS = Scheme(64, 8, "affine")
+SCALED_NVFP4 = Scheme(*_FIXED_MODES["nvfp4"], SCALED_MODE)
+
+
+def global_scales_shape(path: str, weight_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """[experts, parts], or [1] for a lone matrix. Gate and up are the two parts of their fused matrix."""
+    return (*weight_shape[:-2], 2 if path.endswith(".gate_up_proj") else 1)
 
 
 def make_scheme(mode: Any, bits: Any, group_size: Any, prefix: str = "") -> Scheme:
@@ -44,7 +70,8 @@ def stored_schemes(settings: Mapping[str, Any], names: Collection[str]) -> dict[
         # mlx-community's overrides carry no mode, and only affine modules have biases.
         mode = "affine" if f"{path}.biases" in names else own.get("mode", settings.get("mode"))
         try:
-            schemes[path] = make_scheme(mode, own.get("bits"), own.get("group_size"))
+            scheme = make_scheme("nvfp4" if mode == SCALED_MODE else mode, own.get("bits"), own.get("group_size"))
+            schemes[path] = scheme._replace(mode=mode or scheme.mode)
         except (ValueError, TypeError) as error:
             raise ValueError(f"The quantization of {path} in config.json is not valid: {error}") from None
     return schemes
@@ -56,7 +83,7 @@ def wanted_scheme(path: str, experts: Scheme) -> Scheme | None:
         return None
     if ".experts." in path:
         return experts
-    return Scheme(experts.group_size if experts.mode == "affine" else 64, 8, "affine")
+    return experts._replace(bits=8) if experts.mode == "affine" else EIGHT_BITS
 
 
 def fit_scheme(wanted: Scheme, width: int) -> Scheme | None:

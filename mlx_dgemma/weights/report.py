@@ -1,0 +1,74 @@
+"""What a conversion says of its result: sizes by part, the error that it added, and the Macs that it fits."""
+
+import math
+from collections.abc import Mapping
+
+from ..benchmarking.tables import layout
+from ..config.checks import format_size
+from ..config.model import ModelConfig
+from ..model.memory import cache_bytes, workspace_bytes
+from .checkpoint import VISION_PREFIXES
+from .plan import Plan
+
+CONTEXT_TOKENS = 4096
+# A Mac's memory in GB, and the GiB that its GPU may use: two thirds in small Macs and three quarters in large ones.
+# For 24 and 32, the lowest figures that owners report.
+WORKING_SETS = {8: 5.3, 16: 10.7, 18: 12.0, 24: 17.8, 32: 21.0} | {
+    memory: memory * 0.75 for memory in (36, 48, 64, 96, 128, 192, 256, 512)
+}
+
+_TOWER, _REST = "Vision tower", "Other"
+_PARTS = {".experts.": "Experts", ".self_attn.": "Attention", ".mlp.": "Dense MLP", ".embed_tokens.": "Embedding"}
+
+
+def text_bytes(plan: Plan) -> int:
+    return sum(size for name, size in plan.sizes.items() if not name.startswith(VISION_PREFIXES))
+
+
+def memory_needed(plan: Plan, config: ModelConfig) -> int:
+    """To answer in text, at `CONTEXT_TOKENS` of context."""
+    cache = cache_bytes(config.text, plan.dtype, CONTEXT_TOKENS)
+    return text_bytes(plan) + cache + workspace_bytes(config.text, plan.dtype, config.sampler.canvas_length)
+
+
+def smallest_mac(needed: int) -> int | None:
+    return next((memory for memory, working_set in WORKING_SETS.items() if needed <= working_set * 2**30), None)
+
+
+def describe_use(plan: Plan, config: ModelConfig) -> list[str]:
+    needed = memory_needed(plan, config)
+    macs = f"Macs with {memory} GB or more" if (memory := smallest_mac(needed)) else "no Mac"
+    lines = [f"It needs {format_size(needed)} of memory at {CONTEXT_TOKENS // 1024}K of context, and fits {macs}."]
+    if plan.for_transformers:
+        lines.append("transformers loads it with DiffusionGemmaForBlockDiffusion.from_pretrained.")
+    elif config.vision is None:
+        lines.append("It is text-only, like its source.")
+    if any(scheme.has_global_scales for scheme in plan.schemes.values()):
+        lines.append("Other MLX runners refuse it, for its global scales. For them, convert with -q --q-mode affine.")
+    return lines
+
+
+def describe_parts(plan: Plan, errors: Mapping[str, float] | None = None) -> str:
+    """`errors` are by tensor. A dry run has none."""
+    parts: dict[str, list[str]] = {part: [] for part in (*_PARTS.values(), _REST, _TOWER)}
+    for name in plan.sizes:
+        of_text = next((part for infix, part in _PARTS.items() if infix in name), _REST)
+        parts[_TOWER if name.startswith(VISION_PREFIXES) else of_text].append(name)
+    rows = [["", "Size", "Bits per weight", *["Largest error added"] * (errors is not None)]]
+    for part, names in (parts | {"All": list(plan.sizes)}).items():
+        if names:
+            size, weights = sum(plan.sizes[name] for name in names), sum(math.prod(plan.shapes[name]) for name in names)
+            error = [] if errors is None else [_percent(max(errors[name] for name in names))]
+            rows.append([part, format_size(size), f"{8 * size / weights:.2f}", *error])
+    return layout(rows)
+
+
+def describe_error(errors: Mapping[str, float]) -> str:
+    worst = max(errors, key=errors.__getitem__)
+    if not errors[worst]:
+        return "It added no error: every weight is as it was in the source."
+    return f"The largest relative error that it added is {_percent(errors[worst])}, in {worst}."
+
+
+def _percent(error: float) -> str:
+    return f"{100 * error:.2g}%" if 0 < error < 0.1 else f"{error:.0%}"
