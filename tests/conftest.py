@@ -16,6 +16,7 @@ import pytest
 import mlx_dgemma
 
 from .checkpoints import build_checkpoint
+from .served import serving
 
 # A shell starts a background job with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -62,3 +63,9 @@ def folder(pair, tmp_path):
 @pytest.fixture(params=["metal-path", "cpu-shortcut"])
 def each_path(request, monkeypatch):
     monkeypatch.setenv("MLX_DGEMMA_CPU_SHORTCUT", "1" if request.param == "cpu-shortcut" else "0")
+
+
+@pytest.fixture(scope="session")
+def server(pair, tmp_path_factory):
+    with serving(pair.folder, tmp_path_factory.mktemp("server") / "log") as started:
+        yield started

@@ -12,7 +12,7 @@ import click
 
 from .. import cpu
 from ..config.checks import DTYPE_NAMES
-from ..config.sampler import SamplerConfig
+from ..config.sampler import DEFAULT_BATCH_SIZE, SamplerConfig
 from ..text.terminal import printable
 
 if TYPE_CHECKING:
@@ -63,6 +63,14 @@ dtype_option = click.option(
     "--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the best for this device]"
 )
 revision_option = click.option("--revision", help="A branch, tag or commit on the Hub.")
+batch_size_option = click.option(
+    "--batch-size",
+    "--decode-concurrency",
+    type=click.IntRange(1),
+    default=DEFAULT_BATCH_SIZE,
+    show_default=True,
+    help="The most replies under way at once.",
+)
 model_options = _stack(
     click.option(
         "--model",

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from ..config.checks import require_int
+from ..config.sampler import DEFAULT_BATCH_SIZE
 from ..model.transformer import Model
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
 from .api import PromptLike, join, make_request, refuse_drafts
-from .options import DEFAULT_BATCH_SIZE, read_options
+from .options import read_options
 from .request import Request
 from .response import GenerationResponse
 from .scheduler import run

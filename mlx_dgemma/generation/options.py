@@ -11,7 +11,6 @@ from ..prompt_cache import PromptCache
 from ..text.messages import require_text
 
 DEFAULT_MAX_TOKENS = 4096
-DEFAULT_BATCH_SIZE = 8
 
 _AUTOREGRESSIVE = ("temp", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logits_processors")
 

@@ -4,10 +4,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from ..config.sampler import DEFAULT_BATCH_SIZE
 from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..sampling.step import Step, denoise
-from .options import DEFAULT_BATCH_SIZE
 from .request import Request
 from .response import GenerationResponse
 

@@ -1,0 +1,135 @@
+"""`mlx-dgemma serve`."""
+
+import logging
+import re
+import signal
+import socket
+import sys
+from importlib.util import find_spec
+
+import click
+
+from ..config.sampler import SamplerConfig
+from ..server.settings import DEFAULT_MAX_QUEUE, Settings
+from ..text.terminal import printable
+from .common import Command, batch_size_option, load_model, model_options, sampler_options
+from .terminal.signals import handling
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@click.command(cls=Command)
+@model_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="MLX_DGEMMA_API_KEY", help="Require this key. [default: $MLX_DGEMMA_API_KEY]")
+@click.option("--allowed-hosts", multiple=True, help="More names that clients reach this server by, comma-separated.")
+@click.option("--allowed-origins", multiple=True, help="Web pages that may call it, such as http://localhost:3000.")
+@batch_size_option
+@click.option(
+    "--max-queue", type=click.IntRange(0), default=DEFAULT_MAX_QUEUE, show_default=True, help="Replies that may wait."
+)
+@click.option("--prompt-cache-gb", type=click.FloatRange(0, 1e6), help="0 turns the prompt cache off. [default: 6]")
+@click.option("--think", is_flag=True, help="Let the model think, where a request does not say.")
+@click.option("-m", "--max-tokens", type=int, help="Where a request does not say; -1 for no limit. [default: 4096]")
+@sampler_options
+def serve(
+    model_path: str,
+    adapter_path: str | None,
+    revision: str | None,
+    dtype: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allowed_hosts: tuple[str, ...],
+    allowed_origins: tuple[str, ...],
+    batch_size: int,
+    max_queue: int,
+    prompt_cache_gb: float | None,
+    think: bool,
+    max_tokens: int | None,
+    sampler: SamplerConfig,
+) -> None:
+    """Serve OpenAI's API, and a chat page. The sampler's flags set the defaults for requests."""
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise OSError("serve needs the 'server' extra. In mlx_dgemma's folder, run: pip install '.[server]'")
+    from ..config.checks import require_number
+    from ..generation.options import read_options
+    from ..prompt_cache import DEFAULT_MAX_BYTES
+    from ..server.guard import is_loopback
+
+    read_options({"max_tokens": max_tokens})  # before the download and the load
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise click.UsageError("--api-key must be printable ASCII without spaces, and not empty. Choose another.")
+    cache_gb = DEFAULT_MAX_BYTES / 1e9 if prompt_cache_gb is None else prompt_cache_gb
+    settings = Settings(
+        model_name=model_path,
+        host=host,
+        api_key=api_key,
+        allowed_hosts=_read_hosts(allowed_hosts),
+        allowed_origins=_read_origins(allowed_origins),
+        batch_size=batch_size,
+        max_queue=max_queue,
+        prompt_cache_bytes=int(require_number("--prompt-cache-gb", cache_gb, allow_zero=True) * 1e9),
+        max_tokens=max_tokens,
+        think=think,
+        sampler=sampler,
+    )
+    # uvicorn takes the signal while it runs, and raises it again once it has shut down.
+    with handling(signal.SIGTERM, lambda *_: sys.exit(0)), _listen(host, port) as listener:
+        if not is_loopback(host) and not api_key:
+            click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
+        model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+
+        from ..server import serving
+
+        _log_to_stderr()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        ready = printable(f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1")
+        serving.serve(model, tokenizer, settings, listener, lambda: click.echo(ready, err=True))
+
+
+def _split(values: tuple[str, ...]) -> list[str]:
+    return [item.strip().lower() for value in values for item in value.split(",") if item.strip()]
+
+
+def _read_hosts(values: tuple[str, ...]) -> tuple[str, ...]:
+    from ..server.guard import host_name
+
+    for given in _split(values):
+        if host_name(given) is None:
+            raise click.UsageError(f"--allowed-hosts takes names such as host.docker.internal, not {given!r}.")
+    return tuple(filter(None, map(host_name, _split(values))))
+
+
+def _read_origins(values: tuple[str, ...]) -> tuple[str, ...]:
+    origins = tuple(origin.removesuffix("/") for origin in _split(values))
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise click.UsageError(f"--allowed-origins takes origins such as http://localhost:3000, not {origin!r}.")
+    return origins
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the load, so that a taken port costs no wait. Early clients are answered once the model is there."""
+    if not host:
+        raise click.UsageError("--host is empty. Give an address, such as 127.0.0.1.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change --port or --host.") from None
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    for name, level in {"mlx_dgemma": "INFO", "uvicorn.access": "INFO", "uvicorn.error": "WARNING"}.items():
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False

@@ -1,0 +1,83 @@
+"""Who may ask, and how much they may send. All of it is checked before a body is read."""
+
+import hmac
+import ipaddress
+import re
+import socket
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .errors import ApiError
+from .settings import MAX_BODY_BYTES, Settings
+
+# They hold nothing of a user's, and the page has to load before it can ask for the key.
+_OPEN_PATHS = ("/", "/health", "/openapi.json")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
+_TOO_LARGE = f"The body is larger than {MAX_BODY_BYTES // 10**6} MB. Send fewer or smaller images."
+
+
+def host_name(authority: str) -> str | None:
+    """Without the port, in lower case. None if it is no host."""
+    match = _HOST.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else None
+
+
+def is_loopback(name: str) -> bool:
+    address = _as_address(name)
+    return address.is_loopback if address else name.lower() == "localhost"
+
+
+def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+        self._on_network = not is_loopback(settings.host)
+        own = socket.gethostname().lower().removesuffix(".local")
+        self._names = {settings.host.lower(), *settings.allowed_hosts, *(own, f"{own}.local") * self._on_network}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self.check(scope["path"], Headers(scope=scope))
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        received = 0
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:  # a chunked body declares no length
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        await self._app(scope, counting, send)
+
+    def check(self, path: str, headers: Headers) -> None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self._knows(host_name(host)):
+            raise ApiError(403, f"The host {host!r} is not this server's. If it is yours, pass it to --allowed-hosts.")
+        allowed = (f"http://{host}", f"https://{host}", *self._settings.allowed_origins)
+        if origin is not None and origin.lower() not in allowed and "*" not in allowed:
+            raise ApiError(403, f"Pages from {origin!r} may not call this server. To let them, use --allowed-origins.")
+        if self._settings.api_key and path not in _OPEN_PATHS:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(key.strip().encode(), self._settings.api_key.encode())
+            if not (right and scheme.lower() == "bearer"):
+                message = "The API key is missing or wrong. Send the server's --api-key as: Authorization: Bearer KEY"
+                raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise ApiError(413, _TOO_LARGE)
+
+    def _knows(self, name: str | None) -> bool:
+        """A hostile page can point its own name at this machine, but it cannot take an address for its name."""
+        if name is None:
+            return False
+        return name in self._names or is_loopback(name) or (self._on_network and _as_address(name) is not None)

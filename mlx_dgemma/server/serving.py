@@ -1,0 +1,51 @@
+"""Running the app under uvicorn until a signal ends it."""
+
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from ..generation.api import make_request
+from ..model.transformer import Model
+from ..text.tokenizer import Tokenizer
+from .answering import Answerer
+from .app import make_app
+from .settings import Settings
+from .worker import Worker
+
+# For a client that has stopped sending or reading. All others are answered at once.
+_SHUTDOWN_SECONDS = 5
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, worker: Worker, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._worker, self._on_ready = worker, on_ready
+
+    async def main_loop(self) -> None:
+        self._worker.start()
+        try:
+            self._on_ready()
+            await super().main_loop()
+        finally:
+            await self._worker.stop()  # before uvicorn waits for the replies to end
+
+
+def serve(
+    model: Model, tokenizer: Tokenizer, settings: Settings, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    # Defaults that no request could run with are an error now, not a 400 for every client.
+    probe = "Hello" if settings.think else [0]
+    make_request(model, tokenizer, probe, {"sampler": settings.sampler, "enable_thinking": settings.think})
+
+    answerer = Answerer(model, tokenizer, settings)
+    config = uvicorn.Config(
+        make_app(answerer, settings, model.config.text.max_position_embeddings),
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        proxy_headers=False,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    _Server(config, answerer.worker, on_ready).run([listener])

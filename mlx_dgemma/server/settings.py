@@ -1,0 +1,32 @@
+"""What the server's flags set, and the limits that no flag moves."""
+
+from dataclasses import dataclass
+
+from ..config.sampler import SamplerConfig
+
+MAX_BODY_BYTES = 64_000_000
+MAX_NESTING = 64
+MAX_IMAGES = 32
+MAX_MESSAGES = 2048  # Google's template takes time in the square of their number
+MAX_TOOLS = 512
+MAX_CHOICES = 16
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1000
+MAX_STEPS = 1024
+DEFAULT_MAX_QUEUE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_name: str
+    host: str
+    api_key: str | None
+    allowed_hosts: tuple[str, ...]
+    allowed_origins: tuple[str, ...]
+    batch_size: int
+    max_queue: int
+    prompt_cache_bytes: int
+    # For requests that do not say.
+    max_tokens: int | None
+    think: bool
+    sampler: SamplerConfig

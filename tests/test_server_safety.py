@@ -1,0 +1,197 @@
+"""Who may ask, the limits, clients that leave, and the end of the process."""
+
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import openai
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+from mlx_dgemma.cli import main, serve
+from mlx_dgemma.server.errors import ApiError
+from mlx_dgemma.server.guard import Guard, host_name
+from mlx_dgemma.server.settings import MAX_BODY_BYTES
+
+from .served import serving, until
+
+KEY = {"Authorization": "Bearer secret"}
+FLAGS = [
+    "--batch-size=1",
+    "--max-queue=1",
+    "--allowed-origins=http://Front.test:3000/",
+    "--allowed-hosts=a.test,B.test",
+]
+
+
+@pytest.fixture(scope="module")
+def narrow(pair, tmp_path_factory):
+    with serving(pair.folder, tmp_path_factory.mktemp("narrow") / "log", *FLAGS, "-m5", key="secret") as server:
+        yield server
+
+
+def send(server, content, **options):
+    """Without waiting for the answer."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    body = json.dumps({"messages": [{"role": "user", "content": content}], **options})
+    connection.request("POST", "/v1/chat/completions", body, KEY | {"Content-Type": "application/json"})
+    return connection
+
+
+def test_it_listens_on_loopback_and_flags_set_the_defaults(narrow):
+    assert narrow.url.startswith("http://127.0.0.1:")
+    assert narrow.chat("SAY abcdefgh END").choices[0].message.content == "abcde"
+    assert narrow.chat("SAY abcdefgh END", max_tokens=-1).choices[0].message.content == "abcdefgh"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": "bearer secret"}, 200),
+        ({"Authorization": "Bearer secre"}, 401),
+        ({"Authorization": "Basic secret"}, 401),
+        ({"Authorization": b"Bearer \xff"}, 401),
+        ({"Host": "LOCALHOST:1"}, 200),
+        ({"Host": "[::1]:8080"}, 200),
+        ({"Host": "b.test:8080"}, 200),
+        ({"Host": "rebound.test"}, 403),
+        ({"Host": "localhost.rebound.test"}, 403),
+        ({"Host": "192.0.2.1"}, 403),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://front.test:3000"}, 200),
+    ],
+    ids=str,
+)
+def test_the_key_the_host_and_the_origin(narrow, headers, status):
+    reply = narrow.http.get("/v1/models", headers=KEY | headers)
+    assert (reply.status_code, "error" in reply.json()) == (status, status != 200)
+
+
+def test_only_the_page_health_and_the_schema_need_no_key(narrow):
+    statuses = {path: narrow.http.get(path).status_code for path in ("/", "/health", "/openapi.json", "/v1/models")}
+    assert list(statuses.values()) == [200, 200, 200, 401]
+    with pytest.raises(openai.AuthenticationError, match="--api-key"):
+        narrow.client.with_options(api_key="wrong").completions.create(model="any", prompt="hi")
+
+
+def test_an_allowed_page_passes_the_browsers_preflight(narrow):
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    for origin, allowed in (("http://front.test:3000", True), ("http://other.test", False)):
+        reply = narrow.http.options("/v1/chat/completions", headers=asks | {"Origin": origin})
+        assert (reply.is_success, reply.headers.get("access-control-allow-origin") == origin) == (allowed, allowed)
+
+
+def test_on_a_network_it_knows_addresses_and_its_own_name():
+    guard = Guard(None, SimpleNamespace(host="0.0.0.0", allowed_hosts=(), allowed_origins=(), api_key=None))
+    for host in ("192.0.2.1:8080", socket.gethostname()):
+        guard.check("/", Headers({"host": host}))
+    with pytest.raises(ApiError, match="--allowed-hosts"):
+        guard.check("/", Headers({"host": "rebound.test"}))
+
+
+@given(
+    name=st.lists(st.text("aZ09-_", min_size=1), min_size=1).map(".".join),
+    port=st.sampled_from(["", ":80", ".:80"]),
+    joint=st.sampled_from("@/#? ,\\"),
+)
+def test_a_host_header_is_read_whole(name, port, joint):
+    assert host_name(name + port) == name.lower()
+    assert host_name(f"localhost{port}{joint}{name}") is host_name(f"{name}{joint}localhost") is None
+
+
+def test_a_body_past_the_limit_gets_a_413(narrow):
+    with closing(http.client.HTTPConnection(narrow.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", "/v1/completions", headers=KEY | {"Content-Length": str(MAX_BODY_BYTES + 1)})
+        assert connection.getresponse().status == 413  # with no byte of it sent
+    chunks = (b" " * (MAX_BODY_BYTES // 64) for _ in range(65))
+    reply = narrow.http.post("/v1/completions", content=chunks, headers=KEY)
+    assert reply.status_code == 413 and "64 MB" in reply.json()["error"]["message"]
+
+
+def test_a_full_queue_gets_a_429_and_a_refused_request_takes_no_place(narrow):
+    for _ in range(3):
+        with pytest.raises(openai.BadRequestError, match="context"):
+            narrow.chat("x" * 5000)
+    with pytest.raises(openai.BadRequestError, match="at most 2 choices"):
+        narrow.chat("hi", n=3)
+    with narrow.chat("HOLD", stream=True, n=2), pytest.raises(openai.RateLimitError, match="--max-queue"):
+        narrow.chat("hi")
+    narrow.until_idle()
+    assert narrow.chat("SAY ok END", n=2).choices[1].message.content == "ok"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_after_a_client_leaves_mid_canvas_the_next_request_gets_the_next_step(narrow, tmp_path, stream):
+    (gate := tmp_path / "gate").touch()
+    before = narrow.until_idle()["steps"]
+    leaver = send(narrow, f"HOLD WAIT {gate} END", stream=stream)
+    until(lambda: narrow.health()["steps"] == before + 1)
+    with narrow.chat("SAY ok END", stream=True) as second:
+        leaver.close()
+        # Its place in the queue comes free when the server has seen it go.
+        too_long = {"prompt": [5] * 5000}
+        until(lambda: narrow.http.post("/v1/completions", json=too_long, headers=KEY).status_code == 400)
+        gate.unlink()
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in second) == "ok"
+    assert narrow.until_idle()["steps"] == before + 1 + 2
+
+
+def test_many_clients_of_which_some_leave(server):
+    def ask(number):
+        if number % 5 == 0:
+            with closing(send(server, f"HOLD {number % 2}", stream=number % 2 == 0)):
+                return server.chat("SAY 0 END").choices[0].message.content == "0"
+        return server.chat(f"SAY {number % 5} END").choices[0].message.content == str(number % 5)
+
+    def free_of_prompts(count):
+        with ThreadPoolExecutor(16) as pool:
+            assert all(pool.map(ask, range(count)))
+        health = server.until_idle()
+        return health["active_bytes"] - health["prompt_cache_bytes"]
+
+    warm = free_of_prompts(10)
+    assert free_of_prompts(40) <= warm + 10_000  # a request holds about 20 KB
+
+
+def test_sigterm_answers_every_client_and_ends_cleanly(narrow):
+    """The last to use this server."""
+    with narrow.chat("HOLD", stream=True) as running, closing(send(narrow, "HOLD")) as waiting:
+        until(lambda: narrow.health()["waiting"] == 1)
+        narrow.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(running)
+        assert waiting.getresponse().status == 503
+    assert narrow.process.wait(60) == 0
+    assert "Traceback" not in narrow.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--api-key", ""], "--api-key"),
+        (["--allowed-origins", "localhost:3000"], "such as http://localhost:3000"),
+        (["--allowed-hosts", "http://a.test"], "--allowed-hosts"),
+        (["--prompt-cache-gb", "nan"], "--prompt-cache-gb"),
+        (["--max-tokens", "0"], "max_tokens"),
+        (["--t-min", "5"], "above t_max"),
+        (["--port", "taken", "--model", "absent"], "Change --port"),
+    ],
+)
+def test_bad_flags_get_a_message(pair, flags, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [str(taken.getsockname()[1]) if flag == "taken" else flag for flag in flags]
+        result = CliRunner().invoke(main, ["serve", f"--model={pair.folder}", "--port=0", *flags])
+    assert isinstance(result.exception, SystemExit) and result.exit_code and words in result.stderr
+
+
+def test_without_the_extra_it_names_it(monkeypatch):
+    monkeypatch.setattr(serve, "find_spec", lambda name: None)
+    assert "pip install '.[server]'" in CliRunner().invoke(main, ["serve"]).stderr
