@@ -1,5 +1,6 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and one writer at a time."""
 
+import fcntl
 import os
 import secrets
 from collections.abc import Iterator
@@ -25,3 +26,19 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(lock: Path, refusal: str) -> Iterator[None]:
+    """Holds the file `lock`, and deletes it afterwards. The system drops the lock when its holder dies."""
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(refusal) from None
+        if not os.fstat(file.fileno()).st_nlink:  # a writer that finished just now has deleted it
+            raise FileExistsError(refusal)
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)

@@ -7,13 +7,11 @@ from typing import BinaryIO
 MAX_DOCUMENT_BYTES = 32_000_000
 
 
-def read_document(stream: BinaryIO, name: str) -> str:
+def read_document(stream: BinaryIO, name: str, limit: int = MAX_DOCUMENT_BYTES) -> str:
     """UTF-8, with or without a BOM, and with any line ending."""
-    content = stream.read(MAX_DOCUMENT_BYTES + 1)
-    if len(content) > MAX_DOCUMENT_BYTES:
-        raise ValueError(
-            f"{name} is larger than {MAX_DOCUMENT_BYTES // 10**6} MB, far more than fits. Send a part of it."
-        )
+    content = stream.read(limit + 1)
+    if len(content) > limit:
+        raise ValueError(f"{name} is larger than {limit // 10**6} MB, the most that is read. Send a part of it.")
     remedy = "If it is text, save it as UTF-8; if it is a picture, pass it as an image."
     if b"\0" in content:
         raise ValueError(f"{name} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do. {remedy}")

@@ -4,14 +4,18 @@ import json
 import select
 import sys
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ..generation.response import summarize
+from ..text.messages import as_messages
 from ..text.terminal import printable
-from .common import Command, load_model, model_options, sampler_options
+from .common import Command, batch_size_option, load_model, model_options, sampler_options
 from .documents import read_document
+from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 
 
 @click.command(cls=Command)
@@ -25,6 +29,9 @@ from .documents import read_document
 @click.option("--stop", multiple=True, help="End the reply before this string. Repeat it for several.")
 @click.option("--seed", type=int, help="Gives the same reply each time.")
 @click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
+@click.option("--prompts", "prompts_path", type=INPUT_FILE, help="A JSONL or text file: reply to each of its lines.")
+@click.option("-o", "--output", type=OUTPUT_FILE, help="A JSONL file for those replies. A rerun goes on in it.")
+@batch_size_option
 @sampler_options
 def generate(
     model_path: str,
@@ -33,27 +40,35 @@ def generate(
     dtype: str | None,
     prompt: str | None,
     system: str | None,
+    prompts_path: Path | None,
+    output: Path | None,
+    batch_size: int,
     **options: Any,
 ) -> None:
-    """Print one reply on stdout, and its statistics on stderr."""
+    """Print one reply on stdout, and its statistics on stderr. With --prompts, write one line of JSON for each."""
     from ..generation.options import read_options
 
     read_options(options)  # before the download and the load
     if system is not None and options["raw"]:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Use one of them.")
+    load = partial(load_model, model_path, adapter_path, revision, dtype)
+    if prompts_path is not None:
+        refuse(("prompt", "images"), "with --prompts, each line has its own prompt and images.")
+        from .batch import generate_batch
+
+        model_flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype}
+        return generate_batch(prompts_path, output, load, model_flags, system, options, batch_size)
+    refuse(("output", "batch_size"), "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:
         click.Path(exists=True, dir_okay=False).convert(image, None, None)
     text = _read_prompt(prompt)
     if not text.strip() and not options["images"]:
         raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
-    model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+    model, tokenizer = load()
 
     from ..generation.api import stream_generate
 
-    request: Any = text
-    if system is not None:
-        content = [*({"type": "image"} for _ in options["images"]), {"type": "text", "text": text}]
-        request = [{"role": "system", "content": system}, {"role": "user", "content": content}]
+    request = text if system is None else as_messages(system, text, len(options["images"]))
     thinking = False
     for response in stream_generate(model, tokenizer, request, **options):
         click.echo(printable(response.reasoning), nl=False, err=True)

@@ -39,6 +39,12 @@ def unescape(text: str) -> str:
     return text.replace(_ESCAPED_BRACKET, "<").replace(_KEPT_SPACE, " ")
 
 
+def as_messages(system: str, text: str, image_count: int) -> list[dict[str, Any]]:
+    """A question under a system prompt, with a placeholder for each of the `images` option's."""
+    content = [*({"type": "image"} for _ in range(image_count)), {"type": "text", "text": text}]
+    return [{"role": "system", "content": system}, {"role": "user", "content": content}]
+
+
 def read_conversation(messages: object, tools: object = None) -> Conversation:
     if not _is_list(messages) or not messages:
         raise ValueError("Chat messages must be a list with at least one {'role': ..., 'content': ...}.")

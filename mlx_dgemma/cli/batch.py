@@ -1,0 +1,164 @@
+"""`mlx-dgemma generate --prompts`: a reply to each line of a file."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from ..config.sampler import SamplerConfig
+from ..files import locked
+from ..generation.api import make_request
+from ..generation.batching import as_finished
+from ..generation.options import as_tuple, read_options
+from ..generation.request import Request
+from ..generation.response import GenerationResponse
+from ..model.transformer import Model
+from ..prompt_cache import PromptCache
+from ..text.messages import as_messages
+from ..text.records import naming, parse_records
+from ..text.terminal import printable
+from ..text.tokenizer import Tokenizer
+from .common import describe
+from .documents import read_document
+from .measuring import check_outputs, say
+from .reply_file import Json, ReplyFile, as_line
+
+MAX_FILE_BYTES = 256_000_000
+MAX_PROMPTS = 1_000_000
+_OPTIONS = ("raw", "max_tokens", "stop", "seed", "retry_empty", "images", "tools", "enable_thinking")
+_SAMPLER_FIELDS = tuple(field.name for field in fields(SamplerConfig))
+_READ_KEYS = {"id", "prompt", "messages", "system", "image", *_OPTIONS, *_SAMPLER_FIELDS}
+_REPORTED = ("text", "reasoning", "tool_calls", "finish_reason", "converged", "retried")
+_COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps")
+
+
+@dataclass(frozen=True)
+class _Line:
+    number: int
+    place: str
+    record: Json
+    prompt: Any
+    options: Json
+
+
+def generate_batch(
+    path: Path,
+    output: Path | None,
+    load: Callable[[], tuple[Model, Tokenizer]],
+    model_flags: Json,
+    system: str | None,
+    options: Json,
+    batch_size: int,
+) -> None:
+    lines = _read_lines(path, system, options)
+    check_outputs({"--output": output}, [path])
+    settings = _describe_settings(model_flags | {"system": system}, options)
+    with _opened(output, settings) as file:
+        model, tokenizer = load()
+        shared = {"prompt_cache": PromptCache()}
+
+        def request_for(line: _Line) -> Request:
+            with naming(line.place):
+                return make_request(model, tokenizer, line.prompt, line.options | shared)
+
+        # Every line is checked before any is run. Its request is made again later, so that only a few are held.
+        keys = {line.number: _key(line, request_for(line)) for line in lines}
+        done, stale = file.match(keys) if file else (set(), 0)
+        if file and stale:
+            say(f"{stale:,} replies answer lines that were changed or removed. They are now in {file.stale_path}.")
+        if done:
+            say(f"{len(done):,} of {len(lines):,} lines have their reply already.")
+        left, failures = [line for line in lines if line.number not in done], 0
+        with tqdm(total=len(lines), initial=len(done), unit=" replies", disable=None) as bar:
+            for index, outcome in as_finished(model, map(request_for, left), batch_size):
+                line = left[index]
+                if isinstance(outcome, Exception):
+                    failures += 1
+                    bar.write(f"{printable(line.place)}: {describe(outcome)}", sys.stderr)
+                elif file:
+                    file.append(_reply(line, outcome, keys[line.number], settings))
+                else:
+                    with bar.external_write_mode():
+                        click.echo(as_line(_reply(line, outcome, keys[line.number], settings)), nl=False)
+                bar.update()
+        if file:
+            file.sort()
+    if failures:
+        raise click.ClickException(f"{failures:,} of {len(lines):,} lines got no reply, for the reasons above.")
+    say(f"Wrote {len(left):,} replies" + (f" to {output}." if output else "."))
+
+
+@contextmanager
+def _opened(output: Path | None, settings: Json) -> Iterator[ReplyFile | None]:
+    if output is None:
+        yield None
+        return
+    output = output.expanduser().resolve()
+    with locked(output.with_name(f".{output.name}.lock"), f"Another run is writing {output}. Wait for it."):
+        yield ReplyFile(output, settings)
+
+
+def _read_lines(path: Path, system: str | None, options: Json) -> list[_Line]:
+    with path.open("rb") as file:
+        records = parse_records(read_document(file, str(path), MAX_FILE_BYTES), str(path), MAX_PROMPTS)
+    lines = []
+    for number, record in records.items():
+        with naming(place := f"{path}, line {number}"):
+            lines.append(_Line(number, place, record, *_read_line(record, system, options)))
+    if copied := sorted({key for record in records.values() for key in record} - _READ_KEYS):
+        say(f"These keys do not affect the replies, and are only copied to them: {', '.join(copied[:20])}")
+    return lines
+
+
+def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json]:
+    """The prompt and the options. A line's own values go before the flags'."""
+    given = {key: value for key, value in record.items() if value is not None}
+    options = flags | {name: given[name] for name in _OPTIONS if name in given}
+    options["images"] = (*as_tuple(given.get("image")), *as_tuple(options["images"]))
+    options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in _SAMPLER_FIELDS if name in given})
+    read_options(options)
+    system = given.get("system", system) or None
+    if system is not None and options["raw"]:
+        raise ValueError("a system prompt needs the chat template, which raw turns off. Use one of them.")
+    if "prompt" in given:
+        text = given["prompt"]
+        return (text if system is None else as_messages(system, text, len(options["images"]))), options
+    messages = given["messages"]
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
+        raise ValueError('messages must be a list of {"role": ..., "content": ...}.')
+    if system is not None and messages[0].get("role") in ("system", "developer"):
+        raise ValueError("the messages have their own system prompt. Remove it, or the other one.")
+    return [{"role": "system", "content": system}] * (system is not None) + messages, options
+
+
+def _describe_settings(flags: Json, options: Json) -> Json:
+    """What the command line says that is not the default, in the types that JSON gives back."""
+    defaults = asdict(read_options({})) | asdict(SamplerConfig())
+    given = flags | options | asdict(options["sampler"]) | {"sampler": None}
+    for name in ("model", "adapter_path"):  # one folder has many spellings
+        if flags[name] and (folder := Path(flags[name]).expanduser()).exists():
+            given[name] = str(folder.resolve())
+    changed = {name: value for name, value in given.items() if value not in (None, defaults.get(name))}
+    return json.loads(json.dumps(changed))
+
+
+def _key(line: _Line, request: Request) -> str:
+    """Of the built prompt too, since an image file can change under the same name."""
+    digest = hashlib.sha256(json.dumps(line.record, sort_keys=True).encode())
+    digest.update(request.prompt.tokens.astype("<i4").tobytes())
+    for image in request.prompt.images:
+        digest.update(image.patches.digest)
+    return digest.hexdigest()[:32]
+
+
+def _reply(line: _Line, response: GenerationResponse, key: str, settings: Json) -> Json:
+    whole = asdict(response)
+    reported = {name: whole[name] for name in (*_REPORTED, *_COUNTED)}
+    return {"line": line.number, "input": line.record, **reported, "key": key, "settings": settings}

@@ -1,0 +1,178 @@
+"""`mlx-dgemma generate --prompts`."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mlx_dgemma import SamplerConfig, generate
+from mlx_dgemma.cli import main
+from mlx_dgemma.cli.reply_file import ReplyFile, as_line
+from mlx_dgemma.files import locked
+from mlx_dgemma.generation.request import Request
+from mlx_dgemma.text.terminal import printable
+
+QUICK = {"seed": 3, "max_tokens": 8, "sampler": SamplerConfig(max_denoising_steps=1)}
+
+
+@pytest.fixture
+def run(pair, tmp_path, monkeypatch):
+    """Its result's `made` counts the replies that were generated."""
+    monkeypatch.chdir(tmp_path)
+    made, finish = [], Request._finish_canvas
+    monkeypatch.setattr(Request, "_finish_canvas", lambda *given: made.append(1) or finish(*given))
+
+    def run(records, *flags, output=("-o", "out.jsonl")):
+        made.clear()
+        content = records if isinstance(records, bytes) else "\n".join(map(json.dumps, records)).encode()
+        (tmp_path / "in.jsonl").write_bytes(content)
+        quick = ["--seed=3", "-m8", "--max-denoising-steps=1", "--no-retry-empty"]
+        arguments = ["generate", f"--model={pair.folder}", "--dtype=float32", "--prompts=in.jsonl", *quick]
+        result = CliRunner().invoke(main, [*arguments, *output, *flags])
+        assert isinstance(result.exception, SystemExit | None)
+        result.made = len(made)
+        return result
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def replies(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_answers(pair, out, prompts):
+    expected = [(line, prompt, generate(*pair[2:], prompt, **QUICK)) for line, prompt in enumerate(prompts, 1)]
+    assert [(reply["line"], reply["input"]["prompt"], reply["text"]) for reply in replies(out)] == expected
+
+
+def test_a_lines_own_options_go_before_the_flags(run, pair, out):
+    records = [
+        {"id": "a", "prompt": "one", "seed": 5, "max_tokens": 20, "canvas_length": 9, "label": [1], "stop": None},
+        {"messages": [{"role": "user", "content": "two"}], "prompt": None, "system": "Be kind."},
+    ]
+    result = run(records, "--system", "Be brief.")
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert "only copied to them: label\n" in result.stderr
+    first, second = replies(out)  # in the input's order, though the second ended first
+
+    def expected(system, user, **options):
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        return generate(*pair[2:], messages, **QUICK | options)
+
+    narrow = SamplerConfig(max_denoising_steps=1, canvas_length=9)
+    assert first["text"] == expected("Be brief.", "one", seed=5, max_tokens=20, sampler=narrow)
+    assert (first["input"], second["text"]) == (records[0], expected("Be kind.", "two"))
+
+
+def test_without_an_output_file_replies_go_to_stdout_as_they_finish(run):
+    result = run([{"prompt": "long", "max_tokens": 40}, "short"], output=())
+    assert [json.loads(line)["line"] for line in result.stdout.splitlines()] == [2, 1]
+
+
+def test_a_file_as_windows_saves_it(run, pair, out):
+    run(b'\xef\xbb\xbf{"Prompt": "one"}\r\n"two"\r\n\r\n')
+    assert_answers(pair, out, ["one", "two"])
+    out.write_bytes(b"\xef\xbb\xbf" + out.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert run(["one", "two"]).made == 0
+    assert_answers(pair, out, ["one", "two"])
+
+
+def test_a_rerun_makes_a_torn_reply_again(run, pair, out):
+    prompts = ["one", "two", "two"]
+    run(prompts)
+    out.write_bytes(out.read_bytes()[:-30])
+    assert run(prompts).made == 1
+    assert_answers(pair, out, prompts)
+
+
+def test_a_rerun_with_an_edited_input_pairs_no_reply_with_the_wrong_prompt(run, pair, out, tmp_path):
+    run(["one", "two", "three"])
+    (two,) = [reply for reply in replies(out) if reply["line"] == 2]
+    result = run(edited := ["new", "three", "TWO", "one"])
+    assert result.made == 2 and "out.stale.jsonl" in result.stderr
+    assert_answers(pair, out, edited)
+    assert replies(tmp_path / "out.stale.jsonl") == [two]
+
+
+def test_a_changed_image_is_a_changed_prompt(run, tmp_path):
+    made = []
+    for colour in ("red", "red", "blue"):
+        Image.new("RGB", (30, 30), colour).save(tmp_path / "a.png")
+        made.append(run([{"prompt": "What?", "image": "a.png"}]).made)
+    assert made == [1, 0, 1]
+
+
+def test_ctrl_c_keeps_the_finished_replies(run, pair, out, monkeypatch):
+    append = ReplyFile.append
+
+    def interrupted(file, reply):
+        append(file, reply)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyFile, "append", interrupted)
+        assert run(["one", "two"]).exit_code == 130
+    assert run(["one", "two"], "--batch-size=1").made == 1
+    assert_answers(pair, out, ["one", "two"])
+
+
+def test_a_line_that_fails_costs_no_other_its_reply(run, out):
+    result = run([{"prompt": "one", "t_max": 1e-300, "t_min": 0}, "two"])
+    assert result.exit_code == 1 and "line 1: The model gave NaN" in result.stderr
+    assert [reply["line"] for reply in replies(out)] == [2]
+
+
+def test_other_settings_a_second_writer_and_a_strangers_file_are_refused(run, out, tmp_path):
+    run(["one"])
+    before = out.read_bytes()
+    assert "seed was 3, and is 4 now" in run(["one"], "--seed=4").stderr
+    with locked(tmp_path / ".out.jsonl.lock", ""):
+        assert "Another run" in run(["two"]).stderr
+    assert out.read_bytes() == before
+    for content in (b"my notes", b'{"text": "mine"}\n', before.replace(b'version": 1', b'version": 2')):
+        out.write_bytes(content)
+        assert "left alone" in run(["one"]).stderr
+        assert out.read_bytes() == content
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("records", "flags", "words"),
+    [
+        (b'"one"\n{"prompt": ', [], "line 2: this is not JSON"),
+        (["one", {"prompt": "two", "max_tokens": 0}], [], "line 2: max_tokens"),
+        (["one", {"prompt": "two", "image": "absent.png"}], [], "line 2: There is no image"),
+        (["one", {"messages": "two"}], [], "line 2: messages"),
+        (["one", "x" * 5000], [], "line 2: The prompt has"),
+        ([{"messages": [{"role": "system", "content": "a"}]}], ["--system=b"], "own system prompt"),
+        (["one"], ["--prompt=two"], "--prompt does not apply"),
+        (["one"], ["-o", "in.jsonl"], "would overwrite"),
+    ],
+)
+def test_bad_input_is_placed_before_anything_runs(run, out, records, flags, words):
+    result = run(records, *flags)
+    assert result.exit_code in (1, 2) and words in result.stderr
+    assert (result.made, out.exists()) == (0, False)
+
+
+def test_the_batchs_flags_need_a_file():
+    assert "--output does not apply" in CliRunner().invoke(main, ["generate", "-p", "hi", "-o", "x"]).stderr
+
+
+@given(texts=st.lists(st.text(st.characters()), min_size=1, max_size=3), cut=st.integers(0, 400))
+def test_a_file_cut_anywhere_keeps_exactly_its_whole_replies(tmp_path_factory, texts, cut):
+    made = [{"line": line, "text": text, "key": str(line), "settings": {}} for line, text in enumerate(texts)]
+    lines = [as_line(reply) for reply in made]
+    assert all(printable(line) == line and len(line.splitlines()) == 1 for line in lines)
+    (path := tmp_path_factory.getbasetemp() / "cut.jsonl").write_bytes("".join(lines).encode()[:cut])
+    whole = sum(len("".join(lines[: line + 1]).encode()) - 1 <= cut for line in range(len(lines)))
+    assert ReplyFile(path, {}).match({line: str(line) for line in range(3)}) == (set(range(whole)), 0)
+    assert path.read_text() == "".join(lines[:whole])
