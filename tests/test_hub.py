@@ -15,7 +15,7 @@ from mlx_dgemma.cli.common import DEFAULT_MODEL
 from mlx_dgemma.text.terminal import printable
 
 from .checkpoints import edit_json
-from .loopback_hub import COMMIT, LoopbackHub
+from .loopback_hub import COMMIT, serve
 
 SHORT = {"seed": 0, "max_tokens": 16}
 
@@ -24,18 +24,7 @@ SHORT = {"seed": 0, "max_tokens": 16}
 def hub(folder, tmp_path, monkeypatch):
     for name in ("README.md", "pytorch_model.bin", "modeling.py", "model.old.safetensors", "tokenizer.model"):
         (folder / name).write_text(f"not needed: {name}")
-    server = LoopbackHub({"owner/model": folder, "owner/gated": folder, DEFAULT_MODEL: folder})
-    # huggingface_hub reads its environment once, on import.
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    yield server
-    server.stop()
+    yield from serve({"owner/model": folder, "owner/gated": folder, DEFAULT_MODEL: folder}, tmp_path, monkeypatch)
 
 
 def weights_among(names):

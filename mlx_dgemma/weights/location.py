@@ -88,7 +88,7 @@ def foreign_format(names: Collection[str]) -> str | None:
 def in_folder(name: str, folder: Path, tag: str | None = None, revision: str | None = None) -> Location:
     """Safetensors come before GGUF files, unless a `tag` picks one of those."""
     shards = [] if tag else shard_names(folder, (path.name for path in folder.iterdir()))
-    if not shards:
+    if not any((folder / shard).exists() for shard in shards):
         files = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
         if tag or gguf_files.models_among(files):
             parts = gguf_files.choose(name.removesuffix(f":{tag}"), files, tag)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 
+import mlx.core as mx
+
 from ..benchmarking.tables import layout
 from ..config.checks import format_size
 from ..config.model import ModelConfig
+from ..device import dtype_name
 from ..model.memory import cache_bytes, workspace_bytes
 from .checkpoint import VISION_PREFIXES
 from .plan import Plan
@@ -43,6 +46,9 @@ def describe_use(plan: Plan, config: ModelConfig) -> list[str]:
         lines.append("transformers loads it with DiffusionGemmaForBlockDiffusion.from_pretrained.")
     elif config.vision is None:
         lines.append("It is text-only, like its source.")
+    if plan.dtype != mx.bfloat16 and any(scheme.mode == "affine" for scheme in plan.schemes.values()):
+        name = dtype_name(plan.dtype)
+        lines.append(f"Its scales are {name}. Run it with --dtype {name}, or loading may round them to another type.")
     if any(scheme.has_global_scales for scheme in plan.schemes.values()):
         lines.append("Other MLX runners refuse it, for its global scales. For them, convert with -q --q-mode affine.")
     return lines

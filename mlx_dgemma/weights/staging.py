@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -18,6 +18,7 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
     """
     area = destination.with_name(f".{destination.name}.mlx-dgemma-partial")
     new, old = area / "new", area / "old"
+    new_parents = [parent for parent in destination.parents if not parent.exists()]
 
     def clear() -> None:
         if old.exists() and not destination.exists():  # ended between the two renames
@@ -42,6 +43,9 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
         finally:
             clear()
             shutil.rmtree(area)
+            with suppress(OSError):  # they stay unless they are empty
+                for parent in new_parents:
+                    parent.rmdir()
 
 
 @contextmanager
