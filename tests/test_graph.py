@@ -36,9 +36,9 @@ def test_the_counter_on_a_graph_that_can_be_counted_by_hand():
     assert graph.traffic_bytes(lambda array: array.shape == (10, 100)) == 4 * 4000
 
 
-@pytest.mark.parametrize("rows", [256, 64])
-def test_the_experts_meet_every_condition_of_the_fast_sorted_kernel(model, rows):
-    graph = reading_graph(model, 1024, rows)
+@pytest.mark.parametrize(("width", "canvases"), [(256, 1), (64, 1), (256, 4)])
+def test_the_experts_meet_every_condition_of_the_fast_sorted_kernel(model, width, canvases):
+    graph, rows = reading_graph(model, 1024, width, canvases=canvases), width * canvases
     gathers = graph.named("GatherQMM")
     assert len(gathers) == 2 * 2  # per layer: gate and up together, then down
     live = {array.name for node in graph.nodes for array in node.outputs}
@@ -76,6 +76,12 @@ def test_a_step_copies_no_global_key_and_its_scores_stay_one_block_wide(model, s
     assert sum(array.shape[2] for array in blocks) == 2 * 32_768
     assert step.copied_bytes(blocks) == 0
     assert max(node.outputs[0].size for node in step.named("Matmul")) == 16 * 256 * (1023 + 256)
+
+
+def test_a_batch_copies_no_global_key_and_reads_the_vocabulary_a_canvas_at_a_time(model):
+    graph = reading_graph(model, 2048, canvases=3)
+    assert graph.copied_bytes(global_blocks(model, graph)) == 0
+    assert max(array.size for node in graph.nodes for array in node.outputs) == 256 * VOCAB
 
 
 def test_each_block_of_keys_waits_for_both_sums_of_the_one_before(step):
