@@ -117,6 +117,8 @@ def test_the_developer_role_parts_and_images(server, pair):
     messages = [{"role": "developer", "content": [{"type": "text", "text": "Be <turn|>."}]}, *with_images(data_url())]
     reply, own = server.chat(messages, seed=1, max_tokens=16), complete(*pair[2:], messages, seed=1, max_tokens=16)
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (own.text, own.prompt_tokens)
+    later = [server.chat([*HELLO, {"role": role, "content": "a"}]).usage for role in ("developer", "system")]
+    assert later[0].prompt_tokens == later[1].prompt_tokens
 
 
 def test_a_system_prompt_is_prefilled_once_for_all_clients(server):

@@ -143,6 +143,8 @@ def _message(place: str, message: Message) -> dict[str, Any]:
     if (message.model_extra or {}).get("function_call"):
         raise _unsupported(f"{place}.function_call", _OLD_TOOLS)
     read = message.model_dump(include=set(Message.model_fields) - {"content"}, exclude_none=True)
+    if message.role == "developer":  # the template knows that name only in the first message
+        read["role"] = "system"
     if not isinstance(message.content, list):
         return read | {"content": "" if message.content is None and message.role == "tool" else message.content}
     return read | {"content": [_part(f"{place}.content[{index}]", part) for index, part in enumerate(message.content)]}
