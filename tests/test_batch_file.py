@@ -55,7 +55,7 @@ def assert_answers(pair, out, prompts):
 
 def test_a_lines_own_options_go_before_the_flags(run, pair, out):
     records = [
-        {"id": "a", "prompt": "one", "seed": 5, "max_tokens": 20, "canvas_length": 9, "label": [1], "stop": None},
+        {"id": "a", "prompt": "one", "seed": 5, "max_tokens": 20.0, "canvas_length": 9, "label": [1], "stop": None},
         {"messages": [{"role": "user", "content": "two"}], "prompt": None, "system": "Be kind."},
     ]
     result = run(records, "--system", "Be brief.")

@@ -99,6 +99,7 @@ def test_a_bad_option_is_named_at_the_call(pair, option, words):
         (None, "NoneType"),
         ([5] * 4096, "4,096"),
         ("x" * 200_000, "characters"),
+        ("x" * 30_000, "characters"),
         ("<bos>hi", "raw=True"),
         ("\udc3c", "Unicode"),
     ],

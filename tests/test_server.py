@@ -273,6 +273,8 @@ def test_no_request_reads_a_file(server, tmp_path):
         (b'{"messages": ', "not JSON"),
         (b'{"messages": "\xff"}', "not JSON in UTF-8"),
         (b"[" * 100_000, "64 levels"),
+        (b'{"messages": [' + b"1," * 500_000 + b"1]}", "500,000 values"),
+        (b'{"\\ud83c": 1, "messages": [{"role": "user", "content": "hi"}]}', "unicode"),
         (b'{"messages": [{"role": "user", "content": "\\ud83c"}]}', "Unicode"),
         (b'{"messages": [{"role": "user", "content": "hi"}], "t_max": NaN}', "t_max"),
     ],

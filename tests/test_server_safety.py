@@ -163,6 +163,8 @@ def test_many_clients_of_which_some_leave(server):
 
 def test_sigterm_answers_every_client_and_ends_cleanly(narrow):
     """The last to use this server."""
+    stalled = http.client.HTTPConnection(narrow.url.removeprefix("http://"), timeout=60)
+    stalled.request("POST", "/v1/completions", b"{", KEY | {"Content-Length": "9"})
     with narrow.chat("HOLD", stream=True) as running, closing(send(narrow, "HOLD")) as waiting:
         until(lambda: narrow.health()["waiting"] == 1)
         narrow.process.terminate()
@@ -170,6 +172,7 @@ def test_sigterm_answers_every_client_and_ends_cleanly(narrow):
             list(running)
         assert waiting.getresponse().status == 503
     assert narrow.process.wait(60) == 0
+    stalled.close()
     assert "Traceback" not in narrow.log.read_text()
 
 

@@ -119,7 +119,9 @@ def _read_lines(path: Path, system: str | None, options: Json) -> list[_Line]:
 
 def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json]:
     """The prompt and the options. A line's own values go before the flags'."""
+    # A table's export has null in an empty cell, and then writes that column's whole numbers as 20.0.
     given = {key: value for key, value in record.items() if value is not None}
+    given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     options = flags | {name: given[name] for name in _OPTIONS if name in given}
     options["images"] = (*as_tuple(given.get("image")), *as_tuple(options["images"]))
     options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in _SAMPLER_FIELDS if name in given})

@@ -67,7 +67,7 @@ def _write(path: Path, replies: Iterable[Json]) -> None:
 def _read(path: Path) -> list[Json]:
     lines = path.read_bytes().splitlines() if path.exists() else []
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    replies = []
+    replies: list[Json] = []
     for number, line in numbered:
         try:
             reply = json.loads(line)

@@ -1,10 +1,10 @@
 """`mlx-dgemma serve`."""
 
 import logging
+import os
 import re
 import signal
 import socket
-import sys
 from importlib.util import find_spec
 
 import click
@@ -80,8 +80,9 @@ def serve(
         think=think,
         sampler=sampler,
     )
-    # uvicorn takes the signal while it runs, and raises it again once it has shut down.
-    with handling(signal.SIGTERM, lambda *_: sys.exit(0)), _listen(host, port) as listener:
+    # For the load, where an exception could abort a library's import and there is nothing to tidy up. uvicorn takes
+    # the signal while it runs, and raises it again once it has shut down.
+    with handling(signal.SIGTERM, lambda *_: os._exit(0)), _listen(host, port) as listener:
         if not is_loopback(host) and not api_key:
             click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype)

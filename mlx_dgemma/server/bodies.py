@@ -1,12 +1,24 @@
 """The bodies of requests. A field that is not declared here is one that the server does not act on."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ..config.sampler import MAX_CANVAS_LENGTH
-from .settings import MAX_CHOICES, MAX_MESSAGES, MAX_NESTING, MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOOLS
+from .settings import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_NESTING,
+    MAX_STEPS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+    MAX_TOOLS,
+    MAX_VALUES,
+)
 
+T = TypeVar("T")
+# A list of which only the first bad item is reported: a problem for each would hold the event loop for seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 TokenLimit = Annotated[int, Field(ge=-1, description="-1 for no limit.")]
 
@@ -38,11 +50,11 @@ class Call(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
 
@@ -72,7 +84,7 @@ class Body(Fields):
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 for a random one.")
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
 
@@ -90,9 +102,12 @@ class Body(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _is_shallow(cls, body: object) -> object:
+    def _is_within_limits(cls, body: object) -> object:
         level: list[Any] = [body] if _nests(body) else []
+        values = 0
         for _ in range(MAX_NESTING):
+            if (values := values + sum(map(len, level))) > MAX_VALUES:
+                raise ValueError(f"The body has more than {MAX_VALUES:,} values. Send less")
             nested = (each.values() if isinstance(each, dict) else each for each in level)
             level = [item for items in nested for item in items if _nests(item)]
         if level:
@@ -107,8 +122,8 @@ def _nests(value: object) -> bool:
 class ChatBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}]}]})
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: str | dict[str, Any] | None = Field(None, json_schema_extra={"enum": ["auto", "none", None]})
     parallel_tool_calls: bool | None = None
     enable_thinking: bool | None = None
@@ -117,7 +132,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
     echo: bool | None = None
 
     @property

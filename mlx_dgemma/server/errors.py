@@ -46,9 +46,9 @@ def from_validation(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     if place:
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
         return ApiError(400, f"{param}: {message}.", param=param)
-    if problem["type"] == "value_error":
-        return ApiError(400, f"{message}.")
-    return ApiError(400, "The body must be a JSON object, sent with the header Content-Type: application/json.")
+    if not isinstance(problem["input"], dict | str):
+        message = "The body must be a JSON object, sent with the header Content-Type: application/json"
+    return ApiError(400, f"{message}.")
 
 
 def _is_field(name: str) -> bool:

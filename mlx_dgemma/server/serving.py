@@ -1,5 +1,6 @@
 """Running the app under uvicorn until a signal ends it."""
 
+import asyncio
 import socket
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from .settings import Settings
 from .worker import Worker
 
 # For a client that has stopped sending or reading. All others are answered at once.
-_SHUTDOWN_SECONDS = 5
+_HANG_UP_SECONDS = 3
 
 
 class _Server(uvicorn.Server):
@@ -29,6 +30,11 @@ class _Server(uvicorn.Server):
             await super().main_loop()
         finally:
             await self._worker.stop()  # before uvicorn waits for the replies to end
+        asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(
@@ -46,6 +52,5 @@ def serve(
         lifespan="off",
         log_config=None,
         proxy_headers=False,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     _Server(config, answerer.worker, on_ready).run([listener])

@@ -6,6 +6,7 @@ from ..config.sampler import SamplerConfig
 
 MAX_BODY_BYTES = 64_000_000
 MAX_NESTING = 64
+MAX_VALUES = 500_000  # in a body; about twice the token ids that a context holds
 MAX_IMAGES = 32
 MAX_MESSAGES = 2048  # Google's template takes time in the square of their number
 MAX_TOOLS = 512

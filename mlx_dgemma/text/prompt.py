@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from .tokenizer import Tokenizer
 
 # Far above any text that fits a context, so that a wrong file is refused before it is tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
+# Above ordinary text. Past it, tokens are counted slice by slice, which stops early and lets other threads run.
+_USUAL_CHARACTERS_PER_TOKEN = 5
+_SLICE_CHARACTERS = 1 << 16
 
 
 class PromptTooLongError(ValueError):
@@ -114,7 +118,7 @@ def _as_user_turn(text: str, image_count: int) -> dict[str, Any]:
 
 def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, images: Sequence[object]) -> Prompt:
     limit = config.text.max_position_embeddings
-    if len(rendered) > limit * MAX_CHARACTERS_PER_TOKEN:
+    if _is_far_too_long(tokenizer, rendered, limit):
         raise PromptTooLongError(
             f"The prompt has {len(rendered):,} characters, and the context holds {limit:,} tokens. Shorten it."
         )
@@ -127,6 +131,15 @@ def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, ima
         tokens += [vision.begin_token, *[vision.image_token] * placed[-1].patches.tokens, vision.end_token]
         tokens += tokenizer.encode_rendered(text)
     return _checked(config, Prompt(read_token_ids("The prompt", tokens, config.text.vocab_size), tuple(placed)))
+
+
+def _is_far_too_long(tokenizer: Tokenizer, rendered: str, limit: int) -> bool:
+    if len(rendered) <= limit * _USUAL_CHARACTERS_PER_TOKEN:
+        return False
+    slices = (rendered[start : start + _SLICE_CHARACTERS] for start in range(0, len(rendered), _SLICE_CHARACTERS))
+    counts = accumulate(len(tokenizer.encode_rendered(each)) for each in slices)
+    # The margin is for the tokens that the slices cut in two.
+    return len(rendered) > limit * MAX_CHARACTERS_PER_TOKEN or any(count > 1.1 * limit for count in counts)
 
 
 def _require_one_each(images: int, placeholders: int, remedy: str) -> None:
