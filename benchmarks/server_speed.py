@@ -56,7 +56,7 @@ def first_text_seconds(server: Server, fields: dict[str, object], number: int) -
 @click.command(help=__doc__)
 @click.option("--vlm-python", required=True, type=click.Path(exists=True), help="A Python that has mlx-vlm.")
 @click.option("--clients", "counts", multiple=True, type=click.IntRange(1), default=(1, 2, 4, 8), show_default=True)
-@click.option("--steps", type=click.IntRange(1), default=3, show_default=True, help="For each canvas.")
+@click.option("--steps", type=click.IntRange(1), default=6, show_default=True, help="For each canvas.")
 def main(vlm_python: str, counts: tuple[int, ...], steps: int) -> None:
     ours, theirs = [sys.executable, "-m", "mlx_dgemma", "serve"], [vlm_python, "-m", "mlx_vlm.server"]
     patient = {"MLX_VLM_TOKEN_QUEUE_TIMEOUT": "3600"}
