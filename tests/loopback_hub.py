@@ -17,7 +17,6 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repositories = repositories  # id to folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
-        self.ranges = []  # the sizes of the parts of files that were sent
         self.stalled = False
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -78,7 +77,6 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             part = file.read_bytes()[int(asked[1]) : int(asked[2]) + 1]
-            self.server.ranges.append(len(part))
             self.answer(206, part)
             return
         if self.command == "GET":

@@ -178,6 +178,7 @@ FILES = [
     "m.f16.GGUF",
     "mmproj-F16.gguf",
     "imatrix.gguf",
+    "m-IQ4_XS-imatrix.gguf",
     "a-Q8_0.gguf",
     "b-Q8_0.gguf",
 ]
@@ -190,6 +191,7 @@ def test_a_tag_picks_one_model():
         "UD-Q4_K_M": FILES[1:2],
         "F16": FILES[2:3],
         "bf16": PARTS,
+        "iq4_xs": ["m-IQ4_XS-imatrix.gguf"],
         "b-Q8_0.gguf": FILES[-1:],
         "m-BF16-00002-of-00002.gguf": PARTS,
     }.items():

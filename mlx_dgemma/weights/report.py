@@ -77,4 +77,6 @@ def describe_error(errors: Mapping[str, float]) -> str:
 
 
 def _percent(error: float) -> str:
+    if 0 < error < 1e-5:
+        return "under 0.001%"
     return f"{100 * error:.2g}%" if 0 < error < 0.1 else f"{error:.0%}"

@@ -8,9 +8,7 @@ from pathlib import Path, PurePosixPath
 MAGIC = b"GGUF"
 
 _PART = re.compile(r"(?P<model>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*))$", re.IGNORECASE)
-# Vision towers, calibration data, and what macOS leaves on other systems' disks.
-_NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix([-._]unsloth)?\.gguf$|^\._", re.IGNORECASE)
+_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*))(?=$|[-./])", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:
@@ -20,8 +18,13 @@ def is_gguf(path: Path) -> bool:
 
 def models_among(names: Collection[str]) -> dict[str, str]:
     """Each model's name, with one of its files."""
-    files = (name for name in sorted(names) if name.lower().endswith(".gguf"))
-    return {model_name(name): name for name in files if not _NO_MODEL.search(PurePosixPath(name).name)}
+    return {model_name(name): name for name in sorted(names) if _is_model(PurePosixPath(name).name.lower())}
+
+
+def _is_model(file: str) -> bool:
+    """Not a vision tower, calibration data, or what macOS leaves beside a file on other systems' disks."""
+    is_calibration = "imatrix" in file and not _TAG.search(file)
+    return file.endswith(".gguf") and not ("mmproj" in file or is_calibration or file.startswith("._"))
 
 
 def model_name(file: str) -> str:
@@ -40,7 +43,7 @@ def choose(place: str, names: Collection[str], tag: str | None) -> list[str]:
     """The files of the one model that `tag` picks: a quantization, such as Q4_K_M, or a file's name."""
     if not (models := models_among(names)):
         raise FileNotFoundError(f"{place} has no GGUF model for :{tag} to pick. Leave that out, or correct the name.")
-    tags = {name: found[1] if (found := _TAG.search(name)) else name for name in models}
+    tags = {name: found[-1] if (found := _TAG.findall(name)) else name for name in models}
     wanted = None if tag is None else model_name(tag).lower()
     chosen = [
         name for name in models if wanted in (None, tags[name].lower(), name.lower(), PurePosixPath(name).name.lower())

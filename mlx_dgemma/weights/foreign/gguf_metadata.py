@@ -113,6 +113,8 @@ class Metadata:
     def _tokenizer(self) -> tokenizers.Tokenizer:
         """Gemma 4's pipeline. It adds no <bos>, whatever the file says: the template writes that."""
         merges = [tuple(merge.split(" ")) for merge in self._values["tokenizer.ggml.merges"]]
+        # The converter writes a space inside a token as Ġ. No space is left in normalized text, so those never apply.
+        merges = [pair for pair in merges if self._knows(*pair) or "Ġ" not in "".join(pair)]
         if bad := next((pair for pair in merges if len(pair) != 2 or not self._knows(*pair, "".join(pair))), None):
             raise ValueError(f"tokenizer.ggml.merges holds {' '.join(bad)!r:.60}, which joins no two of its tokens.")
         model = tokenizers.models.BPE(
