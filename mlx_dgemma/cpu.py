@@ -90,6 +90,22 @@ def mix(layer: Any, weights: mx.array) -> mx.array:
     return total.astype(weights.dtype)
 
 
+def dequantize_now(weight: mx.array, scales: mx.array, biases: mx.array, bits: int) -> mx.array:
+    """Affine codes through numpy, which is not lazy, but several times quicker than MLX's own loop."""
+    import mlx.core as mx
+    import numpy as np
+
+    # Each run of `bits` bytes holds eight codes. They are spread over a word, halving the lanes three times.
+    padded = np.zeros((weight.nbytes // bits, 8), np.uint8)
+    padded[:, :bits] = np.ascontiguousarray(weight).view(np.uint8).reshape(-1, bits)
+    words = padded.view(np.uint64)
+    for lane in (4, 2, 1):
+        low = np.uint64(sum((1 << lane * bits) - 1 << start for start in range(0, 64, 16 * lane)))
+        words = (words & low) | ((words & ~low) << np.uint64(lane * (8 - bits)))
+    codes = mx.array(words.view(np.uint8).reshape(*scales.shape, -1))
+    return (codes * scales[..., None] + biases[..., None]).flatten(-2)
+
+
 def _float32(x: mx.array) -> mx.array:
     import mlx.core as mx
 

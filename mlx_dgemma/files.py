@@ -41,4 +41,5 @@ def locked(lock: Path, refusal: str) -> Iterator[None]:
         try:
             yield
         finally:
-            lock.unlink(missing_ok=True)
+            if os.fstat(file.fileno()).st_nlink:  # else a file of that name is the next writer's
+                lock.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_dgemma import convert, generate, load
+from mlx_dgemma import convert, cpu, generate, load
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.weights import codes, writing
 from mlx_dgemma.weights.foreign import gguf_blocks, gguf_files
@@ -77,8 +77,9 @@ def test_repacked_blocks_decode_in_mlx_as_they_do_in_gguf(kind, seed, rows):
 def test_codes_are_packed_as_mlx_packs_them(bits, data):
     plain = np.frombuffer(data, np.uint8).reshape(2, 32) >> (8 - bits)
     packed = codes.pack(plain, bits)
-    np.testing.assert_array_equal(mx.dequantize(mx.array(packed), mx.ones((2, 1)), mx.zeros((2, 1)), 32, bits), plain)
-    np.testing.assert_array_equal(codes.unpack(packed, bits), plain)
+    parts = mx.array(packed), mx.ones((2, 1)), mx.zeros((2, 1))
+    np.testing.assert_array_equal(mx.dequantize(*parts, 32, bits), plain)
+    np.testing.assert_array_equal(cpu.dequantize_now(*parts, bits), plain)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,8 @@ def decode(parts: Mapping[str, mx.array], scheme: Scheme) -> mx.array:
     weight, scales, biases = parts["weight"], parts["scales"], parts.get("biases")
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        if cpu.takes_shortcut():  # MLX's own unpacking is 3 to 30 times slower there
-            codes = unpack(np.asarray(weight), scheme.bits).reshape(*scales.shape, -1)
-            return (mx.array(codes) * scales[..., None] + biases[..., None]).flatten(-2)
+        if cpu.takes_shortcut():
+            return cpu.dequantize_now(weight, scales, biases, scheme.bits)
     values = mx.dequantize(weight, scales, biases, scheme.group_size, scheme.bits, scheme.mlx_mode, dtype=mx.float32)
     if (factors := parts.get(GLOBAL_SCALES)) is None:
         return values
@@ -30,17 +29,6 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
         low = _low_bits(lane, bits)
         words = (words & low) | ((words & ~low) >> np.uint64(lane * (8 - bits)))
     return np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits]).reshape(len(codes), -1).view(np.uint32)
-
-
-def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    """The inverse of `pack`."""
-    padded = np.zeros((packed.nbytes // bits, 8), np.uint8)
-    padded[:, :bits] = np.ascontiguousarray(packed).view(np.uint8).reshape(-1, bits)
-    words = padded.view(np.uint64)
-    for lane in (4, 2, 1):
-        low = _low_bits(lane, bits)
-        words = (words & low) | ((words & ~low) << np.uint64(lane * (8 - bits)))
-    return words.view(np.uint8).reshape(*packed.shape[:-1], -1)
 
 
 def _low_bits(lane: int, bits: int) -> np.uint64:

@@ -1,11 +1,12 @@
 """A folder that appears whole or not at all."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ..files import locked
 
 
 @contextmanager
@@ -27,7 +28,11 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
             if leftover.exists():
                 shutil.rmtree(leftover)
 
-    with _locked(area, destination):
+    try:
+        area.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(f"Cannot write in {area.parent}: {error.strerror}. Choose another output folder.") from None
+    with locked(area / "lock", f"Another conversion is writing {destination}. Wait for it, or choose another folder."):
         try:
             clear()
             check_destination()
@@ -46,23 +51,3 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
             with suppress(OSError):  # they stay unless they are empty
                 for parent in new_parents:
                     parent.rmdir()
-
-
-@contextmanager
-def _locked(area: Path, destination: Path) -> Iterator[None]:
-    try:
-        area.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OSError(f"Cannot write in {area.parent}: {error.strerror}. Choose another output folder.") from None
-    with (area / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A writer that finished just now has deleted the file that we hold.
-            held = os.fstat(lock.fileno()).st_nlink > 0
-        except BlockingIOError:
-            held = False
-        if not held:
-            raise FileExistsError(
-                f"Another conversion is writing {destination}. Wait for it, or choose another folder."
-            )
-        yield
