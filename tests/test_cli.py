@@ -150,6 +150,7 @@ def test_help_imports_no_engine():
 def test_the_public_names():
     functions = {"load", "generate", "complete", "stream_generate", "infill", "canvas_logits", "convert"}
     functions |= {"batch_generate"}
-    types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot", "BatchResponse"}
+    types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot"}
+    types |= {"BatchResponse"}
     assert set(dir(mlx_dgemma)) == functions | types | {"__version__"}
     assert all(getattr(mlx_dgemma, name).__name__ == name for name in functions | types)
