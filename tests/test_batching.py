@@ -1,5 +1,8 @@
 """The scheduler and `batch_generate`."""
 
+import gc
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -166,16 +169,21 @@ def test_one_requests_failure_harms_no_other(pair, alone, place):
     assert gist(join(outcome for request, outcome in events if request is other)) == alone[0]
 
 
-def test_a_request_that_has_left_holds_no_memory(pair):
+def test_a_request_that_has_left_holds_no_memory(pair, request):
+    # A buffer that MLX reuses can be larger than its array.
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(0)))
+    mx.clear_cache()
+    gc.collect()
+
     def held():
         mx.synchronize()
         return mx.get_active_memory()
 
     queue, before = Scheduler(pair.model), held()
-    request = start(pair, queue, [5] * 200, sampler=SamplerConfig(fast=True))
+    leaver = start(pair, queue, [5] * 200, sampler=SamplerConfig(fast=True))
     queue.advance()
-    assert before < held() <= before + request.memory
-    queue.remove(request)
+    assert before < held() <= before + leaver.memory
+    queue.remove(leaver)
     assert held() <= before
 
 

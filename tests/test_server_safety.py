@@ -4,7 +4,7 @@ import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import openai
@@ -146,19 +146,18 @@ def test_after_a_client_leaves_mid_canvas_the_next_request_gets_the_next_step(na
 
 def test_many_clients_of_which_some_leave(server):
     def ask(number):
-        if number % 5 == 0:
-            with closing(send(server, f"HOLD {number % 2}", stream=number % 2 == 0)):
-                return server.chat("SAY 0 END").choices[0].message.content == "0"
-        return server.chat(f"SAY {number % 5} END").choices[0].message.content == str(number % 5)
+        with closing(send(server, "HOLD", stream=number % 2 == 0)) if number % 5 == 0 else nullcontext():
+            return server.chat(f"SAY {number % 4} END").choices[0].message.content == str(number % 4)
 
-    def free_of_prompts(count):
-        with ThreadPoolExecutor(16) as pool:
-            assert all(pool.map(ask, range(count)))
-        health = server.until_idle()
-        return health["active_bytes"] - health["prompt_cache_bytes"]
-
-    warm = free_of_prompts(10)
-    assert free_of_prompts(40) <= warm + 10_000  # a request holds about 20 KB
+    # The warm-up puts every prompt into the prompt cache.
+    with server.chat("HOLD", stream=True, extra_body={"drafts": True}) as chunks:
+        next(chunk for chunk in chunks if hasattr(chunk.choices[0], "draft"))
+    assert all(map(ask, range(1, 5)))
+    warm = server.until_idle()["active_bytes"]
+    with ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(ask, range(40)))
+    server.until_idle()
+    until(lambda: server.health()["active_bytes"] <= warm + 2000)  # a request's conditioning alone is twice that
 
 
 def test_sigterm_answers_every_client_and_ends_cleanly(narrow):

@@ -31,8 +31,7 @@ def naming(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OSError) as error:
-        kind = next(kind for kind in (ValueError, TypeError, OSError) if isinstance(error, kind))
-        raise kind(f"{place}: {error}") from None
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _read_record(line: str) -> dict[str, Any]:
