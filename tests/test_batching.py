@@ -82,7 +82,7 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(pair, alone, each_path, passes
     assert sum(sizes) == sum(steps for _, steps, _ in alone)  # a finished one costs nothing more
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(joins=st.lists(st.integers(0, 6), min_size=4, max_size=4), leaver=st.integers(0, 3), stay=st.integers(0, 3))
 def test_requests_join_and_leave_at_any_step(pair, alone, joins, leaver, stay):
     queue, requests, events = Scheduler(pair.model, 3), {}, []

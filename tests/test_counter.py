@@ -3,7 +3,7 @@
 import pytest
 
 import mlx_dgemma
-from mlx_dgemma import PromptCache, SamplerConfig, complete, generate
+from mlx_dgemma import PromptCache, SamplerConfig, batch_generate, complete
 
 from .checkpoints import SHARED, needs_shared
 
@@ -30,10 +30,9 @@ def test_it_counts(tmp_path, dtype, quantize):
 
 
 def test_all_ninety_answers_in_fast_mode(counter):
-    fast = SamplerConfig(fast=True)
-    assert [
-        n for n in range(10, 100) if generate(*counter, f"count from {n}", sampler=fast, seed=n) != counting(n)
-    ] == []
+    starts = list(range(10, 100))
+    batch = batch_generate(*counter, [f"count from {n}" for n in starts], sampler=SamplerConfig(fast=True), seed=starts)
+    assert batch.texts == [counting(n) for n in starts]
 
 
 def test_it_thinks_and_follows_up(counter):
