@@ -11,7 +11,7 @@ from .served import serving
 
 
 @pytest.mark.parametrize(
-    ("phases", "examples"), [("examples,fuzzing", 10), pytest.param("coverage,fuzzing", 300, marks=pytest.mark.slow)]
+    ("phases", "examples"), [("examples,fuzzing", 20), pytest.param("coverage,fuzzing", 300, marks=pytest.mark.slow)]
 )
 def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monkeypatch, phases, examples):
     # A legal request may ask for hours of work. A short context and a reply that ends keep each to moments.
