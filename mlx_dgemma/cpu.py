@@ -100,10 +100,15 @@ def dequantize_now(weight: mx.array, scales: mx.array, biases: mx.array, bits: i
     padded[:, :bits] = np.ascontiguousarray(weight).view(np.uint8).reshape(-1, bits)
     words = padded.view(np.uint64)
     for lane in (4, 2, 1):
-        low = np.uint64(sum((1 << lane * bits) - 1 << start for start in range(0, 64, 16 * lane)))
+        low = np.uint64(low_lanes_mask(lane, bits))
         words = (words & low) | ((words & ~low) << np.uint64(lane * (8 - bits)))
     codes = mx.array(words.view(np.uint8).reshape(*scales.shape, -1))
     return (codes * scales[..., None] + biases[..., None]).flatten(-2)
+
+
+def low_lanes_mask(lane: int, bits: int) -> int:
+    """In a 64-bit word, the codes in the lower of each two lanes of `lane` bytes."""
+    return sum((1 << lane * bits) - 1 << start for start in range(0, 64, 16 * lane))
 
 
 def _float32(x: mx.array) -> mx.array:

@@ -168,6 +168,17 @@ def edit_json(path, change):
     path.write_text(json.dumps(content))
 
 
+def read_matrix(checkpoint, path):
+    """A module's weight in float32, decoded if it is quantized."""
+    import mlx.core as mx
+
+    from mlx_dgemma.weights.codes import decode
+
+    if (scheme := checkpoint.schemes.get(path)) is None:
+        return checkpoint.read(f"{path}.weight").astype(mx.float32)
+    return decode({part: checkpoint.read(f"{path}.{part}") for part in scheme.parts}, scheme)
+
+
 def rewrite_tensors(folder, change):
     """Let `change` edit the dict of all tensors, and save them as one file."""
     import mlx.core as mx

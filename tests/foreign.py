@@ -12,6 +12,8 @@ from mlx_dgemma.config.model import read_config
 from mlx_dgemma.weights.checkpoint import SIDE_FILES, VISION_PREFIXES
 from mlx_dgemma.weights.layout import open_checkpoint, plain_shapes
 
+from .checkpoints import read_matrix
+
 # What RedHatAI's checkpoints quantize.
 COMPRESSED_PARTS = {"FP8_DYNAMIC": (".experts.", ".mlp.", ".self_attn."), "NVFP4": (".experts.", ".mlp.")}
 ARCHITECTURE = "diffusion-gemma"
@@ -25,7 +27,7 @@ def read_weights(folder):
 
     def read(name):
         path = name.removesuffix(".weight")
-        return checkpoint.read(name).astype(mx.float32) if path == name else checkpoint.read_matrix(path)
+        return checkpoint.read(name).astype(mx.float32) if path == name else read_matrix(checkpoint, path)
 
     return {name: np.array(read(name)) for name in plain_shapes(checkpoint.config)}
 

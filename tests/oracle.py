@@ -7,6 +7,8 @@ from transformers import DiffusionGemmaForBlockDiffusion
 
 from mlx_dgemma.weights.layout import open_checkpoint
 
+from .checkpoints import read_matrix
+
 TOLERANCE = 2e-4
 
 
@@ -36,7 +38,7 @@ def load_decoded_weights(reference, folder):
     for name in checkpoint.tensors:
         if not name.endswith((".scales", ".biases")):
             path = name.removesuffix(".weight")
-            array = checkpoint.read_matrix(path, mx.float32) if path in checkpoint.schemes else checkpoint.read(name)
+            array = read_matrix(checkpoint, path) if path in checkpoint.schemes else checkpoint.read(name)
             state[name if name in state else path].copy_(torch.from_numpy(as_numpy(array)))
     return reference
 

@@ -17,7 +17,7 @@ from mlx_dgemma.weights import writing
 from mlx_dgemma.weights.layout import open_checkpoint
 from mlx_dgemma.weights.quantization import Scheme
 
-from .checkpoints import END_TOKENS
+from .checkpoints import END_TOKENS, read_matrix
 
 
 def snapshot(folder):
@@ -83,7 +83,7 @@ def test_a_quantized_source_is_rounded_again_only_when_asked(pair, tmp_path, cap
     four = convert(eight, tmp_path / "4", quantize=True)
     assert "6 matrices were quantized already" in capsys.readouterr().err
     before, after = (
-        open_checkpoint(each).read_matrix("model.decoder.layers.0.experts.down_proj") for each in (eight, four)
+        read_matrix(open_checkpoint(each), "model.decoder.layers.0.experts.down_proj") for each in (eight, four)
     )
     assert 0 < mx.abs(after - before).max() < mx.abs(before).max() / 7  # a step of the 4-bit grid
 

@@ -102,10 +102,12 @@ def _split(values: tuple[str, ...]) -> list[str]:
 def _read_hosts(values: tuple[str, ...]) -> tuple[str, ...]:
     from ..server.guard import host_name
 
+    names = []
     for given in _split(values):
-        if host_name(given) is None:
+        if (name := host_name(given)) is None:
             raise click.UsageError(f"--allowed-hosts takes names such as host.docker.internal, not {given!r}.")
-    return tuple(filter(None, map(host_name, _split(values))))
+        names.append(name)
+    return tuple(names)
 
 
 def _read_origins(values: tuple[str, ...]) -> tuple[str, ...]:

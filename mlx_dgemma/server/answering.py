@@ -27,6 +27,7 @@ from .worker import Job, Worker
 
 IGNORED_HEADER = "X-Ignored-Parameters"
 KEEP_ALIVE_SECONDS = 5.0
+_KEEP_ALIVE = ": keep-alive\n\n"
 # Clients choose these names, so the header and the log take only so many, and so much of each.
 _MAX_NAMES, _MAX_NAME_LENGTH, _MAX_LOGGED_NAMES = 40, 64, 1000
 
@@ -108,7 +109,7 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                 event = await job.next()
         except TimeoutError:
-            yield ": keep-alive\n\n"
+            yield _KEEP_ALIVE
             continue
         except ApiError as error:
             yield _as_events([error.body])
@@ -121,4 +122,4 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
 
 def _as_events(chunks: Sequence[object]) -> str:
     """With nothing to send, as after a canvas of padding, it keeps the stream alive."""
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) or ": keep-alive\n\n"
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) or _KEEP_ALIVE

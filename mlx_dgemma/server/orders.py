@@ -43,7 +43,6 @@ class Order:
     prompts: list[PromptLike]  # each gets `n` choices, in a row
     options: dict[str, Any]
     ignored: list[str]
-    offers_tools: bool = False
     one_call: bool = False
 
     @property
@@ -53,6 +52,10 @@ class Order:
     @property
     def choices(self) -> int:
         return self.n * len(self.prompts)
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.options.get("tools"))
 
     def seeds(self) -> list[int | None]:
         seed = self.body.seed
@@ -80,7 +83,6 @@ def read_chat(body: ChatBody, settings: Settings) -> Order:
         prompts=[[_message(f"messages[{index}]", message) for index, message in enumerate(body.messages)]],
         options=options,
         ignored=[*_ignored(body, settings), *filter(unused.get, unused)],
-        offers_tools=bool(tools),
         one_call=body.parallel_tool_calls is False,
     )
 

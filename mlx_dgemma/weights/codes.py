@@ -26,11 +26,6 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """[rows, width] uint8 codes to [rows, width * bits / 32] uint32."""
     words = np.ascontiguousarray(codes).view(np.uint64)
     for lane in (1, 2, 4):  # close the gap between each pair of neighbouring lanes
-        low = _low_bits(lane, bits)
+        low = np.uint64(cpu.low_lanes_mask(lane, bits))
         words = (words & low) | ((words & ~low) >> np.uint64(lane * (8 - bits)))
     return np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits]).reshape(len(codes), -1).view(np.uint32)
-
-
-def _low_bits(lane: int, bits: int) -> np.uint64:
-    """A mask of the codes in the lower of each two lanes of `lane` bytes."""
-    return np.uint64(sum((1 << lane * bits) - 1 << start for start in range(0, 64, 16 * lane)))

@@ -11,7 +11,6 @@ from mlx.utils import tree_flatten
 
 from ..config.model import ModelConfig, read_config
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor, check_quantization_config, read_headers
-from .codes import decode
 from .quantization import GLOBAL_SCALES, Scheme, global_scales_shape, stored_schemes
 
 _CODE_TYPES = {mx.uint32: "U32", mx.uint8: "U8"}
@@ -36,12 +35,6 @@ class Checkpoint:
             except RuntimeError as error:
                 raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
         return unread.pop(tensor.stored_name)
-
-    def read_matrix(self, path: str, dtype: mx.Dtype = mx.float32) -> mx.array:
-        """A module's weight, decoded if it is quantized."""
-        if (scheme := self.schemes.get(path)) is None:
-            return self.read(f"{path}.weight").astype(dtype)
-        return decode({part: self.read(f"{path}.{part}") for part in scheme.parts}, scheme).astype(dtype)
 
 
 def open_checkpoint(folder: Path, tensors: dict[str, Tensor] | None = None) -> Checkpoint:
