@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
+from ..config.tuning import M2_MAX_PRICES, Variants
 from ..device import fused
 from .attention import Attention, Segment
 from .cache import Block, Cache
@@ -103,6 +104,7 @@ class Model(nn.Module):
         super().__init__()
         self.config = config
         self.dtype = dtype
+        self.variants, self.prices = Variants(), M2_MAX_PRICES
         scalars = [{"layer_scalar": mx.ones(1)} for _ in config.text.layers]
         self.model: dict[str, Any] = {
             "decoder": Decoder(config.text),
