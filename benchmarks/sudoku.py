@@ -45,8 +45,8 @@ def left_to_right(model: Model, tokenizer: Tokenizer, puzzle: Grid, seed: int) -
     tokens = tokenizer.apply_chat_template([{"role": "user", "content": as_text(puzzle)}], add_generation_prompt=True)
     cache, reply = Cache.empty(model.config.text), []
     for _ in range(CELLS):
-        result = model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens))], causal=True)
-        cache = cache.extended(model.config.text, result.blocks[0])
+        result = model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens), causal=True)])
+        cache = result.extended(0)
         tokens = [int(model.head(result.hidden[-1:]).argmax())]
         reply += tokens
     return read_reply(tokenizer.decode(reply))
@@ -74,11 +74,12 @@ def counting() -> Iterator[Counter[str]]:
     totals: Counter[str] = Counter()
     forward = Model.forward
 
-    def counted(model: Model, x: mx.array, segments: Sequence[Segment], *, causal: bool) -> Any:
+    def counted(model: Model, x: mx.array, segments: Sequence[Segment]) -> Any:
         (segment,) = segments
+        causal = segment.causal
         keys = segment.cache.length + (segment.width if causal else model.config.sampler.canvas_length)
         totals.update(passes=1, rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
-        return forward(model, x, segments, causal=causal)
+        return forward(model, x, segments)
 
     with mock.patch.object(Model, "forward", counted):
         yield totals

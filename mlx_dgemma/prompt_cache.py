@@ -65,9 +65,9 @@ class PromptCache:
 
     # The rest is for the package's requests.
 
-    def _find(self, owner: object, prompt: Prompt) -> Cache | None:
+    def _find(self, owner: object, prompt: Prompt, length: int) -> Cache | None:
         with self._lock:
-            matches = self._prefixes_of(_Prefix.of(owner, prompt, len(prompt.tokens)))
+            matches = self._prefixes_of(_Prefix.of(owner, prompt, length))
             for prefix in matches:
                 self._snapshots[prefix] = self._snapshots.pop(prefix)
             return self._snapshots[matches[-1]] if matches else None

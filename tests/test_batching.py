@@ -51,10 +51,10 @@ def passes(pair, monkeypatch):
     """Of each pass, whether it is causal, and its segments."""
     seen, forward = [], type(pair.model).forward
 
-    def watched(model, x, segments, *, causal):
+    def watched(model, x, segments):
         assert len(x) == sum(segment.width for segment in segments)  # no row is padding
-        seen.append((causal, segments))
-        return forward(model, x, segments, causal=causal)
+        seen.append((segments[0].causal, segments))
+        return forward(model, x, segments)
 
     monkeypatch.setattr(type(pair.model), "forward", watched)
     return seen

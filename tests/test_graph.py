@@ -114,7 +114,7 @@ def test_a_step_syncs_twice_and_a_canvass_last_once(pair, monkeypatch):
 
 def test_prefill_chunks_shrink_as_the_context_grows():
     prompt = Prompt(np.zeros(262_143, np.int32))
-    sizes = {start: chunk_end(prompt, start) - start for start in (0, 65_536, 100_000, 250_000)}
+    sizes = {start: chunk_end(prompt, start, 1024) - start for start in (0, 65_536, 100_000, 250_000)}
     assert list(sizes.values()) == [1024, 1024, 512, 256]
     assert all(start * size <= MAX_QUERY_KEY_PAIRS for start, size in sizes.items())
 

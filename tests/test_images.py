@@ -14,7 +14,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, complete, stream_generate
-from mlx_dgemma.generation import prefill
+from mlx_dgemma.config.tuning import Variants
 from mlx_dgemma.text import images as image_reading
 from mlx_dgemma.text.images import read_image
 from mlx_dgemma.text.prompt import build_prompt
@@ -50,7 +50,8 @@ def reference_input(pictures):
 @pytest.mark.parametrize("sizes", [[(90, 60)], [(50, 130), (200, 40)]], ids=["one", "two"])
 @pytest.mark.parametrize("chunk", [1024, 20])
 def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
-    monkeypatch.setattr(prefill, "PREFILL_TOKENS", chunk)  # 20 is less than an image, which must stay whole
+    # 20 is less than an image, which must stay whole.
+    monkeypatch.setattr(pair.model, "variants", Variants(prefill_chunk=chunk))
     pictures = [noise(*size) for size in sizes]
     ids, inputs = reference_input(pictures)
     ours = canvas_logits(pair.model, ids, CANVAS, images=pictures)

@@ -1,5 +1,7 @@
 """Logits against `transformers`, on random checkpoints."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ def test_large_logits_are_softcapped(build_pair):
 @pytest.mark.parametrize("chunk", [1, 5, 32])
 def test_chunked_prefill_over_many_blocks(build_pair, each_path, monkeypatch, shape, chunk):
     _, reference, model, _ = build_pair(shape)
-    monkeypatch.setattr(prefill, "PREFILL_TOKENS", chunk)
+    monkeypatch.setattr(model, "variants", replace(model.variants, prefill_chunk=chunk))
     monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 12)
     prompt = random_ids(3, 70 if chunk > 1 else 30)
     assert len(prefilled(model, prompt).layers[-1]) >= 3
@@ -89,16 +91,28 @@ def test_segments_of_one_pass_do_not_see_each_other(pair):
     model = pair.model
     jobs = [(prefilled(model, random_ids(0, 40)), mx.array(CANVAS)), (prefilled(model, [7, 8]), mx.array(CANVAS[:5]))]
     rows = model.embed_canvas(mx.concatenate([canvas for _, canvas in jobs]), None)
-    together = model.forward(rows, [Segment(cache, canvas.size) for cache, canvas in jobs], causal=False)
+    together = model.forward(rows, [Segment(cache, canvas.size) for cache, canvas in jobs])
     alone = mx.concatenate([model.predict(cache, canvas) for cache, canvas in jobs])
     assert largest_difference(model.head(together.hidden), as_numpy(alone)) < TOLERANCE
+
+
+def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
+    model, prompt, run = pair.model, random_ids(0, 40), random_ids(1, 6)
+    cache = prefilled(model, prompt)
+    causal, canvas = model.embed(mx.array(run)), model.embed_canvas(mx.array(CANVAS), None)
+    mixed = model.forward(mx.concatenate([causal, canvas]), [Segment(cache, 6, causal=True), Segment(cache, 16)])
+    alone = model.forward(causal, [Segment(cache, 6, causal=True)])
+    assert largest_difference(mixed.hidden[:6], as_numpy(alone.hidden)) < TOLERANCE
+    for found, kept in [(model.head(mixed.hidden[6:]), 0), (model.predict(mixed.extended(0, 4), mx.array(CANVAS)), 4)]:
+        expected = reference_logits(pair.reference, prompt + run[:kept], CANVAS)
+        assert largest_difference(softcapped(found, 30.0), expected) < TOLERANCE
 
 
 def test_a_partial_pass_over_unchanged_rows_equals_the_full_one(pair):
     model, rows = pair.model, mx.array([0, 3, 4, 15])
     cache, embedded = prefilled(model, random_ids(0, 40)), model.embed_canvas(mx.array(CANVAS), None)
-    full = model.forward(embedded, [Segment(cache, 16)], causal=False)
-    partial = model.forward(embedded[rows], [Segment(cache, 4, positions=rows, earlier=full.blocks[0])], causal=False)
+    full = model.forward(embedded, [Segment(cache, 16)])
+    partial = model.forward(embedded[rows], [Segment(cache, 4, positions=rows, earlier=full.blocks[0])])
     assert largest_difference(partial.hidden, as_numpy(full.hidden[rows])) < TOLERANCE
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -154,8 +153,8 @@ class _Seen:
 def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
     seen, forward, read_logits = _Seen(probes), model.forward, sampler.read_logits
 
-    def watched_forward(x: mx.array, segments: Sequence[Segment], **keywords: Any) -> Pass:
-        result = forward(x, segments, **keywords)
+    def watched_forward(x: mx.array, segments: Sequence[Segment]) -> Pass:
+        result = forward(x, segments)
         seen.note(segments[0], [x, *result.layer_outputs])
         return result
 

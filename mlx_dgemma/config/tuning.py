@@ -1,6 +1,6 @@
 """What differs from one machine to the next: the quickest of equivalent variants, and the price of a pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -13,6 +13,10 @@ class Variants:
     combining_kernel: bool = True
     vocabulary_kernel: bool = True
     prefill_chunk: int = 1024
+
+    def without_kernels(self) -> "Variants":
+        """MLX's own operations alone, which have gradients."""
+        return replace(self, **{field.name: False for field in fields(self) if field.name.endswith("_kernel")})
 
 
 @dataclass(frozen=True)

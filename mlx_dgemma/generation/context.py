@@ -17,10 +17,19 @@ from .prefill import commit, prefill_chunk
 
 
 class Context:
-    """`others` are the contexts that run beside this one, and share its room."""
+    """`others` are the contexts that run beside this one, and share its room.
+
+    The prompt's last `held_back` tokens are left to the request, whose first causal pass needs their logits.
+    """
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, canvas_length: int
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        options: Options,
+        canvas_length: int,
+        held_back: int = 0,
     ) -> None:
         self.max_length = admit(model, prompt, canvas_length)  # what memory holds
         self.cache = Cache.empty(model.config.text)
@@ -28,8 +37,9 @@ class Context:
         self.prefill_seconds = 0.0
         self._model, self._prompt, self._canvas_length = model, prompt, canvas_length
         self._store, self._on_progress = options.prompt_cache, options.prompt_progress_callback
+        self._length = len(prompt.tokens) - held_back
         turn_token = tokenizer.vocabulary.markers.get(markers.TURN)
-        self._snapshot_lengths = _snapshot_lengths(prompt, turn_token) if self._store else set()
+        self._snapshot_lengths = _snapshot_lengths(prompt, self._length, turn_token) if self._store else set()
         self._started = False
 
     @property
@@ -38,12 +48,12 @@ class Context:
 
     @property
     def unread_tokens(self) -> int:
-        return max(0, len(self._prompt.tokens) - self.cache.length)
+        return max(0, self._length - self.cache.length)
 
     def prefill_some(self, others: Sequence["Context"] = ()) -> int:
         """The first call only looks in the prompt cache. Returns how many tokens were computed."""
         # Before every chunk, since a request that runs beside this one may have stored what they share.
-        found = self._store._find(self._model.identity, self._prompt) if self._store else None
+        found = self._store._find(self._model.identity, self._prompt, self._length) if self._store else None
         if found and found.length > self.cache.length:
             self.cached_tokens += found.length - self.cache.length
             self.cache = found
@@ -52,24 +62,25 @@ class Context:
             self._prefill_chunk(others)
         self._started = True
         if self._on_progress:
-            self._on_progress(self.cache.length, len(self._prompt.tokens))
+            total = len(self._prompt.tokens)
+            self._on_progress(self.cache.length if self.unread_tokens else total, total)
         return self.cache.length - start
 
     def commit(self, tokens: np.ndarray, others: Sequence["Context"] = ()) -> None:
-        self._make_room(self.cache.length + len(tokens), others)
+        self.make_room(self.cache.length + len(tokens), others)
         with self._model.lock:
             self.cache = commit(self._model, self.cache, tokens)
 
     def _prefill_chunk(self, others: Sequence["Context"]) -> None:
-        self._make_room(len(self._prompt.tokens), others)
+        self.make_room(len(self._prompt.tokens), others)
         with self._model.lock:
             began = time.perf_counter()
-            self.cache = prefill_chunk(self._model, self.cache, self._prompt, self._snapshot_lengths)
+            self.cache = prefill_chunk(self._model, self.cache, self._prompt, {*self._snapshot_lengths, self._length})
             self.prefill_seconds += time.perf_counter() - began
         if self._store and self.cache.length in self._snapshot_lengths:
             self._store._store(self._model.identity, self._prompt, self.cache)
 
-    def _make_room(self, length: int, others: Sequence["Context"]) -> None:
+    def make_room(self, length: int, others: Sequence["Context"] = ()) -> None:
         """Stored prompts give way to those that run."""
         if self._store:
             lengths = [length, *(other.cache.length for other in others)]
@@ -77,10 +88,10 @@ class Context:
             self._store._shrink(self.room - taken, [each.cache for each in (self, *others)])
 
 
-def _snapshot_lengths(prompt: Prompt, turn_token: int | None) -> set[int]:
+def _snapshot_lengths(prompt: Prompt, length: int, turn_token: int | None) -> set[int]:
     """A sliding window cannot be cut back, so snapshots are taken where later prompts are likely to branch off.
 
     That is after the first turn, which is the system's if there is one, before the model's turn, and at the end.
     """
     turns = np.flatnonzero(prompt.tokens == turn_token).tolist()
-    return {*turns[1:2], *turns[1:][-1:], len(prompt.tokens)}
+    return {*turns[1:2], *turns[1:][-1:], length}

@@ -6,7 +6,6 @@ import mlx.core as mx
 import numpy as np
 
 from ..model.cache import Cache
-from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..text.prompt import Prompt
 
@@ -15,9 +14,8 @@ MAX_QUERY_KEY_PAIRS = 1 << 26
 _MIN_CHUNK = 256
 
 
-def chunk_end(prompt: Prompt, start: int, breaks: Collection[int] = ()) -> int:
+def chunk_end(prompt: Prompt, start: int, size: int, breaks: Collection[int] = ()) -> int:
     """Where the chunk from `start` ends: at the next of `breaks` at the latest, and never inside an image."""
-    size = PREFILL_TOKENS
     while size > _MIN_CHUNK and size * start > MAX_QUERY_KEY_PAIRS:
         size //= 2
     end = min(start + size, len(prompt.tokens), *(place for place in breaks if place > start))
@@ -28,7 +26,7 @@ def chunk_end(prompt: Prompt, start: int, breaks: Collection[int] = ()) -> int:
 
 
 def prefill_chunk(model: Model, cache: Cache, prompt: Prompt, breaks: Collection[int] = ()) -> Cache:
-    start, end = cache.length, chunk_end(prompt, cache.length, breaks)
+    start, end = cache.length, chunk_end(prompt, cache.length, model.variants.prefill_chunk, breaks)
     images = []
     for image in prompt.images:
         if start <= image.start < end:
@@ -50,5 +48,5 @@ def commit(model: Model, cache: Cache, tokens: np.ndarray) -> Cache:
 
 
 def _evaluated(cache: Cache) -> Cache:
-    mx.eval(cache.layers)
+    mx.eval(cache.arrays)
     return cache

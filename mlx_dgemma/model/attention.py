@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config.model import LayerConfig, TextConfig
+from ..config.tuning import Variants
 from ..device import fused
 from .borrowed import ProportionalRoPE
 from .cache import Block, Cache, join
@@ -19,6 +20,8 @@ class Segment:
 
     cache: Cache
     width: int
+    # Whether a row sees only those before it, as in a prompt. A canvas's rows all see each other.
+    causal: bool = False
     # Causal pass: the (start, stop) rows of each image, inside which attention sees both ways.
     images: tuple[tuple[int, int], ...] = ()
     # Partial canvas pass: the canvas position of each row, and every layer's keys and values from the pass before.
@@ -48,7 +51,7 @@ class Attention(nn.Module):
         )
         mx.eval(self.rope.state)  # left lazy, the table could not be used from another thread
 
-    def __call__(self, x: mx.array, segments: Sequence[Segment], causal: bool) -> tuple[mx.array, list[Block]]:
+    def __call__(self, x: mx.array, segments: Sequence[Segment], variants: Variants) -> tuple[mx.array, list[Block]]:
         """[rows, hidden] to the same, and each segment's own keys and values."""
         by_head = (x.shape[0], -1, self.layer.head_dim)
         queries = self.q_norm(project(self.q_proj, x).reshape(by_head))
@@ -61,7 +64,7 @@ class Attention(nn.Module):
             rows = slice(start, start + segment.stack * segment.width)
             start = rows.stop
             own = self._own_block(segment, keys[rows], values[rows])
-            attended = self._attend(segment, self._rotate(segment, queries[rows]), own, causal)
+            attended = self._attend(segment, self._rotate(segment, queries[rows]), own)
             outputs.append(attended.swapaxes(1, 2).reshape(segment.stack * segment.width, -1))
             blocks.append(own)
         return project(self.o_proj, mx.concatenate(outputs)), blocks
@@ -80,8 +83,8 @@ class Attention(nn.Module):
         pairs = zip(segment.earlier[self.index], own, strict=True)
         return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
 
-    def _attend(self, segment: Segment, queries: mx.array, own: Block, causal: bool) -> mx.array:
-        held, window = segment.cache.layers[self.index], self.layer.window
+    def _attend(self, segment: Segment, queries: mx.array, own: Block) -> mx.array:
+        held, window, causal = segment.cache.layers[self.index], self.layer.window, segment.causal
         if held and window is None:
             own_mask = _causal_mask(segment, own.tokens, None) if causal else None
             return attend_in_blocks(queries, held, own, own_mask)

@@ -42,6 +42,11 @@ class Cache:
     def empty(cls, config: TextConfig) -> "Cache":
         return cls(0, ((),) * len(config.layers))
 
+    @property
+    def arrays(self) -> list[mx.array]:
+        """What to evaluate before the cache is kept, or handed to another thread."""
+        return [array for layer in self.layers for block in layer for array in block]
+
     def extended(self, config: TextConfig, new: Sequence[Block]) -> "Cache":
         layers = zip(config.layers, self.layers, new, strict=True)
         return Cache(self.length + new[0].tokens, tuple(append(*layer) for layer in layers))

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config.model import TextConfig
+from ..config.tuning import Variants
 from ..device import fused
 from .borrowed import SwitchLinear
 from .products import matmul, project, project_by_expert
@@ -39,7 +40,7 @@ class Router(nn.Module):
         self.scale = mx.ones(config.hidden_size)
         self.per_expert_scale = mx.ones(config.num_experts)
 
-    def __call__(self, x: mx.array) -> tuple[mx.array, mx.array]:
+    def __call__(self, x: mx.array, variants: Variants) -> tuple[mx.array, mx.array]:
         """Each row's experts and their weights, both [rows, top_k]."""
         scores = project(self.proj, mx.fast.rms_norm(x, self.scale * x.shape[-1] ** -0.5, self.eps))
         chosen = mx.stop_gradient(mx.argpartition(-scores, self.top_k - 1, axis=-1)[:, : self.top_k])
@@ -54,7 +55,7 @@ class Experts(nn.Module):
         self.gate_up_proj = SwitchLinear(hidden, 2 * inner, config.num_experts, bias=False)
         self.down_proj = SwitchLinear(inner, hidden, config.num_experts, bias=False)
 
-    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, variants: Variants) -> mx.array:
         """Two gathered products over all (row, expert) pairs, sorted by expert."""
         rows, top_k = chosen.shape
         order = mx.argsort(chosen.flatten())

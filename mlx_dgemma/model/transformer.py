@@ -27,6 +27,16 @@ class Pass(NamedTuple):
     hidden: mx.array  # [rows, hidden], after the final norm
     blocks: list[tuple[Block, ...]]  # by segment, then by layer
     layer_outputs: list[mx.array]
+    segments: Sequence[Segment]
+    config: TextConfig
+
+    def extended(self, index: int, rows: int | None = None) -> Cache:
+        """The cache of causal segment `index` with its first `rows` rows, or all. The segment's own stays valid."""
+        segment, blocks = self.segments[index], self.blocks[index]
+        if rows == 0:
+            return segment.cache
+        kept = [Block(*(array[:, :, :rows] for array in block)) for block in blocks]
+        return segment.cache.extended(self.config, kept)
 
 
 @fused
@@ -56,12 +66,13 @@ class Layer(nn.Module):
         self.post_feedforward_layernorm = nn.RMSNorm(size, eps)
 
     def __call__(
-        self, x: mx.array, segments: Sequence[Segment], causal: bool, scalar: mx.array
+        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
-        attended, blocks = self.self_attn(self.input_layernorm(x), segments, causal)
+        attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         x = x + self.post_attention_layernorm(attended)
         shared = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(x)))
-        routed = self.post_feedforward_layernorm_2(self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x)))
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x, variants), variants)
+        routed = self.post_feedforward_layernorm_2(routed)
         return _add_and_scale(x, self.post_feedforward_layernorm(shared + routed), scalar), blocks
 
 
@@ -160,20 +171,26 @@ class Model(nn.Module):
         """From a sum of table rows, weighted by scaled probabilities, to the scale of `embed`."""
         return mixed * (self.config.text.hidden_size**0.5 / PROBABILITY_SCALE)
 
-    def forward(self, x: mx.array, segments: Sequence[Segment], *, causal: bool) -> Pass:
+    def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
         blocks_by_layer, outputs = [], []
         for index in range(len(self.decoder.layers)):
-            x, blocks = self.run_layer(index, x, segments, causal=causal)
+            x, blocks = self.run_layer(index, x, segments)
             blocks_by_layer.append(blocks)
             outputs.append(x)
-        return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs)
+        return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
 
-    def run_layer(
-        self, index: int, x: mx.array, segments: Sequence[Segment], *, causal: bool
-    ) -> tuple[mx.array, list[Block]]:
-        holders = self.model["encoder"]["language_model"]["layers"] if causal else self.decoder.layers
-        return self.decoder.layers[index](x, segments, causal, holders[index]["layer_scalar"])
+    def run_layer(self, index: int, x: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, list[Block]]:
+        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants)
+
+    def _layer_scalar(self, index: int, segments: Sequence[Segment]) -> mx.array:
+        """The only weight that differs between causal rows and a canvas's: [1], or [rows, 1] in a pass of both."""
+        causal = self.model["encoder"]["language_model"]["layers"][index]["layer_scalar"]
+        canvas = self.decoder.layers[index].layer_scalar
+        if len({segment.causal for segment in segments}) == 1:
+            return causal if segments[0].causal else canvas
+        kinds = [[segment.causal] for segment in segments for _ in range(segment.stack * segment.width)]
+        return mx.where(mx.array(kinds), causal, canvas)
 
     def head(self, hidden: mx.array) -> mx.array:
         """Logits before the softcap, in the model's type."""
@@ -186,10 +203,10 @@ class Model(nn.Module):
         for (start, stop), (_, features) in zip(spans, images, strict=True):
             x[start:stop] = features.astype(self.dtype)
         bidirectional = self.config.vision is not None and self.config.vision.bidirectional
-        segment = Segment(cache, tokens.size, images=spans if bidirectional else ())
-        return cache.extended(self.config.text, self.forward(x, [segment], causal=True).blocks[0])
+        segment = Segment(cache, tokens.size, causal=True, images=spans if bidirectional else ())
+        return self.forward(x, [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
         """The canvas pass, which never writes the cache: [canvas, vocab] logits, before the softcap."""
-        result = self.forward(self.embed_canvas(canvas, conditioning), [Segment(cache, canvas.size)], causal=False)
+        result = self.forward(self.embed_canvas(canvas, conditioning), [Segment(cache, canvas.size)])
         return self.head(result.hidden)

@@ -61,7 +61,7 @@ def denoise(model: Model, steps: Sequence[Step]) -> list[Denoising]:
 def run_layers(model: Model, canvases: Sequence[Rows]) -> list[tuple[mx.array, tuple[Block, ...]]]:
     """Each canvas's hidden states, and its keys and values."""
     embedded = mx.concatenate([model.embed_canvas(each.tokens, each.conditioning) for each in canvases])
-    result = model.forward(embedded, [each.segment for each in canvases], causal=False)
+    result = model.forward(embedded, [each.segment for each in canvases])
     starts = list(accumulate((each.segment.width for each in canvases), initial=0))
     return [(result.hidden[starts[index] : starts[index + 1]], blocks) for index, blocks in enumerate(result.blocks)]
 

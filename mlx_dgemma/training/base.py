@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from ..config.checks import read_json_object
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, ModelConfig, read_config, with_hub_spelling
+from ..config.tuning import Variants
 from ..device import choose_dtype, configure_memory, dtype_name
 from ..model.transformer import Model
 from ..weights import adapters
@@ -45,6 +46,7 @@ class Base:
                 model.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)
                 adapters.attach_factors(model, factors, self.recipe.lora_scale)
+        model.variants = Variants().without_kernels()
         # Buffers in the reference. The causal pass's scalars belong to no module but the root, so they go by full name.
         model.freeze(keys=["layer_scalar", *(name for name in trainable(model) if name.endswith(".layer_scalar"))])
         return model

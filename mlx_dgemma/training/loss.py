@@ -112,7 +112,7 @@ def _condition_in_chunks(model: Model, x: mx.array, stepwise: bool) -> mx.array:
 
 def _causal_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]) -> tuple[mx.array, list[Block]]:
     empty = Cache.empty(model.config.text)
-    return model.run_layer(index, x, [Segment(empty, stack.length, stack=stack.size) for stack in stacks], causal=True)
+    return model.run_layer(index, x, [Segment(empty, stack.length, causal=True, stack=stack.size) for stack in stacks])
 
 
 def _canvas_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack], blocks: Sequence[Block]) -> mx.array:
@@ -122,4 +122,4 @@ def _canvas_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]
         # The cache that generation would hold when it reaches this canvas. Only this layer's entry is read.
         held = append(layers[index], (), Block(*(array[:, :, : stack.start] for array in block)))
         segments.append(Segment(Cache(stack.start, (held,) * len(layers)), stack.width, stack=stack.size))
-    return model.run_layer(index, x, segments, causal=False)[0]
+    return model.run_layer(index, x, segments)[0]
