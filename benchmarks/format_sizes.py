@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from mlx_dgemma.benchmarking.tables import layout
 from mlx_dgemma.config.checks import format_size
+from mlx_dgemma.text.tables import layout
 from mlx_dgemma.weights import report
 from mlx_dgemma.weights.conversion import open_source
 from mlx_dgemma.weights.hub import find

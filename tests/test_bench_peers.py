@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
 from benchmarks.peers_worker import measure
-from mlx_dgemma.benchmarking.results import Measurement, summarize
+from mlx_dgemma.measuring.shared.results import Measurement, summarize
 
 
 def test_mlx_lm_answers_the_same_messages(pair, tmp_path):

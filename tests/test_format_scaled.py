@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from mlx_dgemma import convert, load
 from mlx_dgemma.cli import main
+from mlx_dgemma.measuring.reference.loading import load_reference
 from mlx_dgemma.model.borrowed import SwitchLinear
 from mlx_dgemma.model.memory import array_bytes
 from mlx_dgemma.model.products import project_by_expert
-from mlx_dgemma.reference.loading import load_reference
 from mlx_dgemma.weights import source as sources
 from mlx_dgemma.weights import writing
 from mlx_dgemma.weights.layout import open_checkpoint

@@ -11,9 +11,9 @@ from transformers import DiffusionGemmaConfig, LogitsProcessorList
 import mlx_dgemma
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
-from mlx_dgemma.reference import dequantizing, devices
-from mlx_dgemma.reference.generating import generate
-from mlx_dgemma.reference.loading import load_reference, random_reference
+from mlx_dgemma.measuring.reference import dequantizing, devices
+from mlx_dgemma.measuring.reference.generating import generate
+from mlx_dgemma.measuring.reference.loading import load_reference, random_reference
 from mlx_dgemma.weights.quantization import make_scheme
 
 from .checkpoints import SHARED, needs_shared, rewrite_tensors

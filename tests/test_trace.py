@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_dgemma.cli.compare import compare
-from mlx_dgemma.comparison import metrics, trace
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
+from mlx_dgemma.measuring.compare import metrics
+from mlx_dgemma.measuring.shared import trace
 
 
 @pytest.fixture(scope="module")

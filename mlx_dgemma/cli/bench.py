@@ -15,7 +15,7 @@ from .common import Command, load_model, model_options, sampler_options
 from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
 
 if TYPE_CHECKING:
-    from ..benchmarking.results import Run
+    from ..measuring.shared.results import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,8 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
 
     With MLX it runs the default mode and then the fast one; --fast runs only that.
     """
-    from ..benchmarking.results import RESULTS, Results, read_results
-    from ..benchmarking.tables import side_by_side
+    from ..measuring.bench.tables import side_by_side
+    from ..measuring.shared.results import RESULTS, Results, read_results
 
     job = _Job(**options)
     measuring.check_outputs({"--json": json_path}, [*saved, job.prompts_path, job.config_path])
@@ -80,18 +80,18 @@ def _time_mlx(job: _Job) -> list[Run]:
     measuring.require_mlx("use --backend torch")
     model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype)
 
-    from ..benchmarking import mlx_timing
-    from ..benchmarking.system import describe_quantization, read_schemes
+    from ..measuring.bench import timing
+    from ..measuring.shared.engine import describe_engine
+    from ..measuring.shared.system import describe_quantization, read_schemes
     from ..weights.hub import locate
 
     quantization = describe_quantization(read_schemes(locate(job.model_path, job.revision)))
-    setup = mlx_timing.describe(
+    setup = describe_engine(
         model, job.model_path, quantization, {"adapter": job.adapter_path} if job.adapter_path else {}
     )
     samplers = [job.sampler] if job.sampler.fast else [job.sampler, replace(job.sampler, fast=True)]
     return [
-        mlx_timing.benchmark(model, tokenizer, setup, tasks, sampler, job.max_tokens, job.seed, say)
-        for sampler in samplers
+        timing.benchmark(model, tokenizer, setup, tasks, sampler, job.max_tokens, job.seed, say) for sampler in samplers
     ]
 
 
@@ -103,8 +103,8 @@ def _time_torch(job: _Job) -> Run:
         )
     tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
 
-    from ..reference.loading import load_reference, locate_reference
-    from ..reference.timing import benchmark
+    from ..measuring.reference.loading import load_reference, locate_reference
+    from ..measuring.reference.timing import benchmark
     from ..text.tokenizer import Tokenizer
 
     folder = locate_reference(job.model_path, job.revision, job.dtype, job.device)
@@ -120,8 +120,8 @@ def _time_random_weights(job: _Job) -> Run:
     raw = read_json_object(job.config_path) if job.config_path else None
 
     from ..config.published import FULL_SIZE_CONFIG
-    from ..reference.loading import random_reference
-    from ..reference.timing import benchmark_steps
+    from ..measuring.reference.loading import random_reference
+    from ..measuring.reference.timing import benchmark_steps
 
     name = f"the shapes of {job.config_path or 'diffusiongemma-26B-A4B-it'}"
     reference = random_reference(FULL_SIZE_CONFIG if raw is None else raw, name, job.dtype, job.device)

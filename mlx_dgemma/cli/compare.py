@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import cpu
-from ..comparison.thresholds import Thresholds
 from ..config.checks import format_size, require_number
 from ..config.sampler import SamplerConfig
+from ..measuring.compare.thresholds import Thresholds
 from . import measuring
 from .common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options
 from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
 
 if TYPE_CHECKING:
-    from ..comparison.candidates import Candidate
-    from ..comparison.trace import Trace
+    from ..measuring.compare.candidates import Candidate
+    from ..measuring.shared.trace import Trace
 
 _THRESHOLD_HELP = {
     "max_layer_error": "A layer output's relative error, the median over positions.",
@@ -104,7 +104,7 @@ def compare(**options: Any) -> None:
     # On recent GPUs, float32 products would otherwise run at a lower precision.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
-    from ..comparison.trace import Trace
+    from ..measuring.shared.trace import Trace
 
     if job.trace_path:
         trace = Trace(job.trace_path)
@@ -121,7 +121,7 @@ def compare(**options: Any) -> None:
 
 
 def _checked(job: _Job) -> _Job:
-    from ..comparison.trace import holds_trace
+    from ..measuring.shared.trace import holds_trace
 
     if (job.reference_path is None) == (job.trace_path is None):
         raise click.UsageError("Give either --reference, to run transformers here, or --trace, to replay a saved run.")
@@ -149,17 +149,17 @@ def _checked(job: _Job) -> _Job:
 def _open_models(job: _Job, shapes: dict[str, list[int]], vocabulary: dict[str, str]) -> list[Candidate]:
     if not job.model_paths:
         return []
-    from ..comparison.candidates import Candidate
+    from ..measuring.compare.candidates import Candidate
 
     return [Candidate.open(name, job.revision, job.adapter_path, shapes, vocabulary) for name in job.model_paths]
 
 
 def _record(job: _Job, path: Path) -> list[Candidate]:
     """All that can be refused is refused before the reference is loaded, and that is freed before MLX loads."""
-    from ..benchmarking.prompts import tokenize
-    from ..comparison.matching import sample_vocabulary
-    from ..comparison.trace import MAX_CANVASES, describe_shapes
     from ..config.model import read_config
+    from ..measuring.shared.matching import sample_vocabulary
+    from ..measuring.shared.prompts import tokenize
+    from ..measuring.shared.trace import MAX_CANVASES, describe_shapes
     from ..text.tokenizer import Tokenizer
 
     tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
@@ -169,7 +169,7 @@ def _record(job: _Job, path: Path) -> list[Candidate]:
             "holds. Use fewer prompts, or lower --canvases."
         )
 
-    from ..reference import devices, loading, recording
+    from ..measuring.reference import devices, loading, recording
 
     assert job.reference_path is not None
     folder = loading.locate_reference(job.reference_path, job.reference_revision, job.dtype, job.device)
@@ -192,9 +192,9 @@ def _record(job: _Job, path: Path) -> list[Candidate]:
 
 
 def _replay(job: _Job, trace: Trace, candidates: list[Candidate]) -> None:
-    from ..comparison.page import write_page
-    from ..comparison.report import REPORT, make_report
-    from ..comparison.tables import as_text
+    from ..measuring.compare.page import write_page
+    from ..measuring.compare.report import REPORT, make_report
+    from ..measuring.compare.tables import as_text
 
     if notice := cpu.slowness_notice():
         say(notice)

@@ -17,7 +17,7 @@ from .common import Callback
 from .documents import read_document
 
 if TYPE_CHECKING:
-    from ..benchmarking.prompts import Task
+    from ..measuring.shared.prompts import Task
 
 # All but `fast`, which both commands run beside the default mode.
 SAMPLER_FLAGS = tuple(field.name for field in fields(SamplerConfig) if field.name != "fast")
@@ -40,7 +40,7 @@ def prompt_options(function: Callback) -> Callback:
 
 
 def read_tasks(texts: Sequence[str], path: Path | None) -> list[Task]:
-    from ..benchmarking.prompts import BUILT_IN, Task, parse_tasks
+    from ..measuring.shared.prompts import BUILT_IN, Task, parse_tasks
     from ..text.messages import require_text
 
     if not all(require_text("--prompt", text).strip() for text in texts):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from ..benchmarking.tables import layout
 from ..config.checks import format_size
 from ..config.model import ModelConfig
 from ..device import dtype_name
 from ..model.memory import cache_bytes, workspace_bytes
+from ..text.tables import layout
 from .checkpoint import VISION_PREFIXES
 from .plan import Plan
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from mlx_dgemma.benchmarking.parts import PARTS
 from mlx_dgemma.cli.bench import bench
 from mlx_dgemma.cli.compare import compare
-from mlx_dgemma.comparison.metrics import follows_rules
-from mlx_dgemma.comparison.trace import Trace
-from mlx_dgemma.reference.dequantizing import dequantize_into
+from mlx_dgemma.measuring.compare.metrics import follows_rules
+from mlx_dgemma.measuring.reference.dequantizing import dequantize_into
+from mlx_dgemma.measuring.shared.parts import PARTS
+from mlx_dgemma.measuring.shared.trace import Trace
 from mlx_dgemma.weights.quantization import Scheme
 
 from ..checkpoints import build_checkpoint

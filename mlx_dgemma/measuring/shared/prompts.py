@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
 
-from ..config.model import ModelConfig
-from ..text.messages import read_conversation
-from ..text.prompt import build_prompt
-from ..text.records import naming, parse_records
-from ..text.tokenizer import Tokenizer
+from ...config.model import ModelConfig
+from ...text.messages import read_conversation
+from ...text.prompt import build_prompt
+from ...text.records import naming, parse_records
+from ...text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
 # Other keys are a data set's own columns. These would change the prompt, so they cannot be passed over.

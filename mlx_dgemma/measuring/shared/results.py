@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...text.tables import one_line, pairs
+from ...versioned import Format
 from .prompts import Task, fingerprint
-from .records import Format
 
 RESULTS = Format("mlx-dgemma benchmark result", 1, "Give a file that mlx-dgemma bench --json wrote.")
 
@@ -94,6 +95,12 @@ def summarize(replies: Sequence[Measurement]) -> Figures:
         tokens_per_second=ratio("generation_tokens", "generation_seconds"),
         first_text_seconds=sum(waits) / len(waits) if waits else None,
     )
+
+
+def describe(setup: Setup, *more: str) -> str:
+    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
+    lines = [f"{setup.model} ({weights}) on {setup.device}", *more, pairs(setup.settings), pairs(setup.versions)]
+    return "\n    ".join(one_line(line) for line in lines if line)
 
 
 def describe_workload(tasks: Sequence[Task], max_tokens: int) -> str:

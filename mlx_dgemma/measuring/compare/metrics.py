@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config.sampler import SamplerSettings
-from ..sampling.canvas import Canvas, Noise, Prediction, advance
-from .trace import CanvasRecord
+from ...config.sampler import SamplerSettings
+from ...sampling.canvas import Canvas, Noise, Prediction, advance
+from ..shared.trace import CanvasRecord
 
 # The sampler's own promise: its entropy is within this many nats, plus this share, of the exact one.
 _ENTROPY_NATS, _ENTROPY_SHARE = 5e-4, 0.01

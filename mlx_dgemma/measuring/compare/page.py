@@ -4,8 +4,8 @@ from pathlib import Path
 
 import jinja2
 
-from ..files import replacing
-from ..text.terminal import printable
+from ...files import replacing
+from ...text.terminal import printable
 from . import plots, tables
 from .report import Report
 

@@ -1,4 +1,4 @@
-"""Dataclasses as versioned JSON: benchmark results, and the description inside a trace."""
+"""Dataclasses as versioned JSON: results, reports, what `tune` stores, and the description inside a trace."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from ..files import replacing
+from .files import replacing
 
 T = TypeVar("T")
 

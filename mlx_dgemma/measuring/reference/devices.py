@@ -7,8 +7,8 @@ import sys
 
 import torch
 
-from ..benchmarking.system import processor_name
-from ..config.checks import format_size
+from ...config.checks import format_size
+from ..shared.system import processor_name
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from ..benchmarking.shadowing import shadowed
-from ..comparison import trace
-from ..comparison.matching import sample_vocabulary
-from ..config.sampler import SamplerConfig
-from ..text.tokenizer import Tokenizer
+from ...config.sampler import SamplerConfig
+from ...text.tokenizer import Tokenizer
+from ..shared import trace
+from ..shared.matching import sample_vocabulary
+from ..shared.shadowing import shadowed
 from .generating import Reply, generate, resolved_settings
 from .loading import Reference
 

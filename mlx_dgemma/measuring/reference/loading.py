@@ -12,15 +12,15 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
-from ..benchmarking.results import Setup
-from ..benchmarking.system import describe_quantization, read_schemes, versions
-from ..config.checks import read_json_object
-from ..config.model import FORMAT_KEY, ModelConfig, parse_config, read_config
-from ..config.published import TOKEN_TOWER
-from ..weights.checkpoint import VISION_PREFIXES, Tensor, read_headers
-from ..weights.hub import locate
-from ..weights.location import Location
-from ..weights.quantization import GLOBAL_SCALES, Scheme, global_scales_shape
+from ...config.checks import read_json_object
+from ...config.model import FORMAT_KEY, ModelConfig, parse_config, read_config
+from ...config.published import TOKEN_TOWER
+from ...weights.checkpoint import VISION_PREFIXES, Tensor, read_headers
+from ...weights.hub import locate
+from ...weights.location import Location
+from ...weights.quantization import GLOBAL_SCALES, Scheme, global_scales_shape
+from ..shared.results import Setup
+from ..shared.system import describe_quantization, read_schemes, versions
 from . import devices
 from .dequantizing import dequantize_into
 

@@ -7,22 +7,22 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ..benchmarking.shadowing import shadowed
-from ..config.sampler import SamplerSettings
-from ..generation.admission import admit
-from ..generation.api import complete
-from ..generation.prefill import commit, prefill
-from ..model.attention import Segment
-from ..model.cache import Cache
-from ..model.transformer import Model, Pass, softcapped
-from ..sampling import step as sampler
-from ..sampling.step import Denoising, Step, denoise
-from ..sampling.vocabulary import Reading
-from ..text.prompt import Prompt, prompt_from_ids
-from ..text.tokenizer import Tokenizer
+from ...config.sampler import SamplerSettings
+from ...generation.admission import admit
+from ...generation.api import complete
+from ...generation.prefill import commit, prefill
+from ...model.attention import Segment
+from ...model.cache import Cache
+from ...model.transformer import Model, Pass, softcapped
+from ...sampling import step as sampler
+from ...sampling.step import Denoising, Step, denoise
+from ...sampling.vocabulary import Reading
+from ...text.prompt import Prompt, prompt_from_ids
+from ...text.tokenizer import Tokenizer
+from ..shared.shadowing import shadowed
+from ..shared.trace import CanvasRecord, Header, PromptRecord, Trace, probed_step
 from .metrics import Distribution, StepFigures, measure_step, noise_of, relative_error, similarity, state_before
 from .report import CanvasReport, FreeRun, PromptReport
-from .trace import CanvasRecord, Header, PromptRecord, Trace, probed_step
 
 
 def replay(

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..benchmarking.records import Format
-from ..benchmarking.results import Figures, Setup, summarize
-from ..benchmarking.tables import number
+from ...text.tables import number
+from ...versioned import Format
+from ..shared.results import Figures, Setup, summarize
+from ..shared.trace import Header, top_count
 from .metrics import StepFigures, similarity
 from .thresholds import Thresholds
-from .trace import Header, top_count
 
 REPORT = Format("mlx-dgemma comparison", 1, "Give a file that mlx-dgemma compare --json wrote.")
 

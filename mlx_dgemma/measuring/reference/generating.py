@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import EntropyBoundSamplerConfig
 
-from ..benchmarking.results import Measurement
-from ..config.sampler import SamplerConfig, SamplerSettings
+from ...config.sampler import SamplerConfig, SamplerSettings
+from ..shared.results import Measurement
 from .devices import synchronize
 from .loading import Reference
 

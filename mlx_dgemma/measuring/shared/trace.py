@@ -10,12 +10,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..benchmarking.records import Format
-from ..benchmarking.results import Measurement, Setup
-from ..config.checks import DTYPE_NAMES, require_choice
-from ..config.model import TextConfig
-from ..config.sampler import SamplerConfig, SamplerSettings
-from ..files import replacing
+from ...config.checks import DTYPE_NAMES, require_choice
+from ...config.model import TextConfig
+from ...config.sampler import SamplerConfig, SamplerSettings
+from ...files import replacing
+from ...versioned import Format
+from .results import Measurement, Setup
 
 TRACE = Format("mlx-dgemma trace", 1, "Copy it again, or record one with mlx-dgemma compare --reference R --record.")
 TOP_LOGITS = 64

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-from .. import __version__
-from ..weights.checkpoint import check_quantization_config, read_headers
-from ..weights.quantization import Scheme, stored_schemes
+from ... import __version__
+from ...weights.checkpoint import check_quantization_config, read_headers
+from ...weights.quantization import Scheme, stored_schemes
 
 
 def versions(*packages: str) -> dict[str, str]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 
-from ..config.model import ModelConfig
-from ..config.sampler import SamplerSettings
-from ..text.tokenizer import Tokenizer
+from ...config.model import ModelConfig
+from ...config.sampler import SamplerSettings
+from ...text.tokenizer import Tokenizer
 from .trace import Header, describe_constants, describe_shapes
 
 _SAMPLED_TOKENS = 1024

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..benchmarking.results import Setup
+from ..shared.results import Setup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..weights.quantization import Scheme
+from ...weights.quantization import Scheme
 
 # Decoding takes several times a slab's size in temporaries.
 _SLAB_ELEMENTS = 1 << 24

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..benchmarking import parts
-from ..benchmarking.prompts import Task, tokenize
-from ..benchmarking.results import Measurement, Run, describe_overrides, describe_workload, make_run
-from ..config.sampler import SamplerConfig
-from ..text.tokenizer import Tokenizer
+from ...config.sampler import SamplerConfig
+from ...text.tokenizer import Tokenizer
+from ..shared import parts
+from ..shared.prompts import Task, tokenize
+from ..shared.results import Measurement, Run, describe_overrides, describe_workload, make_run
 from . import devices
 from .generating import generate
 from .loading import Reference

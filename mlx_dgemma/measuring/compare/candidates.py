@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ..benchmarking import mlx_timing
-from ..benchmarking.system import describe_quantization
-from ..text.tokenizer import Tokenizer
-from ..weights.adapters import read_adapter
-from ..weights.hub import locate
-from ..weights.layout import Checkpoint, open_checkpoint
-from ..weights.loading import load
-from .matching import config_differences, require_same_model
+from ...text.tokenizer import Tokenizer
+from ...weights.adapters import read_adapter
+from ...weights.hub import locate
+from ...weights.layout import Checkpoint, open_checkpoint
+from ...weights.loading import load
+from ..shared.engine import describe_engine
+from ..shared.matching import config_differences, require_same_model
+from ..shared.system import describe_quantization
+from ..shared.trace import Trace
 from .replay import replay
 from .report import ModelReport, judge
 from .thresholds import choose_thresholds
-from .trace import Trace
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Candidate:
     ) -> Iterator[ModelReport]:
         mx.clear_cache()  # the buffers of the model before this one
         model, tokenizer = load(self.checkpoint.folder, adapter_path=self.adapter_path, dtype=dtype)
-        setup = mlx_timing.describe(model, self.name, describe_quantization(self.checkpoint.schemes), {})
+        setup = describe_engine(model, self.name, describe_quantization(self.checkpoint.schemes), {})
         reference = trace.header.reference
         thresholds = choose_thresholds(setup, reference, flags)
         differences = config_differences(trace.header, model.config)

@@ -1,10 +1,9 @@
 """Results as plain tables."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from ..text.terminal import printable
-from .results import Run, Setup
+from ...text.tables import layout, number
+from ..shared.results import Run, describe
 
 _FIGURES = {
     "prefill_tokens_per_second": "Prefill, tokens/s",
@@ -13,37 +12,6 @@ _FIGURES = {
     "tokens_per_second": "Tokens/s",
     "first_text_seconds": "First text, s",
 }
-
-
-def number(value: float | None) -> str:
-    """Three significant digits."""
-    if value is None:
-        return "-"
-    if value and not 1e-3 <= abs(value) < 1e9:
-        return f"{value:.1e}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}" if value else "0"
-
-
-def one_line(text: str) -> str:
-    return " ".join(printable(text).split())
-
-
-def pairs(values: Mapping[str, str]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())
-
-
-def describe(setup: Setup, *more: str) -> str:
-    weights = ", ".join(filter(None, [setup.dtype, setup.quantization]))
-    lines = [f"{setup.model} ({weights}) on {setup.device}", *more, pairs(setup.settings), pairs(setup.versions)]
-    return "\n    ".join(one_line(line) for line in lines if line)
-
-
-def layout(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, the others to the right."""
-    cells = [[one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def side_by_side(runs: Sequence[Run]) -> str:

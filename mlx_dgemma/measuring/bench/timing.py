@@ -1,43 +1,24 @@
 """Timing our own engine, through the calls that users make."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
 import mlx.core as mx
 
-from .. import cpu
-from ..config.sampler import SamplerConfig
-from ..device import chip_name, dtype_name
-from ..generation.api import complete, stream_generate
-from ..model.transformer import Model
-from ..sampling import step
-from ..text.tokenizer import Tokenizer
-from . import parts
-from .prompts import Task, tokenize
-from .results import Measurement, Run, Setup, describe_overrides, describe_workload, make_run
-from .shadowing import shadowed
-from .system import processor_name, versions
+from ...config.sampler import SamplerConfig
+from ...generation.api import complete, stream_generate
+from ...model.transformer import Model
+from ...sampling import step
+from ...text.tokenizer import Tokenizer
+from ..shared import parts
+from ..shared.prompts import Task, tokenize
+from ..shared.results import Measurement, Run, Setup, describe_overrides, describe_workload, make_run
+from ..shared.shadowing import shadowed
 
 _LAYER_PARTS = {"self_attn": parts.ATTENTION, "mlp": parts.DENSE, "router": parts.EXPERTS, "experts": parts.EXPERTS}
-
-
-def describe(model: Model, name: str, quantization: str | None, settings: Mapping[str, str]) -> Setup:
-    return Setup(
-        runner="mlx-dgemma",
-        model=name,
-        device=device_name(),
-        dtype=dtype_name(model.dtype),
-        quantization=quantization,
-        settings={**settings, **({"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {})},
-        versions=versions("mlx", "mlx-lm"),
-    )
-
-
-def device_name() -> str:
-    return f"{processor_name()} (CPU)" if cpu.is_in_use() else chip_name()
 
 
 def benchmark(

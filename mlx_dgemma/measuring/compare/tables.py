@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 
-from ..benchmarking.tables import describe, layout, number, one_line, pairs
-from ..config.checks import format_size
+from ...config.checks import format_size
+from ...text.tables import layout, number, one_line, pairs
+from ..shared.results import describe
 from .metrics import StepFigures
 from .report import FreeRun, ModelReport, Report
 

@@ -1,0 +1,25 @@
+"""What a result says about our own engine. The rest of `shared` needs no MLX."""
+
+from collections.abc import Mapping
+
+from ... import cpu
+from ...device import chip_name, dtype_name
+from ...model.transformer import Model
+from .results import Setup
+from .system import processor_name, versions
+
+
+def describe_engine(model: Model, name: str, quantization: str | None, settings: Mapping[str, str]) -> Setup:
+    return Setup(
+        runner="mlx-dgemma",
+        model=name,
+        device=device_name(),
+        dtype=dtype_name(model.dtype),
+        quantization=quantization,
+        settings={**settings, **({"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {})},
+        versions=versions("mlx", "mlx-lm"),
+    )
+
+
+def device_name() -> str:
+    return f"{processor_name()} (CPU)" if cpu.is_in_use() else chip_name()
