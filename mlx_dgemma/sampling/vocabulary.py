@@ -36,8 +36,26 @@ class Reading(NamedTuple):
     needed: mx.array  # [rows], how many candidates hold all but MAX_DROPPED_MASS; above k where none do
 
 
-def read_logits(logits: mx.array, softcap: float, temperature: mx.array, uniforms: mx.array) -> Reading:
-    """`logits` are from before the softcap. `temperature` is a scalar or [rows, 1]; `uniforms` is [rows, 2]."""
+class Logprobs(NamedTuple):
+    chosen: mx.array  # [rows], of the given tokens; NaN where the logits are not finite
+    top_tokens: mx.array  # [rows, count], in falling order
+    top: mx.array  # [rows, count], theirs
+
+
+def read_logits(
+    logits: mx.array,
+    softcap: float,
+    temperature: mx.array,
+    uniforms: mx.array,
+    allowed: mx.array | None = None,
+    *,
+    kernel: bool = False,
+) -> Reading:
+    """`logits` are from before the softcap. `temperature` is a scalar or [rows, 1]; `uniforms` is [rows, 2].
+
+    `allowed` is [rows, ceil(vocab / 32)] 32-bit words, a bit for each token. The others have no probability at all.
+    """
+    logits = masked(logits, allowed)
     rows, vocab = logits.shape
     cap = mx.array(softcap)
     block_size, fine_size = math.gcd(vocab, _MASS_BLOCK), math.gcd(vocab, _MAXIMA_BLOCK)
@@ -61,7 +79,7 @@ def read_logits(logits: mx.array, softcap: float, temperature: mx.array, uniform
     drawn_block = _draw(masses, uniforms[:, :1])
     drawn = _draw(weigh_exactly(_take_blocks(logits, drawn_block, block_size)), uniforms[:, 1:])
 
-    candidates = _likeliest(logits, maxima)
+    candidates = _likeliest(logits, maxima, candidate_count(vocab) if candidate_count(vocab) >= _MIN_CANDIDATES else 1)
     probabilities = weigh_exactly(mx.take_along_axis(logits, candidates, axis=-1)) / total
     return Reading(
         argmax=top_block[:, 0] * block_size + top_logits.argmax(axis=-1),
@@ -75,11 +93,31 @@ def read_logits(logits: mx.array, softcap: float, temperature: mx.array, uniform
     )
 
 
+def read_logprobs(logits: mx.array, softcap: float, tokens: mx.array, count: int, *, kernel: bool = False) -> Logprobs:
+    """Of `tokens`, [rows], and of each row's `count` likeliest, at temperature 1."""
+    rows, vocab = logits.shape
+    maxima = logits.reshape(rows, -1, math.gcd(vocab, _MAXIMA_BLOCK)).max(axis=-1)
+    likeliest = _likeliest(logits, maxima, min(count, vocab)) if count else mx.zeros((rows, 0), mx.uint32)
+    picked = mx.take_along_axis(logits, mx.concatenate([tokens[:, None].astype(mx.uint32), likeliest], axis=1), axis=1)
+    total = read_logits(logits, softcap, mx.array(1.0), mx.zeros((rows, 2))).total
+    logprobs = softcapped(picked, softcap) - softcapped(maxima.max(axis=-1, keepdims=True), softcap)
+    logprobs -= mx.log(total / TOP_WEIGHT)
+    return Logprobs(logprobs[:, 0], likeliest, logprobs[:, 1:])
+
+
+def masked(logits: mx.array, allowed: mx.array | None) -> mx.array:
+    """A token that is not allowed gets -inf, which here means no probability, whatever the softcap makes of it."""
+    if allowed is None:
+        return logits
+    bits = (allowed.astype(mx.uint32)[..., None] >> mx.arange(32, dtype=mx.uint32)) & 1
+    return mx.where(bits.flatten(-2)[:, : logits.shape[1]], logits, -mx.inf)
+
+
 @fused
 def _weigh(logits: mx.array, top: mx.array, softcap: mx.array, temperature: mx.array) -> tuple[mx.array, mx.array]:
     """Each token's weight, and that times its gap below the top. Entropy is log(total) plus the mean gap."""
     gap = mx.minimum(mx.abs(top - softcapped(logits, softcap)) / temperature, 80.0)
-    weight = mx.exp(-gap) * TOP_WEIGHT
+    weight = mx.where(logits == -mx.inf, 0.0, mx.exp(-gap) * TOP_WEIGHT)
     # float16 beside a bfloat16 model too: bfloat16 has too few digits for the bound on the sampled distribution.
     dtype = mx.float32 if logits.dtype == mx.float32 else mx.float16
     return weight.astype(dtype), (weight * gap).astype(dtype)
@@ -91,19 +129,17 @@ def _take_blocks(logits: mx.array, blocks: mx.array, size: int) -> mx.array:
 
 
 def _draw(weights: mx.array, uniform: mx.array) -> mx.array:
-    """The inverse of the cumulative distribution, [rows, 1]."""
+    """The inverse of the cumulative distribution, [rows, 1]. No rounding makes it draw a weight of zero."""
     cumulative = weights.cumsum(axis=-1)
-    total = cumulative[:, -1:]
-    return ((cumulative <= uniform * total) & (cumulative < total)).sum(axis=-1, keepdims=True).astype(mx.uint32)
+    reached = mx.where(cumulative > uniform * cumulative[:, -1:], mx.inf, cumulative)
+    return mx.where(weights > 0, reached, -1.0).argmax(axis=-1, keepdims=True)
 
 
-def _likeliest(logits: mx.array, maxima: mx.array) -> mx.array:
+def _likeliest(logits: mx.array, maxima: mx.array, count: int) -> mx.array:
     """The top k tokens lie in the k blocks with the highest maxima, so only those blocks are sorted."""
-    count = candidate_count(logits.shape[1])
-    if count < _MIN_CANDIDATES or logits.shape[1] % _MAXIMA_BLOCK:
+    if count == 1:
         return logits.argmax(axis=-1, keepdims=True)
-    blocks = mx.argpartition(-maxima, count - 1, axis=-1)[:, :count]
-    pooled = -_take_blocks(logits, blocks, _MAXIMA_BLOCK)
-    best = mx.argpartition(pooled, count - 1, axis=-1)[:, :count]
-    best = mx.take_along_axis(best, mx.argsort(mx.take_along_axis(pooled, best, axis=-1), axis=-1), axis=-1)
-    return mx.take_along_axis(blocks, best // _MAXIMA_BLOCK, axis=-1) * _MAXIMA_BLOCK + best % _MAXIMA_BLOCK
+    size = logits.shape[1] // maxima.shape[1]
+    blocks = mx.sort(mx.argsort(-maxima, axis=-1)[:, :count], axis=-1)
+    best = mx.argsort(-_take_blocks(logits, blocks, size), axis=-1)[:, :count]
+    return mx.take_along_axis(blocks, best // size, axis=-1) * size + best % size
