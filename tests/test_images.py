@@ -15,6 +15,8 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, complete, stream_generate
 from mlx_dgemma.config.tuning import Variants
+from mlx_dgemma.generation import prefill
+from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.text import images as image_reading
 from mlx_dgemma.text.images import read_image
 from mlx_dgemma.text.prompt import build_prompt
@@ -36,8 +38,8 @@ def saved(image, format="PNG", **options):
     return file.getvalue()
 
 
-def reference_input(pictures):
-    processed = PROCESSOR(images=pictures, return_tensors="pt")
+def reference_input(pictures, budget=SOFT_TOKENS):
+    processed = PROCESSOR(images=pictures, return_tensors="pt", max_soft_tokens=budget)
     ids = [2, 40, 41]
     for count in processed["num_soft_tokens_per_image"]:
         ids += [ID["<|image>"], *[ID["<|image|>"]] * int(count), ID["<image|>"], 50, 51]
@@ -58,6 +60,29 @@ def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
     assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
     causal_only = reference_logits(pair.reference, ids, CANVAS, **inputs | {"mm_token_type_ids": None})
     assert largest_difference(ours, causal_only) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("budget", [140, *(pytest.param(each, marks=pytest.mark.slow) for each in (280, 560, 1120))])
+def test_logits_at_another_budget(pair, budget):
+    ids, inputs = reference_input([noise(90, 60)], budget)
+    built = build_prompt(pair.model.config, pair.tokenizer, ids, images=[noise(90, 60)], image_tokens=budget)
+    ours = softcapped(pair.model.predict(prefill.prefill(pair.model, built), mx.array(CANVAS)), 30.0)
+    assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
+
+
+def test_pixels_at_every_budget_are_the_processors_and_are_told_apart(pair):
+    digests = set()
+    for budget in image_reading.IMAGE_TOKENS:
+        options = {"images": [saved(noise(90, 60))], "image_tokens": budget}
+        (image,) = build_prompt(pair.model.config, pair.tokenizer, "What?", **options).images
+        theirs = PROCESSOR(images=[noise(90, 60)], max_soft_tokens=budget)
+        assert image.patches.tokens == theirs["num_soft_tokens_per_image"][0]
+        count = image.patches.tokens * 9
+        np.testing.assert_array_equal(image.patches.pixels.reshape(count, -1), theirs["pixel_values"][0][:count])
+        digests.add(image.patches.digest)  # by which the prompt cache knows an image
+    assert len(digests) == 5
+    with pytest.raises(ValueError, match="70 or 140 or 280 or 560 or 1120, not 300"):
+        build_prompt(pair.model.config, pair.tokenizer, "What?", image_tokens=300)
 
 
 def test_logits_with_an_image_after_quantizing(pair, tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import mlx_dgemma
+from mlx_dgemma.text.prompt import build_prompt
 from mlx_dgemma.text.tokenizer import Tokenizer
 
 from .checkpoints import ID, MARKERS, SHARED, TEMPLATE, edit_json, needs_shared, write_tokenizer
@@ -70,6 +71,20 @@ def test_calls_and_results_go_back_through_the_template(templated, arguments):
     assert '<|tool_call>call:get_weather{city:<|"|>Paris<|"|>,days:2}<tool_call|><|tool_response>response:' in prompt
     assert prompt.endswith('{value:<|"|>sunny<|"|>}<tool_response|>')
     assert "Is it < 5 degrees?" in prompt
+
+
+@pytest.mark.parametrize("content", ["```json\n", [{"type": "text", "text": "```json\n"}]], ids=["string", "parts"])
+def test_the_last_message_is_continued_where_it_ends(pair, templated, content):
+    def prompt(messages, **options):
+        built = build_prompt(pair.model.config, templated, messages, continue_final_message=True, **options)
+        return templated.decode(built.tokens)
+
+    start = {"role": "assistant", "content": content}
+    assert prompt([user("Hi"), start]) == "<bos><|turn>user\nHi<turn|>\n<|turn>model\n```json\n"
+    assert prompt([user("Hi"), start], enable_thinking=True).endswith("<|turn>model\n```json\n")
+    for messages in ("Hi", [user("Hi")], tool_loop({})[:2]):
+        with pytest.raises(ValueError, match="continue_final_message"):
+            prompt(messages)
 
 
 def test_markers_in_any_of_the_users_strings_stay_text(templated):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_dgemma.text import markers
-from mlx_dgemma.text.reply import ReplyParser
+from mlx_dgemma.text.reply import ReplyParser, Text, Thought, merge_parts
 from mlx_dgemma.text.terminal import printable
 from mlx_dgemma.text.tool_calls import QUOTE, parse_call
 
@@ -131,6 +131,68 @@ def test_the_call_parser_gives_json_data_or_nothing(body):
 )
 def test_the_first_state_comes_from_the_prompt(pair, prompt, expected):
     assert parse(pair.tokenizer, pair.tokenizer.encode("a<channel|>b"), prompt=prompt)[:2] == expected
+
+
+@given(st.lists(st.sampled_from([*MARKERS, "thought\n", "call:f{}", "a", "é", "\n", "t"])), st.booleans())
+def test_one_token_at_a_time_gives_the_same_parts_in_the_same_order(pair, pieces, with_stop):
+    tokens = pair.tokenizer.encode("".join(pieces))
+    whole, single = (ReplyParser(pair.tokenizer, np.array([2]), ["aé"] * with_stop) for _ in range(2))
+    parts = [part for token in tokens for part in single.feed([token]).ordered] + single.feed([], last=True).ordered
+    assert merge_parts(parts) == whole.feed(tokens, last=True).ordered
+    assert single.in_thought == whole.in_thought
+
+
+def test_parts_keep_their_order(pair):
+    reply = "Saving.<|tool_call>call:f{}<tool_call|>And.<|channel>thought\nhm<channel|>Done."
+    parts = ReplyParser(pair.tokenizer, np.array([2]), [".."]).feed(pair.tokenizer.encode(reply), last=True)
+    assert parts.ordered == [Text("Saving."), *parts.tool_calls, Text("And."), Thought("hm"), Text("Done.")]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("<bos>", "<|channel>thought\nplan", True),
+        ("<bos>", "<|channel>", True),
+        ("<|channel>thought\n", "", True),
+        ("<|channel>thought\n", "plan<channel|>", False),
+        ("<|channel>thought\n", "plan<|tool_call>call:f{}<tool_call|>", False),
+        ("<bos>", "thought\nbought", False),
+    ],
+)
+def test_a_reply_that_ends_inside_a_thought_says_so(pair, prompt, reply, expected):
+    parser = ReplyParser(pair.tokenizer, np.array(pair.tokenizer.encode(prompt)))
+    parser.feed(pair.tokenizer.encode(reply), last=True)
+    assert parser.in_thought == expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("thought\nplan<channel|>Done.", ("plan", "Done.", [])),
+        ("thought\n<channel|>Done.", ("", "Done.", [])),
+        ("thought<channel|>Done.", ("", "Done.", [])),
+        ("<|channel>thought\n<channel|>thought\nplan\n<channel|>Done.", ("plan", "Done.", [])),
+        (f"thought\nplan<channel|>call:f{{a:{Q}b{Q}}}<tool_call|>", ("plan", "", [("f", {"a": "b"})])),
+        ("thought\nbought\nsought", ("", "thought\nbought\nsought", [])),
+        ("thoughtful<channel|>", ("", "thoughtful", [])),
+        ("call:f{} is how it is written", ("", "call:f{} is how it is written", [])),
+        ("call:f{}", ("", "call:f{}", [])),
+        ("th", ("", "th", [])),
+    ],
+)
+def test_without_its_opening_marker_a_thought_or_a_call_is_known_by_its_closing_one(pair, reply, expected):
+    tokens = pair.tokenizer.encode(reply)
+    assert parse(pair.tokenizer, tokens) == parse(pair.tokenizer, tokens, range(len(tokens))) == expected
+
+
+@pytest.mark.parametrize("start", ["", "<|channel>", "<|tool_call>", "thought\n"])
+def test_each_token_is_decoded_a_bounded_number_of_times(pair, monkeypatch, start):
+    decoded, decode = [], pair.tokenizer.vocabulary.decode
+    monkeypatch.setattr(pair.tokenizer.vocabulary, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    text = "\ufffd" * 300 + "🙂 the end"
+    tokens = pair.tokenizer.encode(start + text)
+    assert "".join(parse(pair.tokenizer, tokens, range(len(tokens)))[:2]).endswith(text)
+    assert sum(decoded) < 150 * len(tokens)
 
 
 def test_calls_get_distinct_ids(pair):

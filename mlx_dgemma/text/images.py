@@ -14,13 +14,15 @@ from PIL import Image, ImageOps
 
 from ..config.model import VisionConfig
 
+IMAGE_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that the reference offers
 MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 1_000_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
-# A chat sends all its pictures again with every turn. Each takes 2 MB here.
+# A chat sends all its pictures again with every turn. Each takes 2 MB here, or 8 at the largest budget.
 _REMEMBERED = 128
+_REMEMBERED_BYTES = 256_000_000
 _recent: dict[tuple[bytes, VisionConfig], "Patches"] = {}
 _lock = threading.Lock()
 
@@ -46,7 +48,7 @@ def read_image(source: object, config: VisionConfig) -> Patches:
     with _lock:
         patches = _recent.pop(key, None) or _cut(_decode(name, content), config)
         _recent[key] = patches
-        if len(_recent) > _REMEMBERED:
+        while len(_recent) > _REMEMBERED or sum(each.levels.nbytes for each in _recent.values()) > _REMEMBERED_BYTES:
             del _recent[next(iter(_recent))]
     return patches
 

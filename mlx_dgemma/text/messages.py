@@ -15,6 +15,7 @@ from .tool_calls import MAX_DEPTH, ToolCall
 
 _ESCAPED_BRACKET = "\ud83c"
 _KEPT_SPACE = "\ud820"  # a space that the template does not trim
+OPEN_END = "\ud821"  # follows the text of a message that is to be continued; the prompt is cut there
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -23,6 +24,8 @@ class Conversation:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     images: list[object]  # one per image part; None where the part is a placeholder for the `images` option
+    notices: tuple[str, ...] = ()
+    continued: bool = False  # the last message ends with OPEN_END
 
 
 def require_text(name: str, text: object) -> str:
@@ -45,7 +48,7 @@ def as_messages(system: str, text: str, image_count: int) -> list[dict[str, Any]
     return [{"role": "system", "content": system}, {"role": "user", "content": content}]
 
 
-def read_conversation(messages: object, tools: object = None) -> Conversation:
+def read_conversation(messages: object, tools: object = None, continue_final_message: bool = False) -> Conversation:
     if not _is_list(messages) or not messages:
         raise ValueError("Chat messages must be a list with at least one {'role': ..., 'content': ...}.")
     if tools is not None and not _is_list(tools):
@@ -54,7 +57,21 @@ def read_conversation(messages: object, tools: object = None) -> Conversation:
     images: list[object] = []
     read = [_read_message(f"messages[{index}]", message, images) for index, message in enumerate(messages)]
     _check_results_follow_calls(read)
-    return Conversation(read, [_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())], images)
+    if continue_final_message:
+        read[-1] = _left_open(read[-1], messages[-1].get("content"))
+    declared = [_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())]
+    return Conversation(read, declared, images, continued=continue_final_message)
+
+
+def _left_open(message: dict[str, Any], given: Any) -> dict[str, Any]:
+    """The space at the end of its text stays, which templates would trim: the reply goes on from there."""
+    if message["role"] != "assistant" or "tool_calls" in message:
+        raise ValueError(
+            "continue_final_message needs an assistant's message without tool calls at the end. Add one that holds "
+            "the start of the reply, or leave the option out."
+        )
+    text = (given[-1].get("text") if given and _is_list(given) else given) or ""
+    return message | {"content": message["content"].strip() + text[len(text.rstrip()) :] + OPEN_END}
 
 
 def _is_list(value: object) -> bool:

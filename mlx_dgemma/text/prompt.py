@@ -1,16 +1,17 @@
 """Each kind of prompt, to checked tokens and the images among them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..config.checks import require_bool, require_choice, require_int
 from ..config.model import ModelConfig, VisionConfig
 from . import markers
-from .images import Patches, read_image
+from .images import IMAGE_TOKENS, Patches, read_image
 from .messages import read_conversation, require_text
 from .tokenizer import Tokenizer
 
@@ -38,6 +39,7 @@ class PlacedImage(NamedTuple):
 class Prompt:
     tokens: np.ndarray
     images: tuple[PlacedImage, ...] = ()
+    notices: tuple[str, ...] = ()  # what the tools' schemas say and the prompt could not, a sentence each
 
 
 def build_prompt(
@@ -49,8 +51,13 @@ def build_prompt(
     images: Sequence[object] = (),
     tools: object = None,
     enable_thinking: bool = False,
+    continue_final_message: bool = False,
+    image_tokens: int | None = None,
 ) -> Prompt:
+    config = _with_image_budget(config, image_tokens)
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+    if require_bool("continue_final_message", continue_final_message) and not is_chat:
+        raise ValueError("continue_final_message takes chat messages, the last of them an assistant's. Pass those.")
     if raw and is_chat:
         raise ValueError("raw=True takes the whole prompt as a string, not chat messages. Leave raw out.")
     if raw or not (is_chat or isinstance(prompt, str)):
@@ -61,12 +68,13 @@ def build_prompt(
         return _from_rendered(config, tokenizer, require_text("The prompt", prompt), images)
     if isinstance(prompt, str):
         prompt = [_as_user_turn(prompt, len(images))]
-    conversation = read_conversation(prompt, tools)
+    conversation = read_conversation(prompt, tools, continue_final_message)
     placeholders = sum(source is None for source in conversation.images)
     _require_one_each(len(images), placeholders, "Put one {'type': 'image'} part in a message for each image.")
     given = iter(images)
     sources = [next(given) if source is None else source for source in conversation.images]
-    return _from_rendered(config, tokenizer, tokenizer.render(conversation, enable_thinking), sources)
+    built = _from_rendered(config, tokenizer, tokenizer.render(conversation, enable_thinking), sources)
+    return replace(built, notices=conversation.notices)
 
 
 def prompt_from_ids(config: ModelConfig, ids: object, images: Sequence[object] = ()) -> Prompt:
@@ -102,6 +110,13 @@ def read_token_ids(name: str, ids: Any, vocab_size: int) -> np.ndarray:
         if not 0 <= int(token) < vocab_size:
             raise ValueError(f"{name} holds the token id {token}. This model's ids run from 0 to {vocab_size - 1}.")
     return np.array(ids, dtype=np.int32)
+
+
+def _with_image_budget(config: ModelConfig, image_tokens: int | None) -> ModelConfig:
+    if image_tokens is None:
+        return config
+    budget = require_choice("image_tokens", require_int("image_tokens", image_tokens), IMAGE_TOKENS)
+    return replace(config, vision=replace(_vision_of(config), max_soft_tokens=budget))
 
 
 def _as_user_turn(text: str, image_count: int) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """Splits a reply's tokens into thought, text and tool calls as they arrive.
 
 It works token by token, so the parts do not depend on where canvases end. It holds back only what may still change:
-half a character, the start of a stop string, an unfinished call.
+half a character, the start of a stop string, an unfinished call, and what may be a thought or a call whose opening
+marker the model left out.
 """
 
+import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 
@@ -16,16 +20,31 @@ from .tokenizer import Tokenizer
 from .tool_calls import QUOTE, ToolCall, parse_call
 
 _THOUGHT_HEADER = "thought\n"
+_CALL_HEADER = "call:"
+# Bytes that never make a character would otherwise be decoded again with each new one.
+_MAX_UNDECODED = 32
 
 
 class _State(Enum):
+    START = auto()  # of the reply, or after a thought or a call
+    UNMARKED = auto()  # it began like a thought or a call, and is one if a closing marker follows
     TEXT = auto()
     HEADER = auto()  # the channel's name, at the start of a thought
     THOUGHT = auto()
     CALL = auto()
 
 
-_CLOSED_BY = {_State.HEADER: markers.THOUGHT_END, _State.THOUGHT: markers.THOUGHT_END, _State.CALL: markers.CALL_END}
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+Part = Text | Thought | ToolCall
 
 
 @dataclass
@@ -33,9 +52,28 @@ class Parts:
     """What is new."""
 
     tokens: list[int] = field(default_factory=list)
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    ordered: list[Part] = field(default_factory=list)  # as the model wrote them; no text is empty
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.ordered if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.ordered if isinstance(part, Thought))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.ordered if isinstance(part, ToolCall)]
+
+
+def merge_parts(parts: Iterable[Part]) -> list[Part]:
+    """Text that follows text becomes one part, and so does a thought that follows a thought."""
+    merged: list[Part] = []
+    for kind, run in groupby(parts, key=type):
+        same = list(run)
+        merged += same if kind is ToolCall else [kind("".join(cast(Text, part).text for part in same))]
+    return merged
 
 
 class ReplyParser:
@@ -45,30 +83,42 @@ class ReplyParser:
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
         self._prompt_digest = hashlib.sha256(prompt.tobytes()).digest()
-        self._parts = Parts()
-        self._state = _State.TEXT
-        self._held = ""  # in the current header, thought or call
+        self._new: list[Part] = []
+        self._state = _State.START
+        self._held: list[str] = []  # in any state but TEXT
         self._held_text = ""
         self._undecoded: list[int] = []
         self._context: list[int] = []  # the tokens before those
         self._resume_thought(prompt.tolist())
 
+    @property
+    def in_thought(self) -> bool:
+        """Whether a thought is open. After the last tokens: whether the reply ended inside one."""
+        return self._state in (_State.HEADER, _State.THOUGHT)
+
+    def copy(self) -> "ReplyParser":
+        """To try tokens that may not be kept."""
+        other = copy.copy(self)
+        other._new, other._held, other._undecoded = [], [*self._held], [*self._undecoded]
+        return other
+
     def feed(self, tokens: Iterable[int], *, last: bool = False) -> Parts:
         """Read up to a stop string. With `last`, nothing is held back."""
+        read = []
         for token in tokens:
             if self.stopped:
                 break
-            self._parts.tokens.append(token)
+            read.append(token)
             if (marker := self._tokenizer.marker_names.get(token)) is None:
                 self._undecoded.append(token)
                 self._decode(force=False)
             else:
                 self._read_marker(marker)
         if last:
-            self._enter(_State.TEXT)
+            self._enter(self._state if self.in_thought else _State.TEXT)
             self._emit_text("", last=True)
-        parts, self._parts = self._parts, Parts()
-        return parts
+        new, self._new = self._new, []
+        return Parts(read, merge_parts(new))
 
     def _resume_thought(self, prompt: list[int]) -> None:
         """After a tool's result, the prompt can end inside a thought."""
@@ -82,58 +132,103 @@ class ReplyParser:
             self._enter(_State.HEADER)
         elif marker == markers.CALL:
             self._enter(_State.CALL)
-        elif marker == _CLOSED_BY.get(self._state):
-            self._enter(_State.TEXT)
+        elif marker == markers.THOUGHT_END:
+            self._close_thought()
+        elif marker == markers.CALL_END:
+            self._close_call()
         elif marker == markers.QUOTE:
             self._decode(force=True)
-            self._read_text(QUOTE if self._state is _State.CALL else '"')
+            self._read_text(QUOTE)
+
+    def _close_thought(self) -> None:
+        self._decode(force=True)
+        if self._state in (_State.START, _State.UNMARKED) and f"{''.join(self._held)}\n".startswith(_THOUGHT_HEADER):
+            self._state = _State.HEADER
+            self._read_text("")
+        if self.in_thought:
+            self._enter(_State.START)
+
+    def _close_call(self) -> None:
+        self._decode(force=True)
+        if self._state in (_State.UNMARKED, _State.CALL):
+            self._finish_call(self._take_held())
+            self._state, self._context = _State.START, []
 
     def _decode(self, force: bool) -> None:
-        if not self._undecoded:
+        if not (tokens := self._undecoded):
             return
-        text = self._tokenizer.decode_after(self._context, self._undecoded)
-        if force or not text.endswith("\ufffd"):
-            self._context, self._undecoded = self._undecoded, []
-            self._read_text(text)
+        text, count = self._tokenizer.decode_after(self._context, tokens), len(tokens)
+        if not force and text.endswith("\ufffd"):
+            if count < _MAX_UNDECODED:
+                return
+            # The last three may begin a character. A cut inside one gives a longer text, with a stand-in for each byte.
+            texts = {end: self._tokenizer.decode_after(self._context, tokens[:end]) for end in range(count - 3, count)}
+            count, text = min(texts.items(), key=lambda each: len(each[1]))
+        self._context, self._undecoded = tokens[:count], tokens[count:]
+        self._read_text(text)
 
     def _read_text(self, text: str) -> None:
+        if self._state in (_State.CALL, _State.UNMARKED):
+            self._held.append(text)
+            return
+        text = self._take_held() + text
+        if self._state is _State.START:
+            if text.startswith((_THOUGHT_HEADER, _CALL_HEADER)):
+                self._state = _State.UNMARKED
+            elif not (_THOUGHT_HEADER.startswith(text) or _CALL_HEADER.startswith(text)):
+                self._state = _State.TEXT
+        elif self._state is _State.HEADER and not _THOUGHT_HEADER.startswith(text):
+            self._state, text = _State.THOUGHT, text.removeprefix(_THOUGHT_HEADER)
+
         if self._state is _State.TEXT:
             self._emit_text(text)
-            return
-        self._held += text
-        if self._state is _State.HEADER and not _THOUGHT_HEADER.startswith(self._held):
-            self._state, self._held = _State.THOUGHT, self._held.removeprefix(_THOUGHT_HEADER)
-        if self._state is _State.THOUGHT:
+        elif self._state is _State.THOUGHT:
             # A last newline belongs to the closing marker: the template writes it back.
-            ready = self._held.removesuffix("\n")
-            self._parts.reasoning += ready
-            self._held = self._held[len(ready) :]
+            if ready := text.removesuffix("\n"):
+                self._emit(Thought(ready.replace(QUOTE, '"')))
+            self._held = [text[len(ready) :]]
+        else:
+            self._held = [text]
+
+    def _take_held(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
 
     def _enter(self, state: _State) -> None:
         self._decode(force=True)
-        held, self._held, self._context = self._held, "", []
+        held, self._context = self._take_held(), []
         if self._state is _State.CALL:
             self._finish_call(held)
+        elif not self.in_thought:
+            self._emit_text(held)
         self._state = state
 
     def _finish_call(self, text: str) -> None:
         if (call := parse_call(text)) is None:
-            self._emit_text(text.replace(QUOTE, '"'))
+            self._emit_text(text)
             return
         # From the prompt, so that ids differ between turns and a seed still fixes the whole reply.
         digest = hashlib.sha256(self._prompt_digest + str(self.call_count).encode()).hexdigest()
-        self._parts.tool_calls.append(ToolCall(id=f"call_{digest[:24]}", name=call[0], arguments=call[1]))
-        self.call_count += 1
+        self._emit(ToolCall(id=f"call_{digest[:24]}", name=call[0], arguments=call[1]))
+
+    def _emit(self, part: Thought | ToolCall) -> None:
+        self._emit_text("", last=True)  # text keeps its place, so no stop string spans a thought or a call
+        if not self.stopped:
+            self._new.append(part)
+            self.call_count += isinstance(part, ToolCall)
 
     def _emit_text(self, text: str, last: bool = False) -> None:
         """Up to the first place where a stop string starts, or still may."""
         if self.stopped:
             return
-        text, place = self._held_text + text, 0
+        text = self._held_text + text.replace(QUOTE, '"')
+        place, longest = 0 if self._stop else len(text), max(map(len, self._stop), default=0)
         while place < len(text):
-            self.stopped = text.startswith(self._stop, place)
-            if self.stopped or (not last and any(stop.startswith(text[place:]) for stop in self._stop)):
+            rest = text[place : place + longest]
+            self.stopped = rest.startswith(self._stop)
+            if self.stopped or (not last and any(stop.startswith(rest) for stop in self._stop)):
                 break
             place += 1
-        self._parts.text += text[:place]
+        if place:
+            self._new.append(Text(text[:place]))
         self._held_text = text[place:]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..config.checks import read_json_object, require_bool
 from . import markers
-from .messages import Conversation
+from .messages import OPEN_END, Conversation
 
 
 def read_template(folder: Path) -> str:
@@ -28,7 +28,7 @@ def render(template: str, conversation: Conversation, enable_thinking: bool, add
             [conversation.messages],
             tools=conversation.tools or None,
             chat_template=template,
-            add_generation_prompt=add_generation_prompt,
+            add_generation_prompt=add_generation_prompt and not conversation.continued,
             enable_thinking=enable_thinking,
             bos_token=markers.BOS,
             eos_token=markers.EOS,
@@ -41,4 +41,6 @@ def render(template: str, conversation: Conversation, enable_thinking: bool, add
     ):
         if given and marker not in rendered:
             raise ValueError(f"This model's chat template does not support {option}. Leave that option out.")
-    return rendered
+    if conversation.continued and OPEN_END not in rendered:
+        raise ValueError("This model's chat template leaves out the last message, so it cannot be continued.")
+    return rendered.partition(OPEN_END)[0]
