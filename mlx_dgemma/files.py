@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and one writer at a time."""
+"""Where files are kept, writing one whole or not at all, and one writer at a time."""
 
 import fcntl
 import os
@@ -6,6 +6,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def state_folder() -> Path:
+    """For what is kept between runs without the user naming a file. It may not exist yet."""
+    home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user with no home)
+    return Path(os.environ.get("XDG_STATE_HOME") or Path(home, ".local/state")) / "mlx-dgemma"
 
 
 @contextmanager

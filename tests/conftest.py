@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import tempfile
 from typing import NamedTuple
 
 # The tests run one process per core, and reach no Hub but their own.
@@ -9,6 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
 # On recent NVIDIA and Apple GPUs, float32 products would otherwise run at a lower precision.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# The user's stored tuning is neither read nor written. The folder is deleted at exit.
+os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory(prefix="mlx-dgemma-tests-")).name
 
 import hypothesis
 import pytest

@@ -1,6 +1,8 @@
 """What differs from one machine to the next: the quickest of equivalent variants, and the price of a pass."""
 
+import re
 from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,20 @@ class Variants:
         return replace(self, **{field.name: False for field in fields(self) if field.name.endswith("_kernel")})
 
 
+class Choice(NamedTuple):
+    options: tuple[Any, ...]
+    timed_on: Literal["step", "long step", "token", "prefill"]  # the pass that it matters to
+
+
+# What `tune` times, in this order: a row for each field of `Variants`.
+CHOICES = {
+    "routing_kernel": Choice((True, False), "step"),
+    "combining_kernel": Choice((True, False), "step"),
+    "vocabulary_kernel": Choice((True, False), "step"),
+    "prefill_chunk": Choice((256, 512, 1024), "prefill"),
+}
+
+
 @dataclass(frozen=True)
 class Prices:
     """Milliseconds for a pass of so many rows, the head and the sampler included. Only their ratios matter."""
@@ -26,10 +42,30 @@ class Prices:
     rows: list[int]  # rising, from 1
     ms: list[float]
 
+    def __post_init__(self) -> None:
+        rising = self.rows[:1] == [1] and self.rows == sorted(set(self.rows))
+        if not rising or len(self.ms) != len(self.rows) or min(self.ms) <= 0:
+            raise ValueError("prices need rows that rise from 1, each with a time above 0")
+
     def of(self, rows: int) -> float:
         """On a line between the known points, and in proportion past the last."""
         return float(np.interp(rows, self.rows, self.ms)) * max(1.0, rows / self.rows[-1])
 
 
-# Estimated from published times, for the 4-bit recipe at 1K of context.
-M2_MAX_PRICES = Prices([1, 20, 32, 256], [14.0, 90.0, 90.0, 300.0])
+def _estimate(token_ms: float, narrow_ms: float, canvas_ms: float) -> Prices:
+    """A pass of up to 32 rows is bound by the weights that it reads, and a canvas by its arithmetic."""
+    return Prices([1, 20, 32, 256], [token_ms, narrow_ms, narrow_ms, canvas_ms])
+
+
+# Estimates from others' published times, for the 4-bit recipe at 1K of context. docs/tune.md has the sources.
+M2_MAX_PRICES = _estimate(14.0, 90.0, 300.0)
+_ESTIMATES = {
+    r"Apple M([5-9]|\d\d)\b.*": _estimate(9.0, 59.0, 178.0),  # an M5 Max
+    r"Apple M\d Ultra": _estimate(13.0, 84.0, 261.0),  # an M2 Ultra
+    r"Apple M\d( Pro)?": _estimate(37.0, 240.0, 940.0),  # an M3 Pro
+}
+
+
+def estimated_prices(chip: str) -> Prices:
+    """Those of the most alike chip that has published times."""
+    return next((prices for pattern, prices in _ESTIMATES.items() if re.fullmatch(pattern, chip)), M2_MAX_PRICES)

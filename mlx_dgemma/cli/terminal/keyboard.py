@@ -1,7 +1,6 @@
 """Where messages come from: a line editor with a history, or the lines of a pipe."""
 
 import io
-import os
 import sys
 import termios
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from ...files import state_folder
 from ..documents import MAX_DOCUMENT_BYTES, read_document
 from .commands import COMMANDS
 
@@ -35,7 +35,7 @@ def piped_lines(stream: BinaryIO) -> Iterator[str]:
 
 def history_path() -> Path:
     """The name holds the format's version."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "mlx-dgemma" / "history-v1"
+    return state_folder() / "history-v1"
 
 
 @contextmanager
