@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 import shutil
 
 import pytest
@@ -39,6 +40,14 @@ def test_a_dry_run_at_full_size_gives_the_sizes_and_the_macs(full_size_gguf, tmp
         forecast = capsys.readouterr().out
         assert "Source: 16.8 GB of GGUF" in forecast
         assert f"Would write {size} GB" in forecast and f"fits Macs with {mac} GB or more" in forecast
+        assert ("One with 24 GB holds it after: sudo sysctl iogpu.wired_limit_mb=19456" in forecast) == (mac == 32)
+
+
+def test_a_dry_run_says_that_images_do_not_fit_a_24_gb_mac(tmp_path, capsys):
+    convert(write_source(tmp_path, "google", 30, hollow=True), tmp_path / "out", quantize=True, dry_run=True)
+    forecast = capsys.readouterr().out
+    assert "of context, and fits Macs with 24 GB or more.\n" in forecast
+    assert re.search(r"With images it needs 17\.\d GB, and fits Macs with 32 GB or more. One with 24 GB", forecast)
 
 
 @needs_shared

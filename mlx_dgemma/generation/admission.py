@@ -4,6 +4,7 @@ from bisect import bisect_right
 
 from ..config.checks import format_size
 from ..device import memory_budget
+from ..macs import advise_on_memory
 from ..model.memory import cache_bytes, workspace_bytes
 from ..model.transformer import Model
 from ..text.prompt import Prompt, PromptTooLongError
@@ -20,10 +21,16 @@ def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
     room = room_for_caches(model, prompt, canvas_length)
     lengths = range(1, config.max_position_embeddings + 1)
     fitting = bisect_right(lengths, room, key=lambda length: cache_bytes(config, model.dtype, length))
-    if len(prompt.tokens) > fitting:
-        raise PromptTooLongError(
-            f"The prompt has {len(prompt.tokens):,} tokens, but only {fitting:,} fit beside the weights in the "
-            f"{format_size(memory_budget())} of memory at hand. Shorten it, or use a smaller model. If this machine "
-            "can spare more, set MLX_DGEMMA_MEMORY_GB."
-        )
-    return fitting
+    if len(prompt.tokens) <= fitting:
+        return fitting
+    budget = memory_budget()
+    needed = budget - room + cache_bytes(config, model.dtype, len(prompt.tokens) + canvas_length)
+    at_hand, advice = f"the {format_size(budget)} of memory at hand", advise_on_memory(needed)
+    if not fitting:  # no shorter prompt would help
+        tower = model.weight_bytes(with_vision=bool(prompt.images)) - model.weight_bytes()
+        share = f" Of that, {format_size(tower)} is the vision tower, which only images need." if tower else ""
+        raise ValueError(f"This request needs {format_size(needed)}, more than {at_hand}.{share} {advice}")
+    raise PromptTooLongError(
+        f"The prompt has {len(prompt.tokens):,} tokens, but only {fitting:,} fit beside the weights in {at_hand}. "
+        f"Shorten it, or make room. {advice}"
+    )

@@ -10,6 +10,10 @@ from .cache import BLOCK_TOKENS
 PREFILL_TOKENS = 1024
 # The most tokens per row whose embeddings self-conditioning gathers.
 MAX_CANDIDATES = 256
+# A Metal command buffer keeps its inputs until it has run. MLX closes one once they pass this many elements, and lets
+# this many buffers be in flight. At its memory limit, which `configure_memory` sets, it waits for all but the open one.
+_COMMAND_BUFFER_ELEMENTS = 50 << 20
+_COMMAND_BUFFERS = 11
 
 
 def candidate_count(vocab_size: int) -> int:
@@ -28,13 +32,30 @@ def cache_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
 
 
 def workspace_bytes(config: TextConfig, dtype: mx.Dtype, canvas_length: int) -> int:
-    """The temporaries of the largest phase. None of them grows with the context."""
-    window = max(layer.window or 0 for layer in config.layers)
+    """The temporaries of the largest phase, and one command buffer's inputs. None of them grows with the context."""
     rows = max(PREFILL_TOKENS, canvas_length)
-    experts = rows * config.top_k_experts * 3 * (config.hidden_size + config.moe_intermediate_size)
-    scores = 3 * config.num_attention_heads * rows * max(BLOCK_TOKENS, window + rows)
     # While a pass extends the cache, the old windows live beside the new ones.
-    layers = (experts + scores) * dtype.size + cache_bytes(config, dtype, max(window, rows))
+    layers = _layer_elements(config, rows) * dtype.size + cache_bytes(config, dtype, max(_window(config), rows))
     logits = canvas_length * config.vocab_size * dtype.size
     gathered = canvas_length * candidate_count(config.vocab_size) * config.hidden_size * (dtype.size + 1)
-    return max(layers, 4 * logits, 2 * logits + gathered)
+    return max(layers, 4 * logits, 2 * logits + gathered) + _held_bytes(config, dtype, 1)
+
+
+def in_flight_bytes(config: TextConfig, dtype: mx.Dtype) -> int:
+    """What the other command buffers may hold beyond `workspace_bytes`, where the memory is free."""
+    return _held_bytes(config, dtype, _COMMAND_BUFFERS) - _held_bytes(config, dtype, 1)
+
+
+def _held_bytes(config: TextConfig, dtype: mx.Dtype, buffers: int) -> int:
+    whole_pass = len(config.layers) * _layer_elements(config, PREFILL_TOKENS)
+    return min(buffers * _COMMAND_BUFFER_ELEMENTS, whole_pass) * dtype.size
+
+
+def _layer_elements(config: TextConfig, rows: int) -> int:
+    experts = rows * config.top_k_experts * 3 * (config.hidden_size + config.moe_intermediate_size)
+    scores = 3 * config.num_attention_heads * rows * max(BLOCK_TOKENS, _window(config) + rows)
+    return experts + scores
+
+
+def _window(config: TextConfig) -> int:
+    return max(layer.window or 0 for layer in config.layers)

@@ -8,17 +8,13 @@ import mlx.core as mx
 from ..config.checks import format_size
 from ..config.model import ModelConfig
 from ..device import dtype_name
-from ..model.memory import cache_bytes, workspace_bytes
+from ..macs import WORKING_SETS, raising_command, smallest_mac
+from ..model.memory import cache_bytes, in_flight_bytes, workspace_bytes
 from ..text.tables import layout
 from .checkpoint import VISION_PREFIXES
 from .plan import Plan
 
 CONTEXT_TOKENS = 4096
-# A Mac's memory in GB, and the GiB that its GPU may use: two thirds in small Macs and three quarters in large ones.
-# For 24 and 32, the lowest figures that owners report.
-WORKING_SETS = {8: 5.3, 16: 10.7, 18: 12.0, 24: 17.8, 32: 21.0} | {
-    memory: memory * 0.75 for memory in (36, 48, 64, 96, 128, 192, 256, 512)
-}
 
 _TOWER, _REST = "Vision tower", "Other"
 _PARTS = {".experts.": "Experts", ".self_attn.": "Attention", ".mlp.": "Dense MLP", ".embed_tokens.": "Embedding"}
@@ -34,14 +30,26 @@ def memory_needed(plan: Plan, config: ModelConfig) -> int:
     return text_bytes(plan) + cache + workspace_bytes(config.text, plan.dtype, config.sampler.canvas_length)
 
 
-def smallest_mac(needed: int) -> int | None:
-    return next((memory for memory, working_set in WORKING_SETS.items() if needed <= working_set * 2**30), None)
+def describe_memory(plan: Plan, config: ModelConfig) -> list[str]:
+    needed, tower = memory_needed(plan, config), sum(plan.sizes.values()) - text_bytes(plan)
+    lines = [f"It needs {format_size(needed)} of memory at {CONTEXT_TOKENS // 1024}K of context, and {_fit(needed)}"]
+    if tower:
+        lines.append(f"With images it needs {format_size(needed + tower)}, and {_fit(needed + tower)}")
+    in_flight = format_size(in_flight_bytes(config.text, plan.dtype))
+    return [*lines, f"Where memory is free, work that is queued for the GPU takes up to {in_flight} more."]
+
+
+def _fit(needed: int) -> str:
+    memory = smallest_mac(needed)
+    fit = f"fits Macs with {memory} GB or more." if memory else "fits no Mac."
+    for smaller, working_set in WORKING_SETS.items():
+        if needed > working_set and (command := raising_command(needed, smaller << 30)):
+            return f"{fit} One with {smaller} GB holds it after: {command}"
+    return fit
 
 
 def describe_use(plan: Plan, config: ModelConfig) -> list[str]:
-    needed = memory_needed(plan, config)
-    macs = f"Macs with {memory} GB or more" if (memory := smallest_mac(needed)) else "no Mac"
-    lines = [f"It needs {format_size(needed)} of memory at {CONTEXT_TOKENS // 1024}K of context, and fits {macs}."]
+    lines = describe_memory(plan, config)
     if plan.for_transformers:
         lines.append("transformers loads it with DiffusionGemmaForBlockDiffusion.from_pretrained.")
     elif config.vision is None:
