@@ -58,6 +58,9 @@ def configure_memory() -> None:
     if earlier_limit < BUFFER_CACHE_BYTES:
         mx.set_cache_limit(earlier_limit)
     working_set = mx.device_info().get("max_recommended_working_set_size")
+    if working_set:
+        # Past it, MLX waits for the command buffers in flight, which keep their inputs.
+        mx.set_memory_limit(memory_budget())
     if working_set and os.environ.get("MLX_DGEMMA_WIRE_MEMORY") != "0":
         mx.set_wired_limit(int(working_set))
 
@@ -68,9 +71,19 @@ def fuses_kernels() -> bool:
 
 
 def fused(function: Callable[P, R]) -> Callable[P, R]:
-    """Run an element-wise chain as one kernel on the GPU."""
-    compiled = mx.compile(function, shapeless=True)
+    """Run an element-wise chain with one result as one kernel on the GPU, traced once for all shapes.
 
+    MLX ends a kernel at depth 11, and at a value that is used twice. Here each binary operation counts two.
+    """
+    return _compiled_on_gpu(function, mx.compile(function, shapeless=True))
+
+
+def fused_by_shape(function: Callable[P, R]) -> Callable[P, R]:
+    """For a chain too deep for `fused`. It is traced again for every new shape, so those must be few."""
+    return _compiled_on_gpu(function, mx.compile(function))
+
+
+def _compiled_on_gpu(function: Callable[P, R], compiled: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return (compiled if fuses_kernels() else function)(*args, **kwargs)

@@ -100,7 +100,7 @@ def test_only_unsure_rows_are_multiplied_by_the_whole_embedding_table(model):
 def test_a_commit_leaves_out_what_the_cache_does_not_need(model):
     graph = extension_graph(model, 2048, 256)
     assert len(graph.named("GatherQMM")) == 2  # the last layer stops at its keys
-    assert len(graph.named("QuantizedMatmul")) == 8 + 1
+    assert len(graph.named("QuantizedMatmul")) == 8 + 2
     assert all(node.outputs[0].shape[-1] != VOCAB for node in graph.nodes)
 
 

@@ -240,7 +240,8 @@ def test_the_default_type_follows_the_chip(monkeypatch, chip, dtype):
 
 @pytest.mark.parametrize(("switch", "wirings"), [("1", [5]), ("0", [])])
 def test_memory_is_wired_once_at_most_and_the_buffer_cache_is_bounded(monkeypatch, switch, wirings):
-    wired = []
+    wired, limits = [], []
+    monkeypatch.setattr(mx, "set_memory_limit", limits.append)
     monkeypatch.setenv("MLX_DGEMMA_WIRE_MEMORY", switch)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 5})
     monkeypatch.setattr(mx, "set_wired_limit", wired.append)
@@ -248,5 +249,5 @@ def test_memory_is_wired_once_at_most_and_the_buffer_cache_is_bounded(monkeypatc
     device.configure_memory.cache_clear()
     device.configure_memory()
     device.configure_memory()
-    assert wired == wirings
+    assert (wired, limits) == (wirings, [5])
     assert mx.set_cache_limit(device.BUFFER_CACHE_BYTES) == device.BUFFER_CACHE_BYTES

@@ -11,7 +11,7 @@ from ..config.tuning import Variants
 from ..device import fused
 from .borrowed import ProportionalRoPE
 from .cache import Block, Cache, join
-from .products import matmul, project, sum_last_axis
+from .products import matmul, project, project_jointly, sum_last_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Segment:
 class Attention(nn.Module):
     def __init__(self, config: TextConfig, index: int) -> None:
         super().__init__()
-        self.index = index
+        self.index, self.heads = index, config.num_attention_heads
         self.layer: LayerConfig = config.layers[index]
         self.eps = config.rms_norm_eps
         head_dim = self.layer.head_dim
@@ -51,13 +51,17 @@ class Attention(nn.Module):
         )
         mx.eval(self.rope.state)  # left lazy, the table could not be used from another thread
 
+    @property
+    def joinable(self) -> tuple[str, ...]:
+        """A global layer's values are its keys, before their norm's weight and their rotation."""
+        return ("q_proj", "k_proj", "v_proj") if "v_proj" in self else ("q_proj", "k_proj")
+
     def __call__(self, x: mx.array, segments: Sequence[Segment], variants: Variants) -> tuple[mx.array, list[Block]]:
         """[rows, hidden] to the same, and each segment's own keys and values."""
-        by_head = (x.shape[0], -1, self.layer.head_dim)
-        queries = self.q_norm(project(self.q_proj, x).reshape(by_head))
-        keys = project(self.k_proj, x).reshape(by_head)
-        values = project(self.v_proj, x).reshape(by_head) if "v_proj" in self else keys
-        keys, values = self.k_norm(keys), mx.fast.rms_norm(values, None, self.eps)
+        heads = mx.fast.rms_norm(project_jointly(self, x).reshape(x.shape[0], -1, self.layer.head_dim), None, self.eps)
+        queries = heads[:, : self.heads] * self.q_norm.weight
+        keys = heads[:, self.heads : self.heads + self.layer.kv_heads] * self.k_norm.weight
+        values = heads[:, -self.layer.kv_heads :]
 
         outputs, blocks, start = [], [], 0
         for segment in segments:

@@ -1,7 +1,9 @@
 """The model's matrix products, quantized or not. Only this module asks for the CPU shortcut."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -34,6 +36,42 @@ def project(linear: nn.Module, x: mx.array) -> mx.array:
         return project(linear.linear, x) + update.astype(x.dtype)
     product = partial(cpu.project, linear) if cpu.takes_shortcut() else linear
     return _scaled(product, x, linear.global_scales) if "global_scales" in linear else product(x)
+
+
+class Joined:
+    """Projections of one input as one matrix. Each keeps its name and a view of its rows, so nothing is held twice."""
+
+    def __init__(self, parts: Sequence[nn.Module], evaluate: bool) -> None:
+        self.linear = copy.copy(parts[0])
+        starts = list(accumulate(part.weight.shape[0] for part in parts[:-1]))
+        for name in parts[0].parameters():
+            self.linear[name] = mx.concatenate([part[name] for part in parts])
+            for part, rows in zip(parts, mx.split(self.linear[name], starts), strict=True):
+                part[name] = rows
+        self._views = [part.get("weight") for part in parts]
+        if evaluate:
+            mx.eval([module.parameters() for module in (self.linear, *parts)])
+
+    def stands_for(self, parts: Sequence[nn.Module]) -> bool:
+        """Not once training or an adapter has replaced one of them."""
+        return all(part.get("weight") is view for part, view in zip(parts, self._views, strict=True))
+
+
+def join_products(module: nn.Module, evaluate: bool) -> None:
+    """Join the projections that `module.joinable` names, where they are stored alike and have no adapter."""
+    parts = [module[name] for name in module.joinable]
+    formats = {(type(part), *(getattr(part, name, None) for name in ("bits", "group_size", "mode"))) for part in parts}
+    if len(formats) == 1 and not any(isinstance(part, Adapted) or "global_scales" in part for part in parts):
+        module.joined = Joined(parts, evaluate)
+
+
+def project_jointly(module: nn.Module, x: mx.array) -> mx.array:
+    """The outputs of the projections that `module.joinable` names, side by side."""
+    parts = [module[name] for name in module.joinable]
+    if (joined := getattr(module, "joined", None)) and joined.stands_for(parts):
+        return project(joined.linear, x)
+    module.joined = None  # which frees the old weights, if they were replaced
+    return mx.concatenate([project(part, x) for part in parts], axis=-1)
 
 
 def project_by_expert(experts: nn.Module, x: mx.array, sorted_indices: mx.array) -> mx.array:

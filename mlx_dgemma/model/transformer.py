@@ -14,7 +14,7 @@ from .attention import Attention, Segment
 from .cache import Block, Cache
 from .feed_forward import MLP, Experts, Router
 from .memory import array_bytes
-from .products import mix_embeddings, project_to_vocabulary
+from .products import join_products, mix_embeddings, project_to_vocabulary
 from .vision import Vision
 
 # Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
@@ -142,6 +142,12 @@ class Model(nn.Module):
                 assert self.store is not None
                 self.store.read_text(self)
                 self._loaded = True
+
+    def join_products(self, evaluate: bool = True) -> None:
+        """Make one product of those that share an input. Evaluated a few at a time, they never double the memory."""
+        for module in self.decoder.modules():
+            if hasattr(module, "joinable"):
+                join_products(module, evaluate)
 
     def vision(self) -> Vision:
         with self.lock:

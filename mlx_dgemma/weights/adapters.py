@@ -49,6 +49,7 @@ class Adapter:
         try:
             stored: Any = mx.load(str(self.file))
             names = [f"{path}.{factor}" for path in paths for factor in _FACTORS]
+            mx.eval([stored[name] for name in names])  # a cast on the GPU must not wait for the disk
             factors = {name: stored[name].astype(mx.float32) for name in names}
             mx.eval(factors)
         except (RuntimeError, KeyError) as error:

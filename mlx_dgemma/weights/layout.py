@@ -27,14 +27,15 @@ class Checkpoint:
     _unread: threading.local = field(default_factory=threading.local, repr=False, compare=False)
 
     def read(self, name: str) -> mx.array:
-        """Lazily. The checkpoint keeps no reference, so the tensor is freed once it has been used."""
+        """Evaluated: Metal kills a command buffer that waits 5 s for a slow disk. The checkpoint keeps no reference."""
         tensor, unread = self.tensors[name], vars(self._unread)
-        if tensor.stored_name not in unread:
-            try:
+        try:
+            if tensor.stored_name not in unread:
                 unread.update(mx.load(str(tensor.file)))  # type: ignore[arg-type]
-            except RuntimeError as error:
-                raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
-        return unread.pop(tensor.stored_name)
+            mx.eval(array := unread.pop(tensor.stored_name))
+        except RuntimeError as error:
+            raise OSError(f"Cannot read {tensor.file} ({error}). Check that it is still there and whole.") from None
+        return array
 
 
 def open_checkpoint(folder: Path, tensors: dict[str, Tensor] | None = None) -> Checkpoint:

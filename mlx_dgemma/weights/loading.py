@@ -11,7 +11,9 @@ import mlx.nn as nn
 
 from ..config.checks import format_size, require_bool
 from ..device import choose_dtype, configure_memory, dtype_name, memory_budget
+from ..macs import advise_on_memory
 from ..text.tokenizer import Tokenizer
+from ..tuned import read_tuning
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
 from .hub import locate
 from .layout import Checkpoint, cast, held_type, open_checkpoint, parameters_of, quantize_tree
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 # Before a download only the files' size is known, and the tower, which text does not load, is up to this much of it.
 _TOWER_SHARE = 0.08
+# What a short request takes beside the real model's weights, for the advice in a refusal.
+_REQUEST_BYTES = 1_500_000_000
 
 
 def load(
@@ -36,27 +40,36 @@ def load(
 ) -> tuple[Model, Tokenizer]:
     """Open a folder or a Hub id.
 
-    `dtype` is "float32", "bfloat16" or "float16"; None picks the best for the device. With `lazy`, names and shapes
-    are checked now, and the weights, the tokenizer and the check of memory wait for the first use.
+    `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
+    for the device. With `lazy`, names and shapes are checked now, and the weights, the tokenizer and the check of
+    memory wait for the first use.
     """
     chosen = choose_dtype(dtype)
     require_bool("lazy", lazy)
     checkpoint = open_checkpoint(locate(path_or_hf_repo, revision, None if lazy else _refuse_hopeless_download))
-
-    from ..model.transformer import Model
 
     adapter = None
     if adapter_path is not None:
         from .adapters import read_adapter
 
         adapter = read_adapter(adapter_path, checkpoint)
-    model = Model(checkpoint.config, chosen, _Store(checkpoint, chosen, adapter))
-    quantize_tree(model, checkpoint.schemes)
+    tuning = read_tuning(checkpoint.config.text)
+    model = build_model(checkpoint, chosen if dtype else choose_dtype(tuning.dtype), adapter)
+    model.variants, model.prices = tuning.variants, tuning.prices
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
     if not lazy:
         tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)
         model.ensure_loaded()
-    return model.eval(), tokenizer
+    return model, tokenizer
+
+
+def build_model(checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None) -> Model:
+    """With the default variants. Its weights are read at their first use."""
+    from ..model.transformer import Model
+
+    model = Model(checkpoint.config, dtype, _Store(checkpoint, dtype, adapter))
+    quantize_tree(model, checkpoint.schemes)
+    return model.eval()
 
 
 class _Store:
@@ -77,6 +90,8 @@ class _Store:
         self._fill(model, self._dtype)
         if self._adapter:
             self._adapter.attach(model)
+        model.join_products()
+        mx.clear_cache()
 
     def read_vision(self) -> Vision:
         from ..model.vision import Vision, tower_dtype
@@ -106,6 +121,5 @@ def _require_fit(size: int, subject: str) -> None:
     if size > memory_budget():
         raise ValueError(
             f"{subject} {format_size(size)}, more than the {format_size(memory_budget())} of memory that this device "
-            "can work with. Use a 4-bit build, or make a smaller one with: mlx-dgemma convert -q (--q-bits 3 is "
-            "smaller still). If this machine can spare more, set MLX_DGEMMA_MEMORY_GB."
+            f"can work with. {advise_on_memory(size + _REQUEST_BYTES)}"
         )
