@@ -87,6 +87,12 @@ def test_the_last_message_is_continued_where_it_ends(pair, templated, content):
             prompt(messages)
 
 
+def test_a_refusal_is_read_as_its_text(pair):
+    forms = [{"content": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}, {"refusal": "No."}]
+    prompts = [pair.tokenizer.apply_chat_template([user("Hi"), {"role": "assistant"} | form]) for form in forms]
+    assert prompts[0] == prompts[1] == prompts[2]
+
+
 def test_markers_in_any_of_the_users_strings_stay_text(templated):
     def prompt(text):
         tool = {"type": "function", "function": TOOL["function"] | {"description": text}}

@@ -195,6 +195,20 @@ def test_each_token_is_decoded_a_bounded_number_of_times(pair, monkeypatch, star
     assert sum(decoded) < 150 * len(tokens)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "thought"),
+    [
+        ("<bos>", "<|channel>thought\nplan<channel|>"),
+        ("<bos>", "thought\nplan<channel|>"),
+        ("<|channel>", "a<channel|>"),
+    ],
+)
+def test_the_thoughts_tokens_are_counted_and_the_stop_string_is_named(pair, prompt, thought):
+    parser = ReplyParser(pair.tokenizer, np.array(pair.tokenizer.encode(prompt)), ["x", "ne"])
+    parser.feed(pair.tokenizer.encode(thought + "Done. x"))
+    assert (parser.reasoning_tokens, parser.stop_string) == (len(pair.tokenizer.encode(thought)), "ne")
+
+
 def test_calls_get_distinct_ids(pair):
     tokens = pair.tokenizer.encode("<|tool_call>call:f{}<tool_call|>" * 2)
     parsers = [ReplyParser(pair.tokenizer, np.array(prompt)) for prompt in ([2], [2, 40])]

@@ -40,7 +40,9 @@ class Patches:
 
 
 def read_image(source: object, config: VisionConfig) -> Patches:
-    """`source` is a path, a data URL, the bytes of a file or a PIL image."""
+    """`source` is a path, a data URL, the bytes of a file, a PIL image, or what this function gave for one."""
+    if isinstance(source, Patches):
+        return source
     if isinstance(source, Image.Image):
         return _cut(_decode("the image", source), config)
     name, content = _read_bytes(source)

@@ -107,7 +107,8 @@ def _read_message(name: str, message: object, images: list[object]) -> dict[str,
     elif role == "tool" and content is not None:
         read["content"] = _escape(f"{name}['content']", content)
     else:
-        content = "" if content is None and role == "assistant" else content
+        if content is None and role == "assistant":
+            content = message.get("refusal") or ""
         read["content"] = _escape(name, require_text(f"{name}['content']", content))
     return read
 
@@ -118,10 +119,10 @@ def _read_parts(name: str, parts: Any, role: str, images: list[object]) -> str |
     for index, part in enumerate(parts):
         kind = part.get("type") if isinstance(part, Mapping) else None
         kinds = ["text"] if role in ("system", "developer") else ["text", "image", "image_url"]
-        if require_choice(f"{name}[{index}]['type']", kind, kinds) == "text":
-            read.append(
-                {"type": "text", "text": _escape(name, require_text(f"{name}[{index}]['text']", part.get("text")))}
-            )
+        require_choice(f"{name}[{index}]['type']", kind, [*kinds, "refusal"] if role == "assistant" else kinds)
+        if kind in ("text", "refusal"):
+            text = require_text(f"{name}[{index}][{kind!r}]", part.get(kind))
+            read.append({"type": "text", "text": _escape(name, text)})
         else:
             sources = (part[key] for key in ("image", "image_url", "path", "url") if part.get(key) is not None)
             source = next(sources, None)

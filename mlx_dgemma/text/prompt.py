@@ -54,7 +54,8 @@ def build_prompt(
     continue_final_message: bool = False,
     image_tokens: int | None = None,
 ) -> Prompt:
-    config = _with_image_budget(config, image_tokens)
+    if image_tokens is not None:
+        config = replace(config, vision=vision_of(config, image_tokens))
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
     if require_bool("continue_final_message", continue_final_message) and not is_chat:
         raise ValueError("continue_final_message takes chat messages, the last of them an assistant's. Pass those.")
@@ -82,7 +83,7 @@ def prompt_from_ids(config: ModelConfig, ids: object, images: Sequence[object] =
     tokens = read_token_ids("The prompt", ids, config.text.vocab_size)
     if not images:
         return _checked(config, Prompt(tokens))
-    vision = _vision_of(config)
+    vision = vision_of(config)
     edges = np.flatnonzero(np.diff(tokens == vision.image_token, prepend=False, append=False)).reshape(-1, 2)
     _require_one_each(len(images), len(edges), f"Write one run of token {vision.image_token} for each image.")
     placed = tuple(
@@ -112,13 +113,6 @@ def read_token_ids(name: str, ids: Any, vocab_size: int) -> np.ndarray:
     return np.array(ids, dtype=np.int32)
 
 
-def _with_image_budget(config: ModelConfig, image_tokens: int | None) -> ModelConfig:
-    if image_tokens is None:
-        return config
-    budget = require_choice("image_tokens", require_int("image_tokens", image_tokens), IMAGE_TOKENS)
-    return replace(config, vision=replace(_vision_of(config), max_soft_tokens=budget))
-
-
 def _as_user_turn(text: str, image_count: int) -> dict[str, Any]:
     if text.startswith(markers.BOS):
         raise ValueError(
@@ -141,7 +135,7 @@ def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, ima
     _require_one_each(len(images), len(rest), f"The prompt needs one {markers.IMAGE} for each image.")
     tokens, placed = tokenizer.encode_rendered(first), []
     for source, text in zip(images, rest, strict=True):
-        vision = _vision_of(config)
+        vision = vision_of(config)
         placed.append(PlacedImage(len(tokens) + 1, read_image(source, vision)))
         tokens += [vision.begin_token, *[vision.image_token] * placed[-1].patches.tokens, vision.end_token]
         tokens += tokenizer.encode_rendered(text)
@@ -162,10 +156,13 @@ def _require_one_each(images: int, placeholders: int, remedy: str) -> None:
         raise ValueError(f"There are {images} image(s) for {placeholders} placeholder(s). {remedy}")
 
 
-def _vision_of(config: ModelConfig) -> VisionConfig:
+def vision_of(config: ModelConfig, image_tokens: int | None = None) -> VisionConfig:
     if config.vision is None:
         raise ValueError("This checkpoint is text-only. For images, use one that has the vision tower.")
-    return config.vision
+    if image_tokens is None:
+        return config.vision
+    budget = require_choice("image_tokens", require_int("image_tokens", image_tokens), IMAGE_TOKENS)
+    return replace(config.vision, max_soft_tokens=budget)
 
 
 def _checked(config: ModelConfig, prompt: Prompt) -> Prompt:

@@ -78,8 +78,9 @@ def merge_parts(parts: Iterable[Part]) -> list[Part]:
 
 class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str] = ()) -> None:
-        self.stopped = False  # by a stop string
+        self.stop_string: str | None = None  # the one that ended the reply
         self.call_count = 0
+        self.reasoning_tokens = 0  # with their markers; a thought without its opening one counts once it is closed
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
         self._prompt_digest = hashlib.sha256(prompt.tobytes()).digest()
@@ -89,7 +90,12 @@ class ReplyParser:
         self._held_text = ""
         self._undecoded: list[int] = []
         self._context: list[int] = []  # the tokens before those
+        self._since_marker = 0  # tokens since the last marker that opens or closes something
         self._resume_thought(prompt.tolist())
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def in_thought(self) -> bool:
@@ -109,11 +115,14 @@ class ReplyParser:
             if self.stopped:
                 break
             read.append(token)
+            was_in_thought = self.in_thought
             if (marker := self._tokenizer.marker_names.get(token)) is None:
                 self._undecoded.append(token)
                 self._decode(force=False)
             else:
                 self._read_marker(marker)
+            self.reasoning_tokens += was_in_thought or self.in_thought
+            self._since_marker = self._since_marker + 1 if marker is None or marker == markers.QUOTE else 0
         if last:
             self._enter(self._state if self.in_thought else _State.TEXT)
             self._emit_text("", last=True)
@@ -126,6 +135,7 @@ class ReplyParser:
         start = next((index for index in reversed(range(len(prompt))) if prompt[index] in names), None)
         if start is not None and names[prompt[start]] == markers.THOUGHT:
             self.feed(prompt[start:])
+            self.reasoning_tokens = 0
 
     def _read_marker(self, marker: str) -> None:
         if marker == markers.THOUGHT:
@@ -145,6 +155,7 @@ class ReplyParser:
         if self._state in (_State.START, _State.UNMARKED) and f"{''.join(self._held)}\n".startswith(_THOUGHT_HEADER):
             self._state = _State.HEADER
             self._read_text("")
+            self.reasoning_tokens += self._since_marker + 1
         if self.in_thought:
             self._enter(_State.START)
 
@@ -225,7 +236,7 @@ class ReplyParser:
         place, longest = 0 if self._stop else len(text), max(map(len, self._stop), default=0)
         while place < len(text):
             rest = text[place : place + longest]
-            self.stopped = rest.startswith(self._stop)
+            self.stop_string = min(filter(rest.startswith, self._stop), key=len, default=None)
             if self.stopped or (not last and any(stop.startswith(rest) for stop in self._stop)):
                 break
             place += 1
