@@ -18,6 +18,9 @@ class LoopbackHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
         self.stalled = False
+        self.xet = False  # whether weights are offered over xet, whose store then is this server too
+        self.trouble = None  # for the weights' bytes: "503", "dropped" or "stalled"
+        self.in_trouble = threading.Event()
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -49,6 +52,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.closing.wait(30)
             return
         path = self.path.partition("?")[0]
+        if path == "/xet-token":
+            access = {"Cas-Url": self.server.url + "/cas", "Access-Token": "none", "Token-Expiration": 2**32}
+            self.answer(200, b"{}", **{f"X-Xet-{name}": value for name, value in access.items()})
+            return
+        if path.startswith("/cas/"):
+            self.make_trouble()
+            return
         repo, action, revision, name = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         ).groups()
@@ -79,9 +89,23 @@ class _Handler(BaseHTTPRequestHandler):
             part = file.read_bytes()[int(asked[1]) : int(asked[2]) + 1]
             self.answer(206, part)
             return
+        is_weights, headers = file.suffix in (".safetensors", ".gguf"), {"ETag": f'"{_etag(file)}"'}
+        if is_weights and self.server.xet:
+            headers |= {"X-Xet-Hash": "ab" * 32, "X-Xet-Refresh-Route": self.server.url + "/xet-token"}
         if self.command == "GET":
+            if is_weights and self.server.trouble:
+                self.make_trouble()
+                return
             self.server.downloads.append(file.name)
-        self.answer(200, file.read_bytes(), ETag=f'"{_etag(file)}"')
+        self.answer(200, file.read_bytes(), **headers)
+
+    def make_trouble(self):
+        """A connection is dropped by returning with no answer."""
+        self.server.in_trouble.set()
+        if self.server.trouble == "503":
+            self.answer(503, b"")
+        elif self.server.trouble == "stalled":
+            self.server.closing.wait(300)
 
     def answer(self, status, body, **headers):
         self.send_response(status)

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -13,11 +14,13 @@ import mlx_dgemma
 from mlx_dgemma import convert, load
 from mlx_dgemma.cli.common import DEFAULT_MODEL
 from mlx_dgemma.text.terminal import printable
+from mlx_dgemma.weights.hub import find, locate
 
 from .checkpoints import edit_json
 from .loopback_hub import COMMIT, serve
 
 SHORT = {"seed": 0, "max_tokens": 16}
+FULL = os.strerror(errno.ENOSPC)
 
 
 @pytest.fixture
@@ -31,9 +34,13 @@ def weights_among(names):
     return [name for name in names if name.endswith(".safetensors")]
 
 
+def environment_for(hub, tmp_path):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "MLX_DGEMMA_"))}
+    return kept | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
 def test_the_command_downloads_its_default_model_and_says_the_size_first(hub, pair, tmp_path):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "MLX_DGEMMA_"))}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = environment_for(hub, tmp_path)
     command = [sys.executable, "-m", "mlx_dgemma", "generate", "-p", "hi", "--seed=0", "-m16", "--dtype=float32"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
@@ -90,13 +97,46 @@ def test_no_server_and_no_cache(hub):
         load("owner/model")
 
 
-def test_a_disk_that_fills_during_the_download(hub, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, FULL), RuntimeError(f"I/O error: {FULL} (os error 28)")])
+def test_a_disk_that_fills_during_the_download(hub, monkeypatch, error):
     def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise error
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    location = find("owner/model")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
     with pytest.raises(OSError, match="disk filled up.*HF_HOME"):
-        load("owner/model")
+        location.download()
+
+
+@pytest.mark.parametrize("trouble", ["503", "dropped"])
+def test_a_transfer_over_xet_that_fails_is_named_and_the_next_try_goes_on(hub, tmp_path, monkeypatch, trouble):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
+    hub.xet, hub.trouble = True, trouble
+    with pytest.raises(
+        ConnectionError, match="transfer of model.*safetensors from owner/model failed.*/cas/.*Try again"
+    ):
+        locate("owner/model")
+    hub.xet, hub.trouble = False, None
+    hub.downloads.clear()
+    locate("owner/model")
+    assert hub.downloads == weights_among(hub.downloads) != []
+
+
+@pytest.mark.parametrize("xet", [True, False])
+def test_ctrl_c_ends_a_stalled_download(hub, tmp_path, xet):
+    hub.xet, hub.trouble = xet, "stalled"
+    command = [sys.executable, "-m", "mlx_dgemma", "generate", "-p", "hi"]
+    with subprocess.Popen(command, env=environment_for(hub, tmp_path), stdin=subprocess.DEVNULL) as process:
+        try:
+            assert hub.in_trouble.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130  # the Hub stays silent for ten times as long
+        finally:
+            process.kill()
+    assert list(tmp_path.rglob("*.incomplete")) == []
 
 
 def test_what_cannot_work_is_refused_before_any_weights_are_fetched(hub, folder, tmp_path, monkeypatch):

@@ -65,19 +65,19 @@ class HubLocation(Location):
         return tensors
 
     def download(self) -> Location:
-        from huggingface_hub import constants, hf_hub_download, snapshot_download
+        from huggingface_hub import constants, hf_hub_download
+        from huggingface_hub.utils import tqdm
 
         require_disk_space(self.folder, self.missing_bytes, f"downloading {self.name}", _OTHER_DISK)
         size = format_size(self.missing_bytes)
         print(f"Downloading {self.name} ({size}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
-        folder = self.folder
-        with _explained(self.repo, self.revision):
-            if self.is_gguf:  # by the revision's name, as with a config
-                for name in self.weights:
-                    file = Path(hf_hub_download(self.repo, name, revision=self.revision))
-                    folder = file.parents[name.count("/")]
-            else:
-                snapshot_download(self.repo, revision=self.commit, allow_patterns=self.wanted)
+        # A GGUF by the revision's name, which the cache remembers. For shards, their config has done that.
+        folder, revision = self.folder, self.revision if self.is_gguf else self.commit
+        # One at a time and on this thread, where Ctrl-C arrives: snapshot_download would wait for its threads.
+        with tqdm([name for name in self.wanted if name in self.sizes], desc="Files", unit="file") as names:
+            for name in names:
+                with _explained(self.repo, self.revision, transferring=name):
+                    folder = Path(hf_hub_download(self.repo, name, revision=revision)).parents[name.count("/")]
         return Location(name=self.name, folder=folder, weights=self.weights, is_gguf=self.is_gguf)
 
 
@@ -184,7 +184,7 @@ def _from_cache(name: str, repo: str, tag: str | None, revision: str | None, cau
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
+def _explained(repo: str, revision: str | None, transferring: str | None = None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -201,12 +201,18 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             "hf auth login"
         ) from None
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        # xet, the Hub's default transport, fails with built-in types that say their cause only in words.
+        if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             raise OSError(f"The disk filled up while downloading {repo}. Free some space, or {_OTHER_DISK}.") from None
         from_network = type(error).__module__.startswith(("httpx", "httpcore", "huggingface_hub", "hf_xet"))
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        if transferring and (from_network or isinstance(error, RuntimeError | ConnectionError | TimeoutError)):
+            raise ConnectionError(
+                f"The transfer of {transferring} from {repo} failed ({cause}). Try again: finished files are kept. "
+                "If it keeps failing, set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
+            ) from None
         if not from_network:
             raise
-        cause = str(error).partition("\n")[0] or type(error).__name__
         raise ConnectionError(
             f"{repo} is no folder here, is not in the cache, and cannot be fetched from the Hub ({cause}). "
             "Check the connection and HF_HUB_OFFLINE, then try again: finished files are kept."
