@@ -19,7 +19,8 @@ import mlx_dgemma
 from mlx_dgemma.generation.prefill import commit
 from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 from mlx_dgemma.sampling.canvas import Canvas, draw_noise, draw_tokens
-from mlx_dgemma.sampling.step import Denoising, Step, denoise
+from mlx_dgemma.sampling.passes import run_pass
+from mlx_dgemma.sampling.step import Denoising, Step
 
 from .shapes import REAL_TEXT, filler_cache, peak_resident_gb, raw_config, run_apart, write_random_checkpoint
 
@@ -53,7 +54,7 @@ def measure(folder: str, context: int, prefilled: int, cap_gb: float) -> None:
     report("prefill")
     state = Denoising(Canvas(draw_tokens(random, 256, text.vocab_size)))
     for step in (1, 2):
-        (state,) = denoise(model, [Step(cache, state, draw_noise(random, 256, text.vocab_size), settings)])
+        (state,) = run_pass(model, [Step(cache, state, draw_noise(random, 256, text.vocab_size), settings)])
         report(f"step {step}")
 
 

@@ -13,7 +13,9 @@ __all__ = [
     "Infill",
     "PromptCache",
     "SamplerConfig",
+    "Score",
     "Slot",
+    "TokenLogprob",
     "ToolCall",
     "__version__",
     "batch_generate",
@@ -23,6 +25,7 @@ __all__ = [
     "generate",
     "infill",
     "load",
+    "score",
     "stream_generate",
 ]
 
@@ -35,7 +38,9 @@ if _TYPE_CHECKING:
     from .generation.infilling import Infill, infill
     from .generation.logits import canvas_logits
     from .generation.response import Draft, GenerationResponse
+    from .generation.scoring import Score, score
     from .prompt_cache import PromptCache
+    from .sampling.logprobs import TokenLogprob
     from .text.slots import Slot
     from .text.tool_calls import ToolCall
     from .weights.conversion import convert
@@ -49,7 +54,9 @@ _HOMES = {
     "Infill": "generation.infilling",
     "PromptCache": "prompt_cache",
     "SamplerConfig": "config.sampler",
+    "Score": "generation.scoring",
     "Slot": "text.slots",
+    "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tool_calls",
     "batch_generate": "generation.batching",
     "canvas_logits": "generation.logits",
@@ -58,6 +65,7 @@ _HOMES = {
     "generate": "generation.api",
     "infill": "generation.infilling",
     "load": "weights.loading",
+    "score": "generation.scoring",
     "stream_generate": "generation.api",
 }
 

@@ -41,7 +41,7 @@ class Script:
             return stream_generate(model, tokenizer, messages, **options)
 
         patch(session, "stream_generate", begin)
-        patch(scheduler, "denoise", lambda model, steps: [self._denoise(step.state) for step in steps])
+        patch(scheduler, "run_pass", lambda model, steps: [self._denoise(step.state) for step in steps])
 
     def _denoise(self, state):
         """The first step settles the first half of a canvas, and the second the rest."""

@@ -3,33 +3,36 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_dgemma.generation import request
-from mlx_dgemma.sampling import step
+from mlx_dgemma.generation.request import Request
+from mlx_dgemma.model.transformer import Model
 
 
 def script_replies(monkeypatch, pair, *replies):
     """Each reply is text with markers, or token ids; padding follows it. A retry or a new request takes the next one.
 
-    Returns the list of (offset, width) of every step taken.
+    It serves one request at a time, in any decoding. Returns the list of (offset, width) of every step taken.
     """
     scripts = [pair.tokenizer.encode(reply) if isinstance(reply, str) else list(reply) for reply in replies]
     steps, now = [], {"script": -1}
-    new_canvas, read_logits = request.Request._new_canvas, step.read_logits
+    next_step = Request.next_step
 
-    def start_canvas(self, width):
-        now["offset"] = self._positions
-        if self._positions == 0:
+    def watched_step(request):
+        step = next_step(request)
+        now["offset"] = request._reply.positions
+        begins = step.state.canvas.steps == 0 if hasattr(step, "state") else now.get("request") is not request
+        if now["offset"] == 0 and begins:
             now["script"] = min(now["script"] + 1, len(scripts) - 1)
-        return new_canvas(self, width)
+        now["request"] = request
+        return step
 
-    def read_script(logits, *arguments):
-        width, offset = logits.shape[0], now["offset"]
+    def scripted_head(model, hidden):
+        width, offset = hidden.shape[0], now["offset"]
         steps.append((offset, width))
         tokens = [*scripts[now["script"]][offset : offset + width], *[0] * width][:width]
-        scripted = np.full(logits.shape, -20.0, dtype=np.float32)
-        scripted[np.arange(width), tokens] = 20.0
-        return read_logits(mx.array(scripted), *arguments)
+        logits = np.full((width, model.config.text.vocab_size), -20.0, dtype=np.float32)
+        logits[np.arange(width), tokens] = 20.0
+        return mx.array(logits)
 
-    monkeypatch.setattr(request.Request, "_new_canvas", start_canvas)
-    monkeypatch.setattr(step, "read_logits", read_script)
+    monkeypatch.setattr(Request, "next_step", watched_step)
+    monkeypatch.setattr(Model, "head", scripted_head)
     return steps

@@ -22,8 +22,8 @@ QUICK = {"seed": 3, "max_tokens": 8, "sampler": SamplerConfig(max_denoising_step
 def run(pair, tmp_path, monkeypatch):
     """Its result's `made` counts the replies that were generated."""
     monkeypatch.chdir(tmp_path)
-    made, finish = [], Request._finish_canvas
-    monkeypatch.setattr(Request, "_finish_canvas", lambda *given: made.append(1) or finish(*given))
+    made, finish = [], Request._write
+    monkeypatch.setattr(Request, "_write", lambda *given: made.append(1) or finish(*given))
 
     def run(records, *flags, output=("-o", "out.jsonl")):
         made.clear()

@@ -114,7 +114,7 @@ def test_a_system_prompt_with_images(run, requests, tmp_path):
         (["generate", "-p", "hi", "--max-denoising-steps", "0"], b"", "max_denoising_steps"),
         (["generate", "-p", "hi", "--t-max", "nan"], b"", "t_max"),
         (["generate", "-p", "hi", "--max-tokens", "0", "--model", "absent"], b"", "max_tokens"),
-        (["generate", "-p", "hi", "--top-p", "0.9"], b"", "--top-p"),
+        (["generate", "-p", "hi", "--top-p", "0.9"], b"", "top_p is for causal tokens"),
         (["generate", "-p", "hi", "--model", "absent"], b"", "no folder 'absent'"),
         (["generate", "-p", "hi", "--image", "absent.png", "--model", "absent"], b"", "absent.png"),
         (["generate", "-p", "hi", "--raw", "--system", "x"], b"", "--raw"),
@@ -152,5 +152,5 @@ def test_the_public_names():
     functions |= {"batch_generate"}
     types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot"}
     types |= {"BatchResponse"}
-    assert set(dir(mlx_dgemma)) == functions | types | {"__version__"}
+    assert set(dir(mlx_dgemma)) == functions | types | {"score", "Score", "TokenLogprob", "__version__"}
     assert all(getattr(mlx_dgemma, name).__name__ == name for name in functions | types)

@@ -12,7 +12,6 @@ import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, canvas_logits, complete, generate, stream_generate
 from mlx_dgemma.generation import context
 from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
-from mlx_dgemma.sampling import step
 
 from .checkpoints import ID, edit_json
 from .scripted_logits import script_replies
@@ -67,7 +66,7 @@ def test_a_bad_sampler_setting_is_named(setting):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
-        ({"top_p": 0.9}, "'top_p'.*no such setting"),
+        ({"top_p": 0.9}, "top_p.*'causal' or 'auto'"),
         ({"max_token": 5}, "'max_token'.*Did you mean 'max_tokens'"),
         ({"t_max": 0.5}, r"SamplerConfig\(t_max"),
         ({"seed": -1}, "seed"),
@@ -334,8 +333,8 @@ def test_fifty_replies_leave_nothing_behind(pair):
 
 
 def test_fast_mode_computes_fewer_rows_and_ends_on_a_full_pass(pair, monkeypatch):
-    widths, read = [], step.run_layers
-    monkeypatch.setattr(step, "run_layers", lambda *given: widths.append(given[1][0].segment.width) or read(*given))
+    widths, head = [], pair.model.head
+    monkeypatch.setattr(type(pair.model), "head", lambda _, hidden: widths.append(len(hidden)) or head(hidden))
     complete(*pair[2:], "hi", seed=0, max_tokens=16, sampler=SamplerConfig(fast=True, max_denoising_steps=11))
     assert widths == [16, 6, 6, 6, 6, 6, 6, 6, 16, 6, 16]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .common import Command, load_model, model_options, sampler_options
+from .common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
 
 
 @click.command(cls=Command)
@@ -21,6 +21,8 @@ from .common import Command, load_model, model_options, sampler_options
     envvar="MLX_DGEMMA_HISTORY",
     help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
 )
+@image_tokens_option
+@decoding_options
 @sampler_options
 def chat(
     model_path: str,

@@ -12,7 +12,7 @@ import click
 
 from .. import cpu
 from ..config.checks import DTYPE_NAMES
-from ..config.sampler import DEFAULT_BATCH_SIZE, SamplerConfig
+from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..text.terminal import printable
 
 if TYPE_CHECKING:
@@ -82,6 +82,26 @@ model_options = _stack(
     click.option("--adapter-path", help="A folder with a LoRA adapter to apply."),
     revision_option,
     dtype_option,
+)
+decoding_options = _stack(
+    click.option(
+        "--decoding",
+        type=click.Choice(DECODINGS, case_sensitive=False),
+        help="By canvases, token by token, or whichever is cheaper. The last two change the algorithm. "
+        "[default: diffusion]",
+    ),
+    click.option(
+        "--temperature", "--temp", type=float, help="For causal tokens; 0 also in diffusion. [default: t_min]"
+    ),
+    click.option("--top-p", type=float, help="For causal tokens: keep the likeliest that hold this much probability."),
+    click.option("--top-k", type=int, help="For causal tokens: keep this many of the likeliest."),
+    click.option("--min-p", type=float, help="For causal tokens: drop those under this share of the top probability."),
+    click.option(
+        "--speculate/--no-speculate", default=None, help="Check guessed causal tokens, many in a pass. [default: on]"
+    ),
+)
+image_tokens_option = click.option(
+    "--image-tokens", type=int, help="For each image: 70, 140, 280, 560 or 1120. [default: the model's]"
 )
 _sampler_flags = _stack(
     click.option("--max-denoising-steps", type=int, help="The most steps for one canvas."),

@@ -13,7 +13,15 @@ import click
 from ..generation.response import summarize
 from ..text.messages import as_messages
 from ..text.terminal import printable
-from .common import Command, batch_size_option, load_model, model_options, sampler_options
+from .common import (
+    Command,
+    batch_size_option,
+    decoding_options,
+    image_tokens_option,
+    load_model,
+    model_options,
+    sampler_options,
+)
 from .documents import read_document
 from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 
@@ -24,6 +32,7 @@ from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 @click.option("--system", "--system-prompt", help="A system prompt.")
 @click.option("--think", "enable_thinking", is_flag=True, help="Let the model think first. Thoughts go to stderr.")
 @click.option("--image", "images", multiple=True, help="An image file. Repeat it for several.")
+@image_tokens_option
 @click.option("--raw", "--ignore-chat-template", is_flag=True, help="Use the prompt as it is, markers included.")
 @click.option("-m", "--max-tokens", type=int, help="-1 for no limit. [default: 4096]")
 @click.option("--stop", multiple=True, help="End the reply before this string. Repeat it for several.")
@@ -31,7 +40,11 @@ from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 @click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
 @click.option("--prompts", "prompts_path", type=INPUT_FILE, help="A JSONL or text file: reply to each of its lines.")
 @click.option("-o", "--output", type=OUTPUT_FILE, help="A JSONL file for those replies. A rerun goes on in it.")
+@click.option("--continue-final-message", is_flag=True, help="Go on with each line's last message, an assistant's.")
 @batch_size_option
+@decoding_options
+@click.option("--prediction", help="Text that much of the reply will repeat, which makes causal tokens cheaper.")
+@click.option("--logprobs", type=int, help="Print each token's log-probability on stderr, and this many alternatives.")
 @sampler_options
 def generate(
     model_path: str,
@@ -58,7 +71,7 @@ def generate(
 
         model_flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype}
         return generate_batch(prompts_path, output, load, model_flags, system, options, batch_size)
-    refuse(("output", "batch_size"), "it is for a file of prompts, which --prompts names.")
+    refuse(("output", "batch_size", "continue_final_message"), "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:
         click.Path(exists=True, dir_okay=False).convert(image, None, None)
     text = _read_prompt(prompt)
@@ -69,7 +82,7 @@ def generate(
     from ..generation.api import stream_generate
 
     request = text if system is None else as_messages(system, text, len(options["images"]))
-    thinking = False
+    thinking, logprobs = False, []
     for response in stream_generate(model, tokenizer, request, **options):
         click.echo(printable(response.reasoning), nl=False, err=True)
         thinking = thinking or bool(response.reasoning)
@@ -79,6 +92,12 @@ def generate(
         click.echo(printable(response.text), nl=bool(response.finish_reason))
         for call in response.tool_calls:
             click.echo(printable(f"Tool call: {call.name} {json.dumps(call.arguments, ensure_ascii=False)}"), err=True)
+        logprobs += response.logprobs
+    for each in logprobs:
+        cells = (
+            f"{tokenizer.decode([token])!r} {value:.3f}" for token, value in [(each.token, each.logprob), *each.top]
+        )
+        click.echo("\t".join(cells), err=True)
     click.echo(summarize(response), err=True)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from .checks import require_bool, require_choice, require_int, require_number
 
+DECODINGS = ("diffusion", "causal", "auto")
 MAX_CANVAS_LENGTH = 2048
 # How many replies are under way at once.
 DEFAULT_BATCH_SIZE = 8

@@ -1,8 +1,8 @@
 """The public calls that generate one reply."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..config.checks import require_bool
@@ -12,8 +12,8 @@ from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .options import Options, read_options
 from .request import Request
-from .response import GenerationResponse, summarize
-from .scheduler import run
+from .response import GenerationResponse, join, summarize
+from .scheduler import run_alone
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -21,13 +21,15 @@ PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 def stream_generate(
     model: Model, tokenizer: Tokenizer, prompt: PromptLike, *, drafts: bool = False, **options: Any
 ) -> Iterator[GenerationResponse]:
-    """Yield a response for each finished canvas and, with `drafts`, for each step.
+    """Yield a response for each finished canvas or causal pass and, with `drafts`, for each denoising step.
 
     `prompt` is one user turn, chat messages, or token ids. The options are `raw`, `max_tokens`, `stop`, `seed`,
-    `sampler`, `retry_empty`, `images`, `tools`, `enable_thinking`, `prompt_cache` and `prompt_progress_callback`.
+    `sampler`, `retry_empty`, `images`, `image_tokens`, `tools`, `enable_thinking`, `continue_final_message`,
+    `decoding`, `temperature`, `top_p`, `top_k`, `min_p`, `speculate`, `prediction`, `logprobs`, `prompt_cache` and
+    `prompt_progress_callback`.
     Bad input raises at this call, not at the first `next()`.
     """
-    return _run_alone(model, make_request(model, tokenizer, prompt, options, require_bool("drafts", drafts)))
+    return run_alone(model, make_request(model, tokenizer, prompt, options, require_bool("drafts", drafts)))
 
 
 def complete(model: Model, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
@@ -39,6 +41,8 @@ def complete(model: Model, tokenizer: Tokenizer, prompt: PromptLike, **options: 
 def generate(model: Model, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any) -> str:
     """The reply's text. `verbose` prints it as it comes, and the statistics on stderr."""
     refuse_drafts(options)
+    if options.get("logprobs") is not None:
+        raise ValueError("generate returns only text, so logprobs would be lost. Use complete.")
     if options.get("tools"):
         raise ValueError("generate returns only text, so tool calls would be lost. With tools, use complete.")
     require_bool("verbose", verbose)
@@ -50,7 +54,10 @@ def make_request(
     model: Model, tokenizer: Tokenizer, prompt: PromptLike, options: Mapping[str, Any], drafts: bool = False
 ) -> Request:
     """Checks everything and computes nothing."""
-    return Request(model, tokenizer, *prepare(model, tokenizer, prompt, options), drafts)
+    built, checked = prepare(model, tokenizer, prompt, options)
+    for notice in built.notices:
+        warnings.warn(notice, stacklevel=3)
+    return Request(model, tokenizer, built, checked, drafts)
 
 
 def prepare(
@@ -67,27 +74,11 @@ def prepare(
         images=checked.images,
         tools=checked.tools,
         enable_thinking=checked.enable_thinking,
+        continue_final_message=checked.continue_final_message,
+        image_tokens=checked.image_tokens,
     )
     model.ensure_loaded()
     return built, checked
-
-
-def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:
-    parts = list(responses)
-    return replace(
-        parts[-1],
-        text="".join(part.text for part in parts),
-        reasoning="".join(part.reasoning for part in parts),
-        tokens=[token for part in parts for token in part.tokens],
-        tool_calls=[call for part in parts for call in part.tool_calls],
-    )
-
-
-def _run_alone(model: Model, request: Request) -> Iterator[GenerationResponse]:
-    for _, outcome in run(model, [request]):
-        if isinstance(outcome, Exception):
-            raise outcome
-        yield outcome
 
 
 def refuse_drafts(options: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`batch_generate`: replies to many prompts, whose canvases share passes."""
+"""`batch_generate`: replies to many prompts, which share passes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from ..config.sampler import DEFAULT_BATCH_SIZE
 from ..model.transformer import Model
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
-from .api import PromptLike, join, make_request, refuse_drafts
+from .api import PromptLike, make_request, refuse_drafts
+from .base import BaseRequest
 from .options import read_options
 from .request import Request
-from .response import GenerationResponse
+from .response import GenerationResponse, join
 from .scheduler import run
 
-_PER_PROMPT = ("seed", "sampler", "max_tokens")
+_PER_PROMPT = ("seed", "sampler", "max_tokens", "decoding", "temperature", "prediction")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,8 @@ def batch_generate(
 ) -> BatchResponse:
     """Reply to each of `prompts`, with up to `batch_size` of them under way at once.
 
-    It takes the options of `complete`. `seed`, `sampler` and `max_tokens` may be lists, with one entry for each prompt.
-    Every prompt is checked before any is run.
+    It takes the options of `complete`. `seed`, `sampler`, `max_tokens`, `decoding`, `temperature` and `prediction` may
+    be lists, with one entry for each prompt. Every prompt is checked before any is run.
     """
     if not isinstance(prompts, list | tuple) or any(isinstance(prompt, Mapping | int) for prompt in prompts):
         raise TypeError("prompts must be a list of prompts. For a single one, pass [prompt] or call complete.")
@@ -49,7 +50,9 @@ def batch_generate(
     for name, values in lists.items():
         if len(values) != len(prompts):
             raise ValueError(f"{name} has {len(values)} entries for {len(prompts)} prompts. Give one for each.")
-    shared = read_options(options)
+    shared = read_options(
+        options | {name: values[0] for name, values in lists.items() if name == "decoding" and values}
+    )
     if shared.images:
         raise ValueError("In a batch, images does not say whose they are. Put each in its prompt's messages.")
 
@@ -74,7 +77,7 @@ def as_finished(
     model: Model, requests: Iterable[Request], batch_size: int
 ) -> Iterator[tuple[int, GenerationResponse | Exception]]:
     """Each request's index, with its whole reply or its failure."""
-    under_way: dict[Request, tuple[int, list[GenerationResponse]]] = {}
+    under_way: dict[BaseRequest, tuple[int, list[GenerationResponse]]] = {}
 
     def begin(index: int, request: Request) -> Request:
         under_way[request] = index, []

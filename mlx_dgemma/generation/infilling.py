@@ -1,27 +1,32 @@
 """`infill`: a reply whose text is fixed but for its slots, which are denoised together."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
 
-from ..config.sampler import SamplerSettings
+from ..config.sampler import SamplerConfig
 from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
-from ..sampling.constraints import Constraints, Span
-from ..sampling.step import Denoising, Step, denoise
+from ..sampling.constraints import Constraints, Span, banning
+from ..sampling.step import Denoising, Step
 from ..text import markers
 from ..text.slots import Piece, Slot, read_template
 from ..text.tokenizer import Tokenizer
 from .api import PromptLike, prepare
+from .base import BaseRequest, Commit, Passes
 from .context import Context
+from .options import refuse_others
+from .scheduler import run_alone
 
 # In a template longer than a canvas, this share of each canvas is only looked at, and is filled by the next one.
 _LOOKAHEAD = 1 / 4
-_NOT_FOR_INFILL = ("max_tokens", "stop", "tools", "enable_thinking", "retry_empty")
+_OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", "prompt_cache", "prompt_progress_callback")
+# A classifier's canvas is a multiple of this: a tile of Metal's products, and the narrowest known to work.
+_NARROW_CANVAS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,30 +48,10 @@ def infill(
 ) -> Infill:
     """Answer `prompt` with `template`, a list of fixed strings and `Slot`s.
 
-    The options are `raw`, `seed`, `sampler`, `images`, `prompt_cache` and `prompt_progress_callback`.
+    The options are `raw`, `seed`, `sampler`, `images`, `image_tokens`, `prompt_cache` and `prompt_progress_callback`.
     """
-    for name in _NOT_FOR_INFILL:
-        if options.get(name):
-            raise TypeError(f"infill does not take {name}, since the template fixes the reply's shape. Leave it out.")
-    built, checked = prepare(model, tokenizer, prompt, options)
-    settings = model.config.sampler.overridden(checked.sampler)
-    if settings.fast:
-        raise ValueError("infill has no fast mode. Leave fast out of the SamplerConfig.")
-    pieces = read_template(tokenizer, template)
-    context = Context(model, tokenizer, built, checked, settings.canvas_length)
-    _check_fit(pieces, context.max_length - len(built.tokens), settings.canvas_length)
-    while context.unread_tokens:
-        context.prefill_some()
-
-    filler = _Filler(model, tokenizer, context, settings, checked.seed)
-    filler.fill(pieces)
-    text = ""
-    slots: list[FilledSlot] = []
-    for part in template:
-        if isinstance(part, Slot):
-            slots.append(filler.result(len(slots), part, before=tokenizer.encode_text(text[-8:])))
-        text += part if isinstance(part, str) else slots[-1].text
-    return Infill(text=text, slots=slots, denoising_steps=filler.steps, converged=filler.converged)
+    (result,) = run_alone(model, InfillRequest(model, tokenizer, prompt, template, options))
+    return result
 
 
 def _check_fit(pieces: list[Piece], room: int, canvas_length: int) -> None:
@@ -76,51 +61,90 @@ def _check_fit(pieces: list[Piece], room: int, canvas_length: int) -> None:
         raise ValueError(f"A choice is longer than the canvas of {canvas_length} tokens. Shorten it.")
 
 
-class _Filler:
+class InfillRequest(BaseRequest):
+    """Its one output is an `Infill`. With `classify`, a template that has only choices takes one narrow pass."""
+
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, context: Context, settings: SamplerSettings, seed: int | None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        prompt: PromptLike,
+        template: Sequence[str | Slot],
+        options: Mapping[str, Any],
+        classify: bool = False,
     ) -> None:
-        self.steps, self.converged = 0, True
-        self._model, self._tokenizer, self._context, self._settings = model, tokenizer, context, settings
-        self._random = np.random.default_rng(seed)
+        refuse_others(options, _OPTIONS, "infill does not take {}, since the template fixes the reply's shape.")
+        built, checked = prepare(model, tokenizer, prompt, options)
+        settings = model.config.sampler.overridden(checked.sampler)
+        if settings.fast:
+            raise ValueError("infill has no fast mode. Leave fast out of the SamplerConfig.")
+        self._pieces = read_template(tokenizer, template)
+        self._width = sum(piece.width for piece in self._pieces)
+        self._one_pass = (
+            classify and checked.sampler in (None, SamplerConfig()) and all(p.options for p in self._pieces)
+        )
+        if self._one_pass:
+            narrow = min(settings.canvas_length, (self._width // _NARROW_CANVAS + 1) * _NARROW_CANVAS)
+            settings = replace(settings, canvas_length=narrow, max_denoising_steps=1, t_max=1.0, t_min=1.0)
+        super().__init__(model, built, Context(model, tokenizer, built, checked, settings.canvas_length))
+        _check_fit(self._pieces, self.context.max_length - len(built.tokens), settings.canvas_length)
+
+        self._tokenizer, self._template, self._settings = tokenizer, template, settings
+        self._random = np.random.default_rng(checked.seed)
         self._ends = tokenizer.end_tokens(model.config)
         self._pad = model.config.pad_token or 0
-        banned = [token for token in tokenizer.marker_names if token not in (self._pad, *self._ends)]
-        self._banned: np.ndarray = np.isin(np.arange(model.config.text.vocab_size), banned)
+        self._steps, self._converged = 0, True
         self._written: dict[int | None, list[int]] = {}  # by free slot
-        self._chances: dict[int | None, np.ndarray] = {}  # by slot with choices
+        self._probabilities: dict[int | None, np.ndarray] = {}  # by slot with choices
 
-    def fill(self, pieces: list[Piece]) -> None:
+    @property
+    def memory(self) -> int:
+        return self._cache_bytes(self._width + self._settings.canvas_length)
+
+    def _run(self) -> Passes:
         turn_end = self._tokenizer.vocabulary.markers.get(markers.TURN_END)
         closing = [turn_end] if turn_end in self._ends else self._ends[:1]
-        pending = [*pieces, *(Piece(1, ((token,),)) for token in closing)]
+        pending = [*self._pieces, *(Piece(1, ((token,),)) for token in closing)]
         settled: list[int] = []
         while any(piece.slot is not None for piece in pending):
-            room = self._model.config.text.max_position_embeddings - self._context.cache.length - len(settled)
+            room = self._model.config.text.max_position_embeddings - self.context.cache.length - len(settled)
             width = min(self._settings.canvas_length, room)
             if pending[0].slot is None and sum(piece.width for piece in pending) > width:
                 settled += pending.pop(0).options[0]  # leading text needs no place on the canvas
                 continue
             for start in range(0, len(settled), PREFILL_TOKENS):
-                self._context.commit(np.array(settled[start : start + PREFILL_TOKENS]))
-            settled, pending = self._fill_canvas(pending, width)
+                yield Commit(settled[start : start + PREFILL_TOKENS])
+            settled, pending = yield from self._fill_canvas(pending, width)
+        self._outputs.append(self._result())
 
-    def result(self, number: int, slot: Slot, before: list[int]) -> FilledSlot:
+    def _result(self) -> Infill:
+        text = ""
+        slots: list[FilledSlot] = []
+        for part in self._template:
+            if isinstance(part, Slot):
+                slots.append(self._filled(len(slots), part, before=self._tokenizer.encode_text(text[-8:])))
+            text += part if isinstance(part, str) else slots[-1].text
+        return Infill(text=text, slots=slots, denoising_steps=self._steps, converged=self._converged)
+
+    def _filled(self, number: int, slot: Slot, before: list[int]) -> FilledSlot:
         if slot.choices is None:
             written = [token for token in self._written[number] if token not in self._tokenizer.marker_names]
             return FilledSlot(text=self._tokenizer.decode_after(before, written))
-        chances = self._chances[number]
+        probabilities = self._probabilities[number]
         return FilledSlot(
-            text=slot.choices[int(chances.argmax())],
-            probabilities=dict(zip(slot.choices, chances.tolist(), strict=True)),
+            text=slot.choices[int(probabilities.argmax())],
+            probabilities=dict(zip(slot.choices, probabilities.tolist(), strict=True)),
         )
 
-    def _fill_canvas(self, pending: list[Piece], width: int) -> tuple[list[int], list[Piece]]:
+    def _fill_canvas(
+        self, pending: list[Piece], width: int
+    ) -> Generator[Step, Denoising, tuple[list[int], list[Piece]]]:
         """The tokens that this canvas settles, without padding, and the pieces that are left."""
         starts = list(accumulate((piece.width for piece in pending), initial=0))
         constraints = self._constraints(pending, starts, width)
-        tokens, chances = self._denoise(constraints, width)
-        by_start = {span.start: chance for span, chance in zip(constraints.spans, chances, strict=True)}
+        state = yield from self._denoise(constraints, width)
+        tokens = state.canvas.likeliest
+        by_start = dict(zip((span.start for span in constraints.spans), state.choice_probabilities, strict=True))
 
         kept = width if starts[-1] <= width else max(1, int(width * (1 - _LOOKAHEAD)))
         settled: list[int] = []
@@ -128,7 +152,7 @@ class _Filler:
             if index and start + piece.width > kept:
                 return settled, pending[index:]
             if piece.options:
-                self._chances[piece.slot] = by_start[start]
+                self._probabilities[piece.slot] = by_start[start]
                 settled += piece.options[by_start[start].argmax()]
                 continue
             seen = tokens[start : min(start + piece.width, kept)]
@@ -152,16 +176,16 @@ class _Filler:
                 options = [option[:room] for option in piece.options]
                 padded = [[*option, *[self._pad] * (room - len(option))] for option in options]
                 spans.append(Span(start, options, np.array(padded, dtype=np.int32)))
-        return Constraints(spans, (free_rows[:, None], self._banned))
+        banned = [token for token in self._tokenizer.marker_names if token not in (self._pad, *self._ends)]
+        vocab_size = self._model.config.text.vocab_size
+        return Constraints(spans, banning(banned, free_rows, vocab_size) if free_rows.any() else None)
 
-    def _denoise(self, constraints: Constraints, width: int) -> tuple[list[int], Sequence[np.ndarray]]:
-        model, vocab_size = self._model, self._model.config.text.vocab_size
+    def _denoise(self, constraints: Constraints, width: int) -> Generator[Step, Denoising, Denoising]:
+        vocab_size = self._model.config.text.vocab_size
         state = Denoising(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
-            with model.lock:
-                (state,) = denoise(model, [Step(self._context.cache, state, noise, self._settings, constraints)])
-        self.steps += state.canvas.steps
-        self.converged &= state.canvas.converged
-        assert state.canvas.prediction is not None
-        return state.canvas.prediction.argmax.tolist(), state.chances
+            state = yield Step(self.context.cache, state, noise, self._settings, constraints)
+        self._steps += state.canvas.steps
+        self._converged &= state.canvas.converged or self._one_pass
+        return state

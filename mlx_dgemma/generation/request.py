@@ -1,149 +1,192 @@
-"""One request, as a state that a scheduler advances a pass at a time: a prefill chunk, a step or a commit."""
+"""A request for a reply, which it writes by canvases, by causal tokens, or by both."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Generator
 from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
 
-from ..model.cache import Cache
 from ..model.memory import cache_bytes
 from ..model.transformer import Model
+from ..sampling.auto import AutoPolicy
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
+from ..sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, Sampling, position_noise
+from ..sampling.logprobs import TokenLogprob
+from ..sampling.speculation import Speculator
 from ..sampling.step import Denoising, Step
+from ..sampling.tokens import TokenRule
 from ..text.prompt import Prompt
-from ..text.reply import Parts, ReplyParser
 from ..text.tokenizer import Tokenizer
+from .base import BaseRequest, Commit, Passes, causal_context
 from .context import Context
 from .options import Options
-from .response import Draft, FinishReason, GenerationResponse
+from .reply import Reply
+from .response import Draft, GenerationResponse
 
 
-class Request:
-    """Between two passes it holds only evaluated arrays: any thread may go on, and dropping it cancels."""
+class Guide(Protocol):
+    """Which tokens a reply may have."""
 
+    def valid_prefix(self, tokens: list[int]) -> int: ...
+
+    def consume(self, tokens: list[int]) -> None: ...
+
+    def forced(self) -> list[int]: ...
+
+    def masks(self, guess: list[int]) -> np.ndarray: ...
+
+
+class Request(BaseRequest):
     def __init__(self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, drafts: bool) -> None:
-        self._model, self._tokenizer, self.prompt = model, tokenizer, prompt
-        self._options, self._drafts = options, drafts
-        self._settings = model.config.sampler.overridden(options.sampler)
-        self.context = Context(model, tokenizer, prompt, options, self._settings.canvas_length)
-        self._random = np.random.default_rng(options.seed)
-        self._parser = ReplyParser(tokenizer, prompt.tokens, options.stop)
-        self._end_tokens = tokenizer.end_tokens(model.config)
+        self._tokenizer, self._options, self._drafts = tokenizer, options, drafts
+        self._settings = settings = model.config.sampler.overridden(options.sampler)
+        self._guide: Guide | None = None
+        make_context = Context if options.decoding == "diffusion" and not self._guide else causal_context
+        super().__init__(model, prompt, make_context(model, tokenizer, prompt, options, settings.canvas_length))
+        self._reply = Reply(model.config, tokenizer, prompt, options, self.context.max_length)
+        self._auto = AutoPolicy(settings) if options.decoding == "auto" else None
 
-        # In positions, padding included: a model that only pads must end too.
-        left = model.config.text.max_position_embeddings - len(prompt.tokens)
-        self._max_positions = left if options.max_tokens == -1 else min(left, options.max_tokens)
-        self._positions = 0
+        seeds = np.random.SeedSequence(0 if options.seed is None and options.temperature == 0 else options.seed)
+        self._random = np.random.default_rng(seeds)
+        self._noise_key = seeds.spawn(1)[0].generate_state(2, np.uint64)
+        temperature = settings.t_min if options.temperature is None else options.temperature
+        self._rule = TokenRule(temperature, options.top_k, options.top_p, options.min_p)
 
-        self._denoising: Denoising | None = None
-        self._uncommitted: np.ndarray | None = None
-        self._totals = GenerationResponse(prompt_tokens=len(prompt.tokens))
-        self._generation_seconds = 0.0
-
-    @property
-    def canvas_length(self) -> int:
-        return self._settings.canvas_length
+        self._written: list[int] = []  # padding included
+        self._causal_until = 0  # a canvas that did not fit is finished causally, up to this position
+        self._room_until = 0
 
     @property
     def memory(self) -> int:
-        """The most that it will hold between passes, in bytes."""
-        config, dtype = self._model.config.text, self._model.dtype
-        longest = min(len(self.prompt.tokens) + self._max_positions, self.context.max_length)
+        config, dtype, width = self._model.config.text, self._model.dtype, self._settings.canvas_length
         # Fast mode keeps the canvas's keys and values, and during a step the old ones too.
-        frozen = 2 * cache_bytes(config, dtype, self.canvas_length) * self._settings.fast
-        return cache_bytes(config, dtype, longest) + frozen + self.canvas_length * config.hidden_size * dtype.size
+        frozen = 2 * cache_bytes(config, dtype, width) * self._settings.fast
+        return self._cache_bytes(self._reply.max_positions) + frozen + width * config.hidden_size * dtype.size
 
-    @property
-    def pending_tokens(self) -> int:
-        """What the cache has to take in before the next step."""
-        return self.context.unread_tokens if self._uncommitted is None else len(self._uncommitted)
+    _positions = property(lambda self: self._reply.positions)
+    _end_tokens = property(lambda self: self._reply.end_tokens)
 
-    def extend(self, others: Sequence[Context]) -> int:
-        """Prefill a chunk, or commit a canvas. Returns how many tokens were computed."""
-        if (tokens := self._uncommitted) is None:
-            return self.context.prefill_some(others)
-        began = time.perf_counter()
-        self.context.commit(tokens, others)
-        self._generation_seconds += time.perf_counter() - began
-        self._uncommitted = None
-        return len(tokens)
+    def _run(self) -> Passes:
+        while not self._reply.totals.finish_reason:
+            yield from self._write_canvas() if self._wants_canvas() else self._write_causally()
 
-    def next_step(self) -> Step:
-        state = self._denoising or self._new_canvas(self.canvas_length)
-        noise = draw_noise(self._random, len(state.canvas.tokens), self._model.config.text.vocab_size)
-        return Step(self.context.cache, state, noise, self._settings)
-
-    def finish_step(self, state: Denoising, seconds: float) -> list[GenerationResponse]:
-        self._denoising, canvas = state, state.canvas
-        self._generation_seconds += seconds
-        self._totals = replace(self._totals, denoising_steps=self._totals.denoising_steps + 1)
-        responses = [self._response(Parts(), draft=_draft(canvas, self._positions))] if self._drafts else []
-        if canvas.finished:
-            self._denoising = None
-            self._totals = replace(self._totals, canvases=self._totals.canvases + 1)
-            responses += self._finish_canvas(canvas)
-        return responses
-
-    def release(self) -> None:
-        """Free its arrays, whoever still holds the request."""
-        self.context.cache, self._denoising = Cache.empty(self._model.config.text), None
-
-    def _new_canvas(self, width: int) -> Denoising:
-        config = self._model.config.text
-        width = min(width, config.max_position_embeddings - len(self.prompt.tokens) - self._positions)
-        return Denoising(Canvas(draw_tokens(self._random, width, config.vocab_size)))
-
-    def _finish_canvas(self, canvas: Canvas) -> list[GenerationResponse]:
-        assert canvas.prediction is not None
-        written = canvas.prediction.argmax[: self._max_positions - self._positions].tolist()
-        end = next((index for index, token in enumerate(written) if token in self._end_tokens), None)
-        tokens = [token for token in written[:end] if token != self._model.config.pad_token]
-        if end is not None and self._should_retry(canvas, tokens):
-            self._totals = replace(self._totals, retried=True)
-            self._denoising = self._new_canvas(len(canvas.tokens) // 2)
-            return []
-
-        self._positions += len(written)
-        out_of_memory = len(self.prompt.tokens) + self._positions > self.context.max_length
-        last = end is not None or self._positions >= self._max_positions or out_of_memory
-        parts = self._parser.feed(tokens, last=last)
-        done = last or self._parser.stopped
-        self._uncommitted = None if done else canvas.prediction.argmax
-        self._totals = replace(
-            self._totals,
-            generation_tokens=self._totals.generation_tokens + len(parts.tokens),
-            converged=self._totals.converged and canvas.converged,
-            finish_reason=self._finish_reason(ended=end is not None) if done else None,
-        )
-        return [self._response(parts)]
-
-    def _should_retry(self, canvas: Canvas, tokens: list[int]) -> bool:
-        if not self._options.retry_empty or self._totals.retried or self._positions or len(canvas.tokens) < 2:
+    def _wants_canvas(self) -> bool:
+        reply = self._reply
+        if reply.positions < self._causal_until:
             return False
-        parts = ReplyParser(self._tokenizer, self.prompt.tokens).feed(tokens, last=True)
-        return not (parts.text.strip() or parts.reasoning.strip() or parts.tool_calls)
+        if self._auto:
+            return self._auto.tries_canvas(reply.positions, reply.left, self._price(self._settings.canvas_length))
+        return self._options.decoding == "diffusion"
 
-    def _finish_reason(self, ended: bool) -> FinishReason:
-        if not (ended or self._parser.stopped):
-            return "length"
-        return "tool_calls" if self._parser.call_count else "stop"
+    def _write_canvas(self) -> Passes:
+        reply = self._reply
+        # If none of the canvas is kept, causal tokens go on from before this commit: they need its last row.
+        before = self.context.cache if self._guide or self._auto else None
+        if uncached := self._uncached():
+            yield Commit(uncached)
+        width = min(self._settings.canvas_length, self._context_left())
+        state = yield from self._denoise(width)
+        if state.canvas.finished and width > 1 and reply.should_retry(reply.cut(state.canvas.likeliest)):
+            reply.note(retried=True)
+            state = yield from self._denoise(width // 2)
+        tokens = reply.cut(state.canvas.likeliest)
+        kept = 0
+        if state.canvas.finished:
+            kept = self._guide.valid_prefix(tokens) if self._guide else len(tokens)
+            reply.note(converged=reply.totals.converged and state.canvas.converged)
+            reply.count(repairs=kept < len(tokens))
+            self._causal_until = reply.positions + width * (kept < len(tokens))
+        if kept:
+            self._write(tokens[:kept], state.logprobs)
+        elif before:
+            self.context.cache, self._causal_until = before, max(self._causal_until, reply.positions + 1)
+        if kept < len(tokens):
+            self._speculator.offer(tokens[kept:])
 
-    def _response(self, parts: Parts, draft: Draft | None = None) -> GenerationResponse:
-        totals = self._totals
-        prefilled = totals.prompt_tokens - self.context.cached_tokens
-        return replace(
-            totals,
-            text=parts.text,
-            tokens=parts.tokens,
-            reasoning=parts.reasoning,
-            tool_calls=parts.tool_calls,
-            draft=draft,
-            cached_tokens=self.context.cached_tokens,
-            prompt_tps=prefilled / self.context.prefill_seconds if prefilled else 0.0,
-            generation_tps=totals.generation_tokens / self._generation_seconds,
-            peak_memory=mx.get_peak_memory() / 1e9,
+    def _denoise(self, width: int) -> Generator[Step, Denoising, Denoising]:
+        """A canvas to its end, or until auto gives it up."""
+        vocab_size, options = self._model.config.text.vocab_size, self._options
+        state = Denoising(Canvas(draw_tokens(self._random, width, vocab_size)))
+        while not state.canvas.finished:
+            noise = draw_noise(self._random, width, vocab_size)
+            step = Step(self.context.cache, state, noise, self._settings)
+            state = yield step._replace(greedy=options.temperature == 0, logprobs=options.logprobs)
+            self._reply.count(denoising_steps=1)
+            if self._drafts:
+                self._respond(replace(self._reply.totals, draft=_draft(state.canvas, self._reply.positions)))
+            if self._auto and self._auto.gives_up(state.canvas, self._price(step.rows)):
+                break
+        self._reply.count(canvases=state.canvas.finished)
+        return state
+
+    def _write_causally(self) -> Passes:
+        reply, guess = self._reply, self._guess()
+        if reply.positions + len(guess) >= self._room_until:
+            self._room_until = reply.positions + MAX_CAUSAL_ROWS
+            self._make_room(MAX_CAUSAL_ROWS)
+        uniforms = position_noise(self._noise_key, reply.positions, len(guess) + 1)
+        sampling = Sampling(self._rule, uniforms, self._guide.masks(guess) if self._guide else None)
+        step = CausalStep(self.context.cache, self._uncached(), guess, sampling, self._options.logprobs)
+        result: CausalResult = yield step
+        self.context.cache = result.cache
+        reply.count(causal_passes=1, speculated_tokens=len(result.tokens) - 1)
+        if self._auto:
+            self._auto.count_causal_pass(len(result.tokens), self._price(len(guess) + 1))
+        self._write(result.tokens, result.logprobs)
+
+    def _guess(self) -> list[int]:
+        """It stops before an end token, so that only a step's last token can end the reply."""
+        if self._options.speculate is False:
+            return []
+        limit = self._reply.left_in_memory - 1
+        guess = self._speculator.guess(limit, self._model.prices.of)
+        if self._guide:
+            guess = max(guess[: self._guide.valid_prefix(guess)], self._guide.forced()[:limit], key=len)
+        return list(takewhile(lambda token: token not in self._reply.end_tokens, guess[: MAX_CAUSAL_ROWS - 1]))
+
+    @cached_property
+    def _speculator(self) -> Speculator:
+        speculator = Speculator(np.array([*self.prompt.tokens, *self._written]))
+        speculator.offer(self._tokenizer.encode_text(self._options.prediction or ""))
+        return speculator
+
+    def _write(self, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
+        if self._guide:
+            self._guide.consume(tokens)
+        else:
+            tokens = self._reply.with_thought_closed(tokens)
+        if "_speculator" in vars(self):
+            self._speculator.observe(tokens)
+        self._written += tokens
+        self._respond(self._reply.write(tokens, logprobs))
+
+    def _uncached(self) -> list[int]:
+        cached = self.context.cache.length
+        return [*self.prompt.tokens[cached:].tolist(), *self._written[max(0, cached - len(self.prompt.tokens)) :]]
+
+    def _context_left(self) -> int:
+        return self._model.config.text.max_position_embeddings - len(self.prompt.tokens) - self._reply.positions
+
+    def _price(self, rows: int) -> float:
+        """Its share of a pass. With a seed, as if it ran alone, so that the load cannot change the reply."""
+        seeded = self._options.seed is not None or self._options.temperature == 0
+        together = rows + (0 if seeded else sum(each.rows for each in self.others))
+        return self._model.prices.of(together) * rows / together
+
+    def _respond(self, response: GenerationResponse) -> None:
+        context = self.context
+        prefilled = response.prompt_tokens - context.cached_tokens
+        self._outputs.append(
+            replace(
+                response,
+                cached_tokens=context.cached_tokens,
+                prompt_tps=prefilled / context.prefill_seconds if context.prefill_seconds else 0.0,
+                generation_tps=response.generation_tokens / self._seconds,
+                peak_memory=mx.get_peak_memory() / 1e9,
+            )
         )
 
 
@@ -152,7 +195,7 @@ def _draft(canvas: Canvas, offset: int) -> Draft:
     return Draft(
         step=canvas.steps,
         offset=offset,
-        tokens=canvas.prediction.argmax.tolist(),
+        tokens=canvas.likeliest,
         entropy=canvas.prediction.entropy.tolist(),
         accepted=canvas.accepted.tolist(),
     )

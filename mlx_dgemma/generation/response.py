@@ -1,11 +1,15 @@
 """What generation hands back."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ..sampling.logprobs import TokenLogprob
+from ..text.reply import Part, merge_parts
 from ..text.tool_calls import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+NOT_CONVERGED = "A canvas reached the step cap without converging, so the text may be flawed."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,7 @@ class GenerationResponse:
     tokens: list[int] = field(default_factory=list)  # without padding and the end token
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each of `tokens`, if they were asked for
     draft: Draft | None = None
 
     # Totals so far.
@@ -34,6 +39,9 @@ class GenerationResponse:
     generation_tokens: int = 0
     denoising_steps: int = 0
     canvases: int = 0  # finished ones, a retried one included
+    causal_passes: int = 0  # those that wrote tokens
+    speculated_tokens: int = 0  # guesses that were kept
+    repairs: int = 0  # canvases and calls that did not fit a schema, and were finished causally
     converged: bool = True  # no canvas was ended by the step cap
     retried: bool = False
     prompt_tps: float = 0.0  # of the tokens that were not cached
@@ -41,20 +49,46 @@ class GenerationResponse:
     peak_memory: float = 0.0  # GB, MLX's peak in this process
     finish_reason: FinishReason | None = None  # set in the last response
 
+    # Internal, for the server and the chat.
+    _positions: int = field(default=0, repr=False)  # what counts against max_tokens
+    _ordered: list[Part] = field(default_factory=list, repr=False)  # the new thought, text and calls, in their order
+    _stop_string: str | None = field(default=None, repr=False)
+    _reasoning_tokens: int = field(default=0, repr=False)
+
+
+def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:
+    parts = list(responses)
+    return replace(
+        parts[-1],
+        text="".join(part.text for part in parts),
+        reasoning="".join(part.reasoning for part in parts),
+        tokens=[token for part in parts for token in part.tokens],
+        tool_calls=[call for part in parts for call in part.tool_calls],
+        logprobs=[logprob for part in parts for logprob in part.logprobs],
+        _ordered=merge_parts(each for part in parts for each in part._ordered),
+    )
+
 
 def summarize(response: GenerationResponse) -> str:
     """The statistics of a finished reply, for people."""
     cached = f" ({response.cached_tokens} cached)" if response.cached_tokens else ""
+    passes = []
+    if response.denoising_steps:
+        passes.append(f"{response.denoising_steps / max(1, response.canvases):.1f} steps per canvas")
+    if response.causal_passes:
+        passes.append(f"{response.causal_passes} causal passes, {response.speculated_tokens} tokens guessed right")
     lines = [
         f"Prompt: {response.prompt_tokens} tokens{cached}, {response.prompt_tps:.1f} tokens per second",
         f"Generation: {response.generation_tokens} tokens, {response.generation_tps:.1f} tokens per second, "
-        f"{response.denoising_steps / max(1, response.canvases):.1f} steps per canvas",
+        + ", ".join(passes),
         f"Peak memory: {response.peak_memory:.2f} GB",
     ]
     if response.retried:
-        lines.append("The first canvas was empty, so it was tried again at half the width.")
+        lines.append("The reply was empty or ended inside a thought, so it was tried again.")
+    if response.repairs:
+        lines.append(f"{response.repairs} of its canvases or calls did not fit the schema, and were finished causally.")
     if not response.converged:
-        lines.append("A canvas reached the step cap without converging, so the text may be flawed.")
+        lines.append(NOT_CONVERGED)
     if response.finish_reason == "length":
         lines.append("The reply was cut off: it reached max_tokens, or filled the context.")
     return "\n".join(lines)

@@ -3,49 +3,58 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
 
 from ..config.sampler import DEFAULT_BATCH_SIZE
 from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
-from ..sampling.step import Step, denoise
-from .request import Request
-from .response import GenerationResponse
+from ..sampling.causal import MAX_CAUSAL_ROWS, CausalStep
+from ..sampling.passes import AnyStep, run_pass
+from ..text.prompt import Prompt
+from .base import BaseRequest
+from .prefill import chunk_end
 
 # No more rows than a prefill chunk has, so a batch needs no more workspace and holds the others up no longer.
 MAX_PASS_ROWS = PREFILL_TOKENS
 
-Event = tuple[Request, GenerationResponse | Exception]
+_ENDLESS = Prompt(np.zeros(1 << 20, np.int32))
+
+# A request, and one of its outputs or the exception that ended it.
+Event = tuple[BaseRequest, Any]
 
 
 class Scheduler:
     """Requests join and leave between any two calls of `advance`. It is for one thread at a time."""
 
     def __init__(self, model: Model, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # the longest without a step first
+        self.waiting: deque[BaseRequest] = deque()
+        self.running: list[BaseRequest] = []  # the longest without a step first
         self.steps = self.passes = 0
+        self.reserved_bytes = 0  # of the same memory, held by whoever feeds the scheduler
         self._model, self._batch_size = model, batch_size
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: BaseRequest) -> None:
         self.waiting.append(request)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: BaseRequest) -> None:
         for held in (self.running, self.waiting):
             if request in held:
                 held.remove(request)
         request.release()
 
     def advance(self) -> list[Event]:
-        """About one chunk of prefill and commits, then one step. A request's failure is an event, and ends only it."""
+        """About one chunk of prefill and commits, then one pass. A request's failure is an event, and ends only it."""
         self._admit()
         events = self._extend()
-        if chosen := self._choose_canvases():
-            events += self._denoise([(request, request.next_step()) for request in chosen])
+        batch, failures = self._choose_steps()
+        events += failures + (self._run_pass(batch) if batch else [])
         for request, outcome in events:
-            if isinstance(outcome, Exception) or outcome.finish_reason:
+            if isinstance(outcome, Exception) or request.finished:
                 self.remove(request)
         return events
 
@@ -53,63 +62,86 @@ class Scheduler:
         """In order of arrival, so that small requests cannot keep a large one out for ever."""
         while self.waiting and len(self.running) < self._batch_size:
             together = [*self.running, self.waiting[0]]
-            if self.running and sum(each.memory for each in together) > min(each.context.room for each in together):
-                return
+            needed = self.reserved_bytes + sum(each.memory for each in together)
+            if self.running and needed > min(each.context.room for each in together):
+                break
             self.running.append(self.waiting.popleft())
+        for request in self.running:
+            request.others = [each for each in self.running if each is not request]
 
     def _extend(self) -> list[Event]:
         """The least work first, so that commits and short prompts pass a long prefill."""
         failures: list[Event] = []
-        budget = PREFILL_TOKENS
+        chunks = 0.0  # a chunk has fewer tokens late in a long prompt, and takes as long
         for request in sorted(self.running, key=lambda each: each.pending_tokens):
-            others = [each.context for each in self.running if each is not request]
             try:
-                while request.pending_tokens and budget > 0:
-                    budget -= request.extend(others)
+                while request.pending_tokens and chunks < 1:
+                    start = request.context.cache.length
+                    size = chunk_end(_ENDLESS, start, self._model.variants.prefill_chunk) - start
+                    chunks += request.extend([each.context for each in request.others]) / size
             except Exception as error:
                 failures.append((request, error))
                 self.remove(request)
         return failures
 
-    def _choose_canvases(self) -> list[Request]:
-        chosen: list[Request] = []
-        rows = 0
-        for request in self.running:
-            if not request.pending_tokens and (not chosen or rows + request.canvas_length <= MAX_PASS_ROWS):
-                chosen.append(request)
-                rows += request.canvas_length
-        self.running.sort(key=chosen.__contains__)
-        return chosen
+    def _choose_steps(self) -> tuple[dict[BaseRequest, AnyStep], list[Event]]:
+        batch: dict[BaseRequest, AnyStep] = {}
+        failures: list[Event] = []
+        rows = causal_rows = 0
+        for request in (each for each in self.running if each.rows):
+            try:
+                step = request.next_step()
+            except Exception as error:
+                failures.append((request, error))
+                continue
+            read = step.read_rows if isinstance(step, CausalStep) else 0
+            if not batch or (rows + step.rows <= MAX_PASS_ROWS and causal_rows + read <= MAX_CAUSAL_ROWS):
+                batch[request] = step
+                rows, causal_rows = rows + step.rows, causal_rows + read
+        self.running.sort(key=batch.__contains__)
+        return batch, failures
 
-    def _denoise(self, batch: list[tuple[Request, Step]]) -> list[Event]:
+    def _run_pass(self, batch: dict[BaseRequest, AnyStep]) -> list[Event]:
         try:
             with self._model.lock:
                 began = time.perf_counter()
-                states = denoise(self._model, [step for _, step in batch])
+                results = run_pass(self._model, list(batch.values()))
                 seconds = time.perf_counter() - began
         except Exception as error:
             if len(batch) == 1:
-                return [(batch[0][0], error)]
+                return [(next(iter(batch)), error)]
         else:
             self.passes += 1
             self.steps += len(batch)
             events: list[Event] = []
-            for (request, _), state in zip(batch, states, strict=True):
+            for request, result in zip(batch, results, strict=True):
                 try:
-                    events += [(request, response) for response in request.finish_step(state, seconds)]
+                    events += [(request, output) for output in request.finish_step(result, seconds)]
                 except Exception as error:
                     events.append((request, error))
             return events
         # Alone, to find whose fault it was. The failed pass's arrays are freed by now.
-        return [event for member in batch for event in self._denoise([member])]
+        return [event for request, step in batch.items() for event in self._run_pass({request: step})]
 
 
-def run(model: Model, requests: Iterable[Request], batch_size: int = DEFAULT_BATCH_SIZE) -> Iterator[Event]:
+def run(model: Model, requests: Iterable[BaseRequest], batch_size: int = DEFAULT_BATCH_SIZE) -> Iterator[Event]:
     """Every request to its end. Each is taken from `requests` only when there is a place for it."""
     scheduler, coming = Scheduler(model, batch_size), iter(requests)
-    while True:
-        while len(scheduler) < batch_size and (request := next(coming, None)):
-            scheduler.add(request)
-        if not scheduler:
-            return
-        yield from scheduler.advance()
+    try:
+        while True:
+            while len(scheduler) < batch_size and (request := next(coming, None)):
+                scheduler.add(request)
+            if not scheduler:
+                return
+            yield from scheduler.advance()
+    finally:
+        for unfinished in list(scheduler.running):
+            unfinished.release()
+
+
+def run_alone(model: Model, request: BaseRequest) -> Iterator[Any]:
+    """Its outputs. A failure is raised."""
+    for _, outcome in run(model, [request]):
+        if isinstance(outcome, Exception):
+            raise outcome
+        yield outcome

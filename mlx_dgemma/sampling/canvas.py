@@ -34,6 +34,11 @@ class Canvas:
     converged: bool = False
     finished: bool = False
 
+    @property
+    def likeliest(self) -> list[int]:
+        assert self.prediction is not None
+        return self.prediction.argmax.tolist()
+
 
 def draw_tokens(random: np.random.Generator, width: int, vocab_size: int) -> np.ndarray:
     return random.integers(0, vocab_size, width, dtype=np.int32)

@@ -9,9 +9,6 @@ import numpy as np
 from ..model.transformer import Model, softcapped
 from .canvas import Noise, Prediction
 
-# Far enough below any logit that the softcap puts it at its floor, and within float16.
-_BANNED = -1e4
-
 
 class Span(NamedTuple):
     """With one option, it is pinned."""
@@ -29,8 +26,7 @@ class Constraints(NamedTuple):
     """A span is sampled whole, so it is always one of its options."""
 
     spans: Sequence[Span] = ()
-    # [canvas, 1] and [vocab]: the rows in which some tokens may not be written, and those tokens.
-    ban: tuple[np.ndarray, np.ndarray] | None = None
+    allowed: mx.array | None = None  # for each row, a bit for each token that may be written there
 
     def pinned(self, tokens: np.ndarray) -> np.ndarray:
         tokens = tokens.copy()
@@ -39,9 +35,6 @@ class Constraints(NamedTuple):
                 tokens[span.rows] = span.padded[0]
         return tokens
 
-    def masked(self, logits: mx.array) -> mx.array:
-        return logits if self.ban is None else mx.where(mx.array(self.ban[0]) & mx.array(self.ban[1]), _BANNED, logits)
-
     def score(self, logits: mx.array, softcap: float, temperature: float) -> list[mx.array]:
         return [_score(logits, span, softcap, temperature) for span in self.spans]
 
@@ -49,24 +42,31 @@ class Constraints(NamedTuple):
         self, scores: Sequence[mx.array], noise: Noise, prediction: Prediction, needed: np.ndarray
     ) -> list[np.ndarray]:
         """Each span's probabilities for its options. Overwrites the spans' rows of `prediction` and `needed`."""
-        chances = []
+        by_span = []
         for span, own in zip(self.spans, scores, strict=True):
-            chances.append(chance := option_probabilities(span.options, np.array(own)))
-            drawn = np.searchsorted(chance.cumsum()[:-1], noise.uniforms[span.start, 0], side="right")
-            prediction.argmax[span.rows] = span.padded[chance.argmax()]
+            by_span.append(shares := option_probabilities(span.options, np.array(own)))
+            drawn = np.searchsorted(shares.cumsum()[:-1], noise.uniforms[span.start, 0], side="right")
+            prediction.argmax[span.rows] = span.padded[shares.argmax()]
             prediction.sampled[span.rows] = span.padded[drawn]
-            prediction.entropy[span.rows] = -(chance * np.log(np.maximum(chance, 1e-300))).sum()
+            prediction.entropy[span.rows] = -(shares * np.log(np.maximum(shares, 1e-300))).sum()
             needed[span.rows] = 1  # `conditioned` replaces these rows
-        return chances
+        return by_span
 
-    def conditioned(self, model: Model, conditioning: mx.array, chances: Sequence[np.ndarray]) -> mx.array:
-        for span, chance in zip(self.spans, chances, strict=True):
-            weighted = model.embed(mx.array(span.padded)) * mx.array(chance, mx.float32)[:, None, None]
+    def conditioned(self, model: Model, conditioning: mx.array, by_span: Sequence[np.ndarray]) -> mx.array:
+        for span, shares in zip(self.spans, by_span, strict=True):
+            weighted = model.embed(mx.array(span.padded)) * mx.array(shares, mx.float32)[:, None, None]
             conditioning[span.rows] = weighted.sum(axis=0).astype(model.dtype)
         return conditioning
 
 
 UNCONSTRAINED = Constraints()
+
+
+def banning(tokens: Sequence[int], rows: np.ndarray, vocab_size: int) -> mx.array:
+    """The `allowed` that bans `tokens` wherever `rows` is true."""
+    bits = np.ones(-(-vocab_size // 32) * 32, dtype=bool)
+    bits[list(tokens)] = False
+    return mx.array(np.where(rows[:, None], np.packbits(bits, bitorder="little").view("<u4"), np.uint32(2**32 - 1)))
 
 
 def _score(logits: mx.array, span: Span, softcap: float, temperature: float) -> mx.array:

@@ -1,11 +1,6 @@
-"""One denoising step, for one canvas or several: two graphs a canvas, and a host sync after each.
-
-The canvases pass the layers together. Then each is read in turn, so nothing as wide as the vocabulary grows with
-their number.
-"""
+"""One denoising step: the rows that a canvas adds to a pass, and two graphs after it, each with a host sync."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -20,7 +15,8 @@ from .canvas import Canvas, Noise, Prediction, advance
 from .conditioning import condition
 from .constraints import UNCONSTRAINED, Constraints
 from .fast import Frozen, choose_rows
-from .vocabulary import read_logits
+from .logprobs import TokenLogprob, as_token_logprobs
+from .vocabulary import read_logits, read_logprobs
 
 
 class Denoising(NamedTuple):
@@ -29,7 +25,8 @@ class Denoising(NamedTuple):
     canvas: Canvas
     conditioning: mx.array | None = None  # [canvas, hidden]
     frozen: Frozen | None = None  # in fast mode
-    chances: Sequence[np.ndarray] = ()  # under constraints, each span's probabilities for its options
+    choice_probabilities: Sequence[np.ndarray] = ()  # under constraints, each span's for its options
+    logprobs: list[TokenLogprob] | None = None  # of each position's likeliest token
 
 
 class Step(NamedTuple):
@@ -40,57 +37,48 @@ class Step(NamedTuple):
     noise: Noise
     settings: SamplerSettings
     constraints: Constraints = UNCONSTRAINED
+    greedy: bool = False  # an accepted position takes its likeliest token
+    logprobs: int | None = None  # how many alternatives
+
+    @property
+    def positions(self) -> np.ndarray | None:
+        """Those that it computes, or None for all."""
+        return choose_rows(self.state.canvas, self.state.frozen, self.settings)
+
+    @property
+    def rows(self) -> int:
+        return len(self.state.canvas.tokens if (positions := self.positions) is None else positions)
+
+    def inputs(self, model: Model) -> tuple[mx.array, Segment]:
+        tokens, conditioning, frozen = self.state.canvas.tokens, self.state.conditioning, self.state.frozen
+        if (positions := self.positions) is None:
+            return model.embed_canvas(mx.array(tokens), conditioning), Segment(self.cache, len(tokens))
+        assert frozen is not None and conditioning is not None
+        segment = Segment(self.cache, len(positions), positions=mx.array(positions), earlier=frozen.blocks)
+        return model.embed_canvas(mx.array(tokens[positions]), conditioning[segment.positions]), segment
 
 
-class Rows(NamedTuple):
-    """The positions of one canvas that a pass computes."""
-
-    segment: Segment
-    tokens: mx.array
-    conditioning: mx.array | None
-
-
-def denoise(model: Model, steps: Sequence[Step]) -> list[Denoising]:
-    chosen = [choose_rows(each.state.canvas, each.state.frozen, each.settings) for each in steps]
-    passed = run_layers(model, [_rows_of(step, rows) for step, rows in zip(steps, chosen, strict=True)])
-    # Only fast mode keeps the keys and values. Dropped now, they are freed layer by layer.
-    passed = [(own[0], own[1] if step.settings.fast else ()) for step, own in zip(steps, passed, strict=True)]
-    return [_finish(model, step, rows, *own) for step, rows, own in zip(steps, chosen, passed, strict=True)]
-
-
-def run_layers(model: Model, canvases: Sequence[Rows]) -> list[tuple[mx.array, tuple[Block, ...]]]:
-    """Each canvas's hidden states, and its keys and values."""
-    embedded = mx.concatenate([model.embed_canvas(each.tokens, each.conditioning) for each in canvases])
-    result = model.forward(embedded, [each.segment for each in canvases])
-    starts = list(accumulate((each.segment.width for each in canvases), initial=0))
-    return [(result.hidden[starts[index] : starts[index + 1]], blocks) for index, blocks in enumerate(result.blocks)]
-
-
-def _rows_of(step: Step, rows: np.ndarray | None) -> Rows:
-    canvas, conditioning, frozen, _ = step.state
-    if rows is None:
-        return Rows(Segment(step.cache, len(canvas.tokens)), mx.array(canvas.tokens), conditioning)
-    assert frozen is not None and conditioning is not None
-    segment = Segment(step.cache, len(rows), positions=mx.array(rows), earlier=frozen.blocks)
-    return Rows(segment, mx.array(canvas.tokens[rows]), conditioning[segment.positions])
-
-
-def _finish(
-    model: Model, step: Step, rows: np.ndarray | None, hidden: mx.array, blocks: tuple[Block, ...]
-) -> Denoising:
-    _, before, noise, settings, constraints = step
+def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block, ...]) -> Denoising:
+    before, noise, settings, constraints, rows = step.state, step.noise, step.settings, step.constraints, step.positions
     softcap, temperature = model.config.text.softcap, settings.temperature(before.canvas.steps)
-    logits = constraints.masked(model.head(hidden))
-    uniforms = noise.uniforms if rows is None else noise.uniforms[rows]
-    reading = read_logits(logits, softcap, mx.array(temperature), mx.array(uniforms))
+    kernel = model.variants.vocabulary_kernel
+    logits = model.head(hidden)
+    uniforms = mx.array(noise.uniforms if rows is None else noise.uniforms[rows])
+    reading = read_logits(logits, softcap, mx.array(temperature), uniforms, constraints.allowed, kernel=kernel)
     scores = constraints.score(logits, softcap, temperature)
+    # Lazy, and computed only if the canvas may end on these rows.
+    wanted = (
+        None if step.logprobs is None else read_logprobs(logits, softcap, reading.argmax, step.logprobs, kernel=kernel)
+    )
     del logits  # so that MLX can free them as soon as they are read
     mx.eval(reading, scores, blocks)
 
-    prediction = Prediction(np.array(reading.argmax), np.array(reading.sampled), np.array(reading.entropy))
+    sampled = reading.argmax if step.greedy else reading.sampled
+    prediction = Prediction(np.array(reading.argmax), np.array(sampled), np.array(reading.entropy))
     require_finite(model, bool(np.isfinite(prediction.entropy).all()))
     needed, tokens = np.array(reading.needed), before.canvas.tokens
-    chances = constraints.choose(scores, noise, prediction, needed)
+    probabilities = constraints.choose(scores, noise, prediction, needed)
+    argmax = prediction.argmax.tolist()
     if rows is not None:
         assert before.frozen is not None and before.canvas.prediction is not None
         pairs = zip(before.canvas.prediction, prediction, strict=True)
@@ -98,15 +86,20 @@ def _finish(
         tokens = _patched(before.frozen.tokens, rows, tokens[rows])
     noise = noise._replace(tokens=constraints.pinned(noise.tokens))
     canvas = advance(before.canvas, prediction, noise, settings, may_converge=rows is None)
+    logprobs = None
+    if wanted is not None and (canvas.finished or settings.fast):
+        logprobs = as_token_logprobs(argmax, wanted)
+        if rows is not None:
+            logprobs = _patched(np.array(before.logprobs), rows, np.array(logprobs)).tolist()
     if canvas.finished:
-        return Denoising(canvas, chances=chances)
+        return Denoising(canvas, choice_probabilities=probabilities, logprobs=logprobs)
 
-    conditioning = constraints.conditioned(model, condition(model, reading, needed), chances)
+    conditioning = constraints.conditioned(model, condition(model, reading, needed), probabilities)
     if rows is not None:
         assert before.conditioning is not None
         conditioning = mx.put_along_axis(before.conditioning, mx.array(rows)[:, None], conditioning, axis=0)
     mx.eval(conditioning)
-    return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None, chances)
+    return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None, probabilities, logprobs)
 
 
 def require_finite(model: Model, finite: bool) -> None:
@@ -123,3 +116,22 @@ def _patched(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
     result = old.copy()
     result[rows] = new
     return result
+
+
+# For callers that have yet to move to passes.run_pass.
+def denoise(model: Model, steps: Sequence[Step]) -> list[Denoising]:
+    from .passes import run_pass
+
+    return run_pass(model, steps)  # type: ignore[return-value]
+
+
+class Rows(NamedTuple):
+    segment: Segment
+    tokens: mx.array
+    conditioning: mx.array | None
+
+
+def run_layers(model: Model, canvases: Sequence[Rows]) -> list[tuple[mx.array, tuple[Block, ...]]]:
+    embedded = mx.concatenate([model.embed_canvas(each.tokens, each.conditioning) for each in canvases])
+    result = model.forward(embedded, [each.segment for each in canvases])
+    return list(zip(mx.split(result.hidden, len(canvases)), result.blocks, strict=True))

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...generation.api import join, stream_generate
+from ...generation.api import stream_generate
 from ...generation.options import DEFAULT_MAX_TOKENS
-from ...generation.response import GenerationResponse
+from ...generation.response import NOT_CONVERGED, GenerationResponse, join
 from ...model.transformer import Model
 from ...prompt_cache import PromptCache
 from ...text.tokenizer import Tokenizer
@@ -137,9 +137,10 @@ class Session:
             calls = (f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in reply.tool_calls)
             return f"The model asked for a tool, and a chat has none: {', '.join(calls)}"
         if reply.finish_reason != "length":
-            return "" if reply.text.strip() else "The reply is empty. /retry asks again."
+            if not reply.text.strip():
+                return "The reply is empty. /retry asks again."
+            return "" if reply.converged else f"{NOT_CONVERGED} /retry asks again."
         limit = self._options["max_tokens"] or DEFAULT_MAX_TOKENS
-        last = next(response.draft for response in reversed(responses) if response.draft)
-        if 0 < limit <= last.offset + len(last.tokens):
+        if limit == reply._positions:
             return f"The reply was cut off at {limit:,} tokens. Ask for the rest, or start with a larger --max-tokens."
         return f"The reply was cut off: the conversation fills the context or the memory. It is kept. {_MAKING_ROOM}"

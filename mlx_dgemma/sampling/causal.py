@@ -1,0 +1,100 @@
+"""One causal step: the next token, and every guessed token that would have been sampled anyway."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..model.attention import Segment
+from ..model.cache import Cache
+from ..model.transformer import Model
+from .logprobs import TokenLogprob, as_token_logprobs
+from .step import require_finite
+from .tokens import NO_TOKEN, TokenRule, sample_tokens
+from .vocabulary import Logprobs, read_logprobs
+
+# The most causal rows of one pass that get logits: as many as a canvas has.
+MAX_CAUSAL_ROWS = 256
+
+
+class Sampling(NamedTuple):
+    """The arrays have a row for each guessed token, and one more."""
+
+    rule: TokenRule
+    uniforms: np.ndarray
+    allowed: np.ndarray | None = None  # a bit for each token
+
+
+class CausalStep(NamedTuple):
+    """All that decides a step's result, so it can be taken again."""
+
+    cache: Cache
+    known: list[int]  # what the cache has yet to take in: at least the last token
+    guess: list[int]
+    sampling: Sampling | None  # None scores the guess: all of it is kept, and nothing is added
+    logprobs: int | None = None  # how many alternatives
+
+    @property
+    def read_rows(self) -> int:
+        return len(self.guess) + (self.sampling is not None)
+
+    @property
+    def rows(self) -> int:
+        return len(self.known) + self.read_rows - 1
+
+    def inputs(self, model: Model) -> tuple[mx.array, Segment]:
+        tokens = mx.array([*self.known, *self.guess][: self.rows])
+        return model.embed(tokens), Segment(self.cache, self.rows, causal=True)
+
+
+class CausalResult(NamedTuple):
+    tokens: list[int]
+    logprobs: list[TokenLogprob] | None
+    cache: Cache  # up to the last token, and without it
+
+
+def position_noise(key: np.ndarray, position: int, rows: int) -> np.ndarray:
+    """[rows, 2] uniforms that depend on the key and each row's position alone, so a guess cannot change them."""
+    words = np.random.Philox(key=key, counter=position).random_raw((rows, 4))
+    return (words[:, :2] >> 40).astype(np.float32) / 2**24
+
+
+def sample_rows(
+    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
+) -> list[tuple[mx.array, Logprobs | None]]:
+    """Lazily, a token for each row. One product serves all steps, so the embedding table is read once."""
+    logits = model.head(mx.concatenate([own[-step.read_rows :] for step, own in zip(steps, hidden, strict=True)]))
+    ends = accumulate(step.read_rows for step in steps)
+    return [_sample(model, step, logits[end - step.read_rows : end]) for step, end in zip(steps, ends, strict=True)]
+
+
+def read_causal_rows(
+    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
+) -> list[tuple[list[int], list[TokenLogprob] | None]]:
+    """Each step's tokens, up to the first that differs from its guess."""
+    mx.eval(sampled := sample_rows(model, steps, hidden))
+    readings = []
+    for step, (rows, logprobs) in zip(steps, sampled, strict=True):
+        tokens = np.array(rows).tolist()
+        kept = next((index for index, token in enumerate(step.guess) if token != tokens[index]), len(step.guess))
+        tokens = tokens[: kept + 1]
+        require_finite(
+            model, NO_TOKEN not in tokens and (logprobs is None or np.isfinite(logprobs.chosen[:kept]).all())
+        )
+        readings.append((tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs)))
+    return readings
+
+
+def _sample(model: Model, step: CausalStep, logits: mx.array) -> tuple[mx.array, Logprobs | None]:
+    softcap, kernel = model.config.text.softcap, model.variants.vocabulary_kernel
+    if step.sampling is None:
+        tokens = mx.array(step.guess)
+    else:
+        rule, uniforms, allowed = step.sampling
+        mask = None if allowed is None else mx.array(allowed)
+        tokens = sample_tokens(logits, softcap, rule, mx.array(uniforms), mask, kernel=kernel)
+    if step.logprobs is None:
+        return tokens, None
+    return tokens, read_logprobs(logits, softcap, tokens, step.logprobs, kernel=kernel)

@@ -1,0 +1,36 @@
+"""One pass through the layers, which canvases and causal tokens of several requests share."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import mlx.core as mx
+
+from ..model.transformer import Model
+from .causal import CausalResult, CausalStep, read_causal_rows
+from .step import Denoising, Step, finish_step
+
+AnyStep = Step | CausalStep
+Result = Denoising | CausalResult
+
+
+def run_pass(model: Model, steps: Sequence[AnyStep]) -> list[Result]:
+    """Each step's result. Canvases are read one at a time, so the logits in memory do not grow with their number."""
+    embedded, segments = zip(*(step.inputs(model) for step in steps), strict=True)
+    passed = model.forward(mx.concatenate(list(embedded)), segments)
+    ends = accumulate(segment.width for segment in segments)
+    hidden = [passed.hidden[end - segment.width : end] for end, segment in zip(ends, segments, strict=True)]
+
+    causal = {index: step for index, step in enumerate(steps) if isinstance(step, CausalStep)}
+    canvases = {index: step for index, step in enumerate(steps) if isinstance(step, Step)}
+    # Whatever is dropped before the graph runs is freed layer by layer. Only fast mode keeps a canvas's keys.
+    kept = {index: passed.blocks[index] if step.settings.fast else () for index, step in canvases.items()}
+    results: dict[int, Result] = {}
+    if causal:
+        readings = read_causal_rows(model, list(causal.values()), [hidden[index] for index in causal])
+        for (index, step), (tokens, logprobs) in zip(causal.items(), readings, strict=True):
+            cache = passed.extended(index, len(step.known) + len(tokens) - 1)
+            mx.eval(cache.arrays)
+            results[index] = CausalResult(tokens, logprobs, cache)
+    del passed
+    results |= {index: finish_step(model, step, hidden[index], kept[index]) for index, step in canvases.items()}
+    return [results[index] for index in range(len(steps))]
