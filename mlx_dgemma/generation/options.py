@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ..config.checks import require_bool, require_choice, require_int, require_number
@@ -90,8 +90,9 @@ class Options:
                 advice = " Diffusion takes 0, or t_max and t_min of the sampler." * (name == "temperature")
                 raise ValueError(f"{name} is for causal tokens. Set decoding to 'causal' or 'auto' for it.{advice}")
         elif self.decoding == "causal" and self.sampler:
-            # t_min is the default temperature.
-            given = vars(self.sampler if self.temperature is not None else replace(self.sampler, t_min=None))
+            given = vars(self.sampler)
+            if self.temperature is None and self.sampler.t_min is not None:  # it is the default, and t_max its bound
+                given = given | {"t_min": None, "t_max": None}
             for name in (name for name, value in given.items() if value is not None and value is not False):
                 raise ValueError(f"{name} is for canvases. Set decoding to 'diffusion' or 'auto' for it.")
 
