@@ -102,7 +102,9 @@ def _settle(step: Any, text: list[int], steps: int) -> Denoising:
     if done < steps:
         tokens = np.where(np.random.default_rng(done).random(width) < 1 / 3, VOCAB - 1, tokens)
     prediction = Prediction(tokens, tokens, np.full(width, entropy))
-    return Denoising(Canvas(tokens, done, prediction, np.ones(width, bool), converged=done == steps, finished=done == steps))
+    return Denoising(
+        Canvas(tokens, done, prediction, np.ones(width, bool), converged=done == steps, finished=done == steps)
+    )
 
 
 def edited(tokens: list[int], seed: int, changes: int = 10) -> list[int]:

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_dgemma import PromptCache, SamplerConfig, batch_generate, complete, prompt_cache
-from mlx_dgemma.generation import scheduler
-from mlx_dgemma.generation.api import join, make_request
+from mlx_dgemma import PromptCache, SamplerConfig, Slot, batch_generate, complete, infill, prompt_cache
+from mlx_dgemma.generation import prefill, scheduler
+from mlx_dgemma.generation.api import make_request
+from mlx_dgemma.generation.infilling import InfillRequest
+from mlx_dgemma.generation.response import join
 from mlx_dgemma.generation.scheduler import Scheduler
 from mlx_dgemma.model.memory import cache_bytes
 
@@ -123,6 +125,28 @@ def test_steps_go_on_between_the_chunks_of_a_long_prefill(pair, passes):
     assert kinds[:7] == [5, 1024, "step", 1024, "step", 52, "step"]
 
 
+def test_a_prefill_whose_chunks_have_shrunk_still_takes_one_a_turn(pair, passes, monkeypatch):
+    monkeypatch.setattr(prefill, "MAX_QUERY_KEY_PAIRS", 1)
+    queue = Scheduler(pair.model)
+    start(pair, queue, [5] * 1600)
+    start(pair, queue, [6] * 5)
+    finish(queue)
+    kinds = [segments[0].width if causal else "step" for causal, segments in passes]
+    assert kinds[:7] == [5, 1024, "step", 256, "step", 256, "step"]
+
+
+def test_an_infill_shares_passes_with_a_reply(pair, alone, passes):
+    template, queue = ["a", Slot(max_tokens=3)], Scheduler(pair.model)
+    queue.add(InfillRequest(*pair[2:], "hi", template, {"seed": 0}))
+    other = start(pair, queue, PROMPTS[0], **options_of(0))
+    events = finish(queue)
+    assert [len(segments) for causal, segments in passes if not causal][:4] == [2] * 4
+    assert [outcome for request, outcome in events if request is not other] == [
+        infill(*pair[2:], "hi", template, seed=0)
+    ]
+    assert gist(join(outcome for request, outcome in events if request is other)) == alone[0]
+
+
 def test_a_shared_system_prompt_is_prefilled_once_for_requests_that_come_together(pair, passes):
     system = {"role": "system", "content": "z" * 1100}
     prompts = [[system, {"role": "user", "content": question}] for question in ("a", "bb", "a")]
@@ -154,18 +178,18 @@ def test_a_request_waits_until_the_memory_that_it_will_need_is_free(pair, monkey
     assert (queue.running, list(queue.waiting)) == ([requests[2]], [requests[3]])
 
 
-@pytest.mark.parametrize("place", ["extend", "next_step", "finish_step"])
+@pytest.mark.parametrize("place", ["extend", "next_step", "pass", "finish_step"])
 def test_one_requests_failure_harms_no_other(pair, alone, place):
     queue = Scheduler(pair.model)
     failing, other = start(pair, queue, "hi"), start(pair, queue, PROMPTS[0], **options_of(0))
-    if place == "next_step":  # NaN in its rows of the shared pass
+    if place == "pass":  # NaN in its rows of the shared pass
         step, poison = failing.next_step, mx.full((16, 64), np.nan)
         failing.next_step = lambda: (own := step())._replace(state=own.state._replace(conditioning=poison))
     else:
         setattr(failing, place, lambda *_: 1 / 0)
     events = finish(queue)
     (error,) = [outcome for request, outcome in events if request is failing]
-    assert isinstance(error, ValueError if place == "next_step" else ZeroDivisionError)
+    assert isinstance(error, ValueError if place == "pass" else ZeroDivisionError)
     assert gist(join(outcome for request, outcome in events if request is other)) == alone[0]
 
 

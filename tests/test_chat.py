@@ -23,6 +23,7 @@ from mlx_dgemma.cli.terminal.conversation import Attachment, Conversation
 from mlx_dgemma.text.terminal import printable
 
 from .scripted import Script
+from .scripted_logits import script_replies
 
 HEADER = {"format": "mlx-dgemma-chat", "version": 1}
 
@@ -63,6 +64,18 @@ def test_a_pipe_gets_plain_replies_on_stdout_and_all_else_on_stderr(chat, script
     result = chat("one", "", "/stats", "two", "/quit", "three", flags=["--think"])
     assert (result.exit_code, result.stdout) == (0, "**Bold**[31m 漢字\n" * 2)
     assert result.stderr.count("Hm.\n") == 2 and "of 4,096 tokens" in result.stderr
+
+
+def test_a_reply_that_reaches_the_step_cap_says_so(chat, pair, monkeypatch):
+    script_replies(monkeypatch, pair, "Fine.<turn|>")
+    assert "step cap" in chat("one", flags=["--max-denoising-steps", "1"]).stderr
+    assert "step cap" not in chat("one").stderr
+
+
+def test_a_causal_reply_and_its_limit(chat, pair, monkeypatch):
+    script_replies(monkeypatch, pair, "Fine.<turn|>")
+    result = chat("one", "/stats", flags=["--decoding", "causal", "--top-k", "3", "--max-tokens", "3"])
+    assert result.stdout == "Fin\n" and "cut off at 3 tokens" in result.stderr and "causal passes" in result.stderr
 
 
 def test_a_script_saved_on_windows(chat, script):

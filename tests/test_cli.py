@@ -52,6 +52,15 @@ def test_the_reply_goes_to_stdout_and_all_else_to_stderr(run, requests):
     assert "<|think|>" in requests[0][0]
 
 
+def test_the_flags_for_causal_tokens_reach_the_request(run, requests):
+    given = {"decoding": "causal", "temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "prediction": "Hello"}
+    flags = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", value)]
+    result = run("generate", "-p", "hi", "--logprobs", 1, *flags)
+    assert (result.exit_code, result.stdout) == (0, "Hello[2J, 世界\n")
+    assert given.items() <= vars(requests[0][1]).items()
+    assert "causal passes" in result.stderr and "'\\x1b' " in result.stderr
+
+
 def test_every_flag_reaches_the_request(run, requests):
     sampler = SamplerConfig(
         max_denoising_steps=2,
@@ -149,8 +158,8 @@ def test_help_imports_no_engine():
 
 def test_the_public_names():
     functions = {"load", "generate", "complete", "stream_generate", "infill", "canvas_logits", "convert"}
-    functions |= {"batch_generate"}
+    functions |= {"batch_generate", "score"}
     types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot"}
-    types |= {"BatchResponse"}
-    assert set(dir(mlx_dgemma)) == functions | types | {"score", "Score", "TokenLogprob", "__version__"}
+    types |= {"BatchResponse", "Score", "TokenLogprob"}
+    assert set(dir(mlx_dgemma)) == functions | types | {"__version__"}
     assert all(getattr(mlx_dgemma, name).__name__ == name for name in functions | types)

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, Slot, infill
 from mlx_dgemma.generation import context
+from mlx_dgemma.generation.infilling import InfillRequest
+from mlx_dgemma.generation.scheduler import run_alone
 from mlx_dgemma.sampling.constraints import option_probabilities
 
-from .checkpoints import MARKERS, SHARED, needs_shared
+from .checkpoints import END_TOKENS, ID, MARKERS, SHARED, needs_shared
 from .oracle import reference_logits
 
 TWO_STEPS = SamplerConfig(max_denoising_steps=2)
@@ -51,6 +53,24 @@ def test_fixed_text_is_pinned_at_every_step_on_both_sides_of_a_slot(pair, monkey
     assert mx.allclose(watch.conditionings[1][5:8], pair.model.embed(mx.array(after)))
     assert result.text == f"ab{result.slots[0].text}cd"
     assert (result.denoising_steps, result.converged, result.slots[0].probabilities) == (4, False, None)
+
+
+def test_a_banned_marker_has_no_probability_even_where_all_else_is_at_the_softcaps_floor(pair, monkeypatch):
+    watch = Watch(monkeypatch, pair)
+    only_markers = mx.where(mx.arange(512) == ID["<|turn>"], 1e4, -1e4)
+    monkeypatch.setattr(type(pair.model), "head", lambda _, hidden: mx.broadcast_to(only_markers, (len(hidden), 512)))
+    sampler = SamplerConfig(max_denoising_steps=3, entropy_bound=1e9, canvas_length=128)
+    infill(*pair[2:], "hi", [Slot(max_tokens=100)], seed=0, sampler=sampler)
+    sampled = {token for canvas in watch.canvases[1:] for token in canvas[:100]}
+    assert len(sampled) > 100 and sampled & set(range(len(MARKERS))) <= {0, *END_TOKENS}
+
+
+def test_a_classifier_takes_one_narrow_pass(build_pair, monkeypatch):
+    pair = build_pair(canvas_length=64)
+    watch = Watch(monkeypatch, pair, says="a:y")
+    request = InfillRequest(*pair[2:], "hi", ["a:", Slot(choices=["n", "y"])], {}, classify=True)
+    (result,) = run_alone(pair.model, request)
+    assert (result.text, result.converged, [len(canvas) for canvas in watch.canvases]) == ("a:y", True, [32])
 
 
 def test_a_free_slot_ends_early_and_holds_no_marker(pair, monkeypatch):

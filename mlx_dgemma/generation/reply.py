@@ -93,6 +93,8 @@ class Reply:
             tool_calls=parts.tool_calls,
             logprobs=list(logprobs or ())[: len(parts.tokens)],
             _ordered=parts.ordered,
+            _stop_string=self._parser.stop_string,
+            _reasoning_tokens=self._parser.reasoning_tokens,
         )
 
     def _retry_is_open(self, tokens: list[int]) -> bool:

@@ -14,7 +14,7 @@ from .canvas import Canvas
 SHORT_REPLY = 64
 _FIRST_TRY = 3 / 4
 _EXPLORING_SHARE = 0.1
-# The fewest steps in which a canvas of real text is known to settle.
+# Even a canvas that is mostly padding takes about this many steps.
 _FEWEST_STEPS = 4
 
 
