@@ -75,7 +75,7 @@ def test_a_reply_that_reaches_the_step_cap_says_so(chat, pair, monkeypatch):
 def test_a_causal_reply_and_its_limit(chat, pair, monkeypatch):
     script_replies(monkeypatch, pair, "Fine.<turn|>")
     result = chat("one", "/stats", flags=["--decoding", "causal", "--top-k", "3", "--max-tokens", "3"])
-    assert result.stdout == "Fin\n" and "cut off at 3 tokens" in result.stderr and "causal passes" in result.stderr
+    assert result.stdout == "Fine\n" and "cut off at 3 tokens" in result.stderr and "causal passes" in result.stderr
 
 
 def test_a_script_saved_on_windows(chat, script):
