@@ -7,8 +7,9 @@ with the k-th most popular expert weighted 1/k.
 
 import numpy as np
 
+from .launches import cost
 from .shapes import REAL_TEXT, lazy_model, raw_config
-from .step_graphs import reading_graph
+from .step_graphs import step_graph
 
 TILE_ROWS = 16
 LAYERS_DRAWN = 300
@@ -27,7 +28,7 @@ def main() -> None:
     model = lazy_model(raw_config(REAL_TEXT))
     text = model.config.text
     for canvases in (1, 2, 3, 4):
-        graph = reading_graph(model, 1024, canvases=canvases)
+        graph = step_graph(model, 1024, canvases=canvases)
         gathers = graph.named("GatherQMM")
         (pairs,) = {node.inputs[0].shape[0] for node in gathers}
         even, skewed = (
@@ -35,7 +36,7 @@ def main() -> None:
             for exponent in (0.0, 1.0)
         )
         useful = sum(2 * node.outputs[0].size * node.inputs[0].shape[-1] for node in gathers) / 1e9
-        computed = (graph.gflop() + useful * (even - 1)) / canvases
+        computed = (cost(graph).gflop + useful * (even - 1)) / canvases
         print(
             f"{canvases} canvases: {len(gathers)} gathered products of {pairs} pairs; {even:.2f} rows per useful row "
             f"if even, {skewed:.2f} if skewed; {computed:.0f} GFLOP a canvas with the idle rows, if even"

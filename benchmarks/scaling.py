@@ -17,8 +17,9 @@ from mlx_dgemma.text.images import read_image
 from mlx_dgemma.text.tokenizer import Tokenizer
 from tests.checkpoints import ID, write_tokenizer
 
+from .launches import cost
 from .shapes import SCALE_TEXT, raw_config, write_random_checkpoint
-from .step_graphs import extension_graph, reading_graph
+from .step_graphs import extension_graph, step_graph
 
 ONE_SMALL_STEP = {"max_tokens": 1, "sampler": mlx_dgemma.SamplerConfig(max_denoising_steps=1, canvas_length=16)}
 
@@ -52,8 +53,8 @@ def by_prompt_length(model: Model, tokenizer: Tokenizer) -> None:
             print(
                 f"{length:6} tokens, {len(images)} image(s): prefill and first step {middle - began:5.1f} CPU s, peak "
                 f"{peaks[-1] / 1e6:.1f} MB; a step {step_seconds:.2f} CPU s, peak {step_peak / 1e6:.1f} MB; counted "
-                f"GFLOP: prefill {sum(each.gflop() for each in chunks):.1f}, "
-                f"step {reading_graph(model, length).gflop():.1f}",
+                f"GFLOP: prefill {sum(cost(each).gflop for each in chunks):.1f}, "
+                f"step {cost(step_graph(model, length)).gflop:.1f}",
                 flush=True,
             )
 

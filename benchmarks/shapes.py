@@ -60,6 +60,7 @@ def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Model:
     model = Model(config, dtype)
     model.set_dtype(dtype)
     quantize_tree(model, recipe_schemes(config, FOUR_BITS))
+    model.join_products(evaluate=False)
     return model
 
 

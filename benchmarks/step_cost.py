@@ -1,94 +1,159 @@
-"""Count a denoising step at the real 26B shapes, in float16 with the 4-bit recipe. Nothing here is a time."""
+"""Count what Metal runs at the real 26B shapes, in float16 with the 4-bit recipe. Nothing here is a time.
 
-import functools
-from collections.abc import Iterator
+Bytes are GB read and written: of the weights, of the cache, of arrays as wide as the vocabulary, and of all others.
+"""
+
+import json
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
-from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.model.memory import MAX_CANDIDATES, cache_bytes, workspace_bytes
-from mlx_dgemma.sampling.canvas import Canvas, Prediction, accept
-from mlx_dgemma.sampling.fast import Frozen, choose_rows
+from mlx_dgemma.model.transformer import Model
 
-from .graph import Array, Graph
+from .graph import Graph
+from .launches import Cost, cost, cost_by_part, launches
 from .shapes import REAL_TEXT, lazy_model, raw_config
-from .step_graphs import conditioning_graph, extension_graph, global_blocks, reading_graph
-from .synthetic import ENTROPY_BOUND, VOCAB, WIDTH, ZipfRows, canvas_entropies
+from .step_graphs import extension_graph, sampler_graph, step_graph, token_graph
+from .step_peers import gemma4_token_graph
+from .synthetic import VOCAB, WIDTH, candidates_needed, canvas_entropies
 
 CONTEXT = 1024
-model = lazy_model(raw_config(REAL_TEXT))
+Costs = dict[str, Cost]  # by part
 
 
-def is_wide(array: Array) -> bool:
-    """As large as a canvas's logits, or any number of whole rows of them."""
-    return array.size >= WIDTH * VOCAB or VOCAB in array.shape
+def total(costs: Iterable[Cost]) -> Cost:
+    return sum(costs, Cost())
 
 
-def cost(graph: Graph) -> np.ndarray:
-    return np.array([graph.gflop(), graph.traffic_bytes(is_wide) / 1e9])
+def mean(steps: list[Costs]) -> Costs:
+    return {part: total(step.get(part, Cost()) for step in steps) / len(steps) for part in steps[-1]}
 
 
-@functools.cache
-def reading_cost(rows: int, conditioned: bool = True) -> np.ndarray:
-    return cost(reading_graph(model, CONTEXT, rows, conditioned))
+def canvas_costs(model: Model, exponent: float) -> list[Costs]:
+    """Each step of a typical canvas. Its last step skips self-conditioning, but here every step pays for it."""
+    first, later = (cost_by_part(step_graph(model, CONTEXT, conditioned=each)) for each in (False, True))
+    reading = cost(sampler_graph(model, np.zeros(WIDTH, int)))
+    steps = []
+    for index, needed in enumerate(candidates_needed(np.array(canvas_entropies()), exponent)):
+        step = dict(later if index else first)
+        step["head and sampler"] += reading
+        step["self-conditioning"] += cost(sampler_graph(model, needed)) + reading / -1
+        steps.append(step)
+    return steps
 
 
-def step_cost(step: int, needed: np.ndarray) -> np.ndarray:
-    """The last step of a real canvas skips self-conditioning; here every step pays for it."""
-    return reading_cost(len(needed), step > 0) + cost(conditioning_graph(model, needed))
+def mlx_vlm_costs(python: str, steps: int) -> list[Costs]:
+    command = [python, "-m", "benchmarks.step_peers", json.dumps(raw_config(REAL_TEXT)), str(CONTEXT)]
+    output = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True).stdout
+    first, later = ({part: Cost(**cost) for part, cost in each.items()} for each in json.loads(output.splitlines()[-1]))
+    return [first] + [later] * (steps - 1)
 
 
-def fast_rows(entropies: list[np.ndarray]) -> Iterator[np.ndarray]:
-    """The rows that fast mode computes in each step, if acceptance follows the same trace."""
-    tokens, everything = np.zeros(WIDTH, np.int32), np.arange(WIDTH)
-    computed_from = np.ones(WIDTH, np.int32)  # 0 stands for a position's accepted token, 1 for noise
-    rows: np.ndarray | None = None
-    for done, entropy in enumerate(entropies, 1):
-        yield everything if rows is None else rows
-        accepted = accept(entropy, ENTROPY_BOUND)
-        tokens = (~accepted).astype(np.int32)
-        canvas = Canvas(tokens, done, Prediction(tokens, tokens, entropy), accepted)
-        rows = choose_rows(canvas, Frozen((), computed_from.copy()), SamplerSettings(fast=True))
-        chosen = everything if rows is None else rows
-        computed_from[chosen] = tokens[chosen]
-
-
-def print_canvas(exponent: float, by_step: bool) -> None:
-    rows, entropies = ZipfRows(exponent), canvas_entropies()
-    needed = [rows.needed(entropy) for entropy in entropies]
-    costs = np.array([step_cost(step, each) for step, each in enumerate(needed)])
-    dense = np.array([(each > MAX_CANDIDATES).mean() for each in needed])
-    chosen = list(fast_rows(entropies))
-    fast = sum(step_cost(step, needed[step][each])[0] for step, each in enumerate(chosen))
-    fast += reading_cost(WIDTH)[0]  # the full pass that has to end it
+def print_costs(title: str, costs: Costs) -> Cost:
+    whole = total(costs.values())
     print(
-        f"tail exponent {exponent}: GFLOP mean {costs[:, 0].mean():.0f}, worst {costs[:, 0].max():.0f}; "
-        f"wide GB mean {costs[:, 1].mean():.2f}, worst {costs[:, 1].max():.2f}; dense rows {dense.mean():.0%}, "
-        f"steps with any {np.count_nonzero(dense)} of 16; fast mode {fast / costs[:, 0].sum():.1%} of the arithmetic",
-        flush=True,
+        f"\n{title:44} {'kernels':>8} {'GFLOP':>8}", *(f"{kind:>8}" for kind in ("weights", "cache", "wide", "other"))
     )
-    for step, entropy in enumerate(entropies if by_step else ()):
+    for part, each in [*sorted(costs.items()), ("all", whole)]:
+        sizes = (f"{size:8.3f}" for size in (each.weights, each.cache, each.wide, each.other))
+        print(f"  {part:42} {each.kernels:8.0f} {each.gflop:8.1f}", *sizes, flush=True)
+    return whole
+
+
+def print_kernels(*graphs: Graph) -> None:
+    groups = defaultdict(list)
+    for launch in (launch for graph in graphs for launch in launches(graph)):
+        result = launch.node.outputs[0]
+        name = launch.node.arguments[0][14:40] if launch.name == "CustomKernel" else launch.name
+        groups[f"{launch.node.part}: {name} to {list(result.shape)} {str(result.dtype)[9:]}"].append(launch)
+    costs = {label: Cost.of(each) for label, each in groups.items()}
+    for label, each in sorted(costs.items(), key=lambda item: -item[1].not_weights):
+        print(f"  {each.kernels:5} kernels, {each.not_weights * 1e3:8.2f} MB besides weights, {label}")
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    variants = click.option("--variant", "variants", multiple=True, help="A field of Variants, as name=JSON.")
+    return variants(click.option("--list", "listed", is_flag=True, help="List our kernels by operation.")(command))
+
+
+def real_model(variants: Iterable[str] = ()) -> Model:
+    model = lazy_model(raw_config(REAL_TEXT))
+    changes: dict[str, Any] = {name: json.loads(value) for name, value in (each.split("=", 1) for each in variants)}
+    model.variants = replace(model.variants, **changes)
+    return model
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command(help="A step after 1K of context, as the mean over a typical canvas.")
+@click.option("--vlm-python", type=click.Path(exists=True), help="A Python that has mlx-vlm, to count it too.")
+@model_options
+def step(vlm_python: str | None, variants: tuple[str, ...], listed: bool) -> None:
+    model = real_model(variants)
+    steps = canvas_costs(model, 2)
+    ours = print_costs("mlx_dgemma", mean(steps))
+    if listed:
+        needed = candidates_needed(canvas_entropies()[5], 2)
+        print_kernels(step_graph(model, CONTEXT), sampler_graph(model, needed))
+    model.variants = model.variants.without_kernels()
+    print_costs("mlx_dgemma, with its kernels off", mean(canvas_costs(model, 2)))
+    if vlm_python:
+        theirs = print_costs("mlx-vlm", mean(mlx_vlm_costs(vlm_python, len(steps))))
+        print(f"\nOurs are {ours.kernels / theirs.kernels:.1%} of mlx-vlm's kernels, and", end=" ")
+        print(f"{ours.not_weights / theirs.not_weights:.1%} of its bytes other than weights.")
+
+
+@main.command(help="One causal token, beside mlx-lm's Gemma 4.")
+@click.option("--context", "contexts", multiple=True, default=(1024, 32_768), show_default=True)
+@click.option("--rows", default=1, show_default=True, help="Of our pass: more than one checks a guess.")
+@click.option("--temperature", default=0.4, show_default=True, help="Ours. mlx-lm is counted greedy, its cheapest.")
+@model_options
+def token(contexts: tuple[int, ...], rows: int, temperature: float, variants: tuple[str, ...], listed: bool) -> None:
+    model = real_model(variants)
+    for context in contexts:
+        graph = token_graph(model, context, rows, temperature)
+        print_costs(f"mlx_dgemma after {context} tokens", cost_by_part(graph))
+        if listed:
+            print_kernels(graph)
+        print_costs(f"mlx-lm after {context} tokens", cost_by_part(gemma4_token_graph(REAL_TEXT, context)))
+
+
+@main.command(help="A step by the weight of the probabilities' tail.")
+def tails() -> None:
+    model = real_model()
+    for exponent in (1.5, 2, 3, 4):
+        steps = [total(each.values()) for each in canvas_costs(model, exponent)]
+        dense = candidates_needed(np.array(canvas_entropies()), exponent) > MAX_CANDIDATES
+        average = total(steps) / len(steps)
         print(
-            f"  step {step + 1:2}: accepted {accept(entropy, ENTROPY_BOUND).sum():3}, entropy {entropy.mean():.2f}, "
-            f"dense rows {dense[step]:4.0%}, {costs[step, 0]:.0f} GFLOP, {costs[step, 1]:.2f} GB, "
-            f"fast rows {len(chosen[step])}"
+            f"exponent {exponent}: GFLOP mean {average.gflop:.0f}, worst {max(each.gflop for each in steps):.0f}; "
+            f"wide GB mean {average.wide:.2f}, worst {max(each.wide for each in steps):.2f}; "
+            f"dense rows {dense.mean():.0%}"
         )
-
-
-@click.command(help=__doc__)
-@click.option("--exponent", "exponents", multiple=True, type=float, default=(1.5, 2, 2.5, 3, 4), show_default=True)
-@click.option("--by-step", is_flag=True, help="Print every step.")
-def main(exponents: tuple[float, ...], by_step: bool) -> None:
-    for exponent in exponents:
-        print_canvas(exponent, by_step)
+    layers = cost(step_graph(model, CONTEXT))
     for label, needed in (("every row sure", 1), ("every row dense", VOCAB)):
-        print("{}: {:.0f} GFLOP, {:.2f} wide GB".format(label, *step_cost(1, np.full(WIDTH, needed))))
+        whole = layers + cost(sampler_graph(model, np.full(WIDTH, needed)))
+        print(f"{label}: {whole.gflop:.0f} GFLOP, {whole.wide:.2f} wide GB")
+
+
+@main.command(help="A step, the prefill and the memory, by the context's length.")
+def contexts() -> None:
+    model = real_model()
     for context in (1024, 10_240, 32_768):
-        step, chunk = reading_graph(model, context), extension_graph(model, context, 1024)
+        whole, chunk = cost(step_graph(model, context)), cost(extension_graph(model, context, 1024))
         print(
-            f"context {context}: step {step.gflop():.0f} GFLOP before self-conditioning, global keys and values copied "
-            f"{step.copied_bytes(global_blocks(model, step))} bytes; prefill {chunk.gflop() / 1024:.2f} GFLOP a token"
+            f"context {context}: a step up to its logits {whole.gflop:.0f} GFLOP, {whole.kernels} kernels, "
+            f"{whole.not_weights:.1f} GB besides weights; prefill {chunk.gflop / 1024:.2f} GFLOP a token"
         )
     text = model.config.text
     for context in (4096, 262_144):

@@ -1,45 +1,46 @@
-"""Logits that stand in for the real model's over one long canvas."""
+"""What stands in for the real model's logits over a typical canvas."""
 
-import mlx.core as mx
+import functools
+
 import numpy as np
 
-from mlx_dgemma.sampling.vocabulary import read_logits
+from mlx_dgemma.sampling.vocabulary import MAX_DROPPED_MASS
 
-WIDTH, VOCAB, SOFTCAP, TEMPERATURE, ENTROPY_BOUND = 256, 262_144, 30.0, 0.75, 0.1
-# Medians over ten long canvases of the real model, from the log of github.com/mmastrac/diffgemma.
-_STEPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
-_ACCEPTED = (3, 6, 15, 20, 30, 60, 63, 137, 184, 195, 220)
-_MEAN_ENTROPY = (4.06, 2.98, 2.68, 2.08, 1.41, 1.15, 1.16, 0.67, 0.47, 0.27, 0.04)
+WIDTH, VOCAB, ENTROPY_BOUND = 256, 262_144, 0.1
+# By step, over 250 canvases of the real model, from github.com/jonahbernard/diffgemma-probing.
+MEAN_ENTROPY = (4.00, 3.56, 3.00, 2.40, 1.80, 1.26, 0.84, 0.54, 0.34, 0.21, 0.12, 0.076, 0.049, 0.034, 0.025, 0.018)
+# Accepted rows by step: medians over ten long canvases, from the log of github.com/mmastrac/diffgemma.
+_ACCEPTED = {1: 3, 2: 6, 3: 15, 4: 20, 5: 30, 6: 60, 8: 63, 10: 137, 12: 184, 14: 195, 16: 220}
 
 
 def canvas_entropies() -> list[np.ndarray]:
     """Each step's entropy by row: a power of the row's rank, fitted to the step's mean and its accepted count."""
     steps = []
-    for step in range(1, 17):
-        accepted, mean = (np.interp(step, _STEPS, values) for values in (_ACCEPTED, _MEAN_ENTROPY))
+    for step, mean in enumerate(MEAN_ENTROPY, 1):
+        accepted = np.interp(step, list(_ACCEPTED), list(_ACCEPTED.values()))
         power = np.log(ENTROPY_BOUND / (WIDTH * mean)) / np.log((round(accepted) - 0.5) / WIDTH)
         steps.append(np.diff((np.arange(WIDTH + 1) / WIDTH) ** power) * WIDTH * mean)
     return steps
 
 
-class ZipfRows:
-    """Rows whose k-th likeliest token has a probability proportional to (k + offset) ** -exponent, after temperature.
+def candidates_needed(entropies: np.ndarray, exponent: float) -> np.ndarray:
+    """How many of its likeliest tokens self-conditioning needs, for each row of these entropies.
 
-    The tail covers the whole vocabulary, and a lower exponent makes it heavier. The offset sets a row's entropy.
-    Each row has its own random order of tokens. Rows are read independently, so one ladder of them serves all steps.
+    A row's k-th likeliest token has a probability proportional to (k + offset) ** -exponent, over the whole
+    vocabulary. A lower exponent makes the tail heavier, and the offset sets the entropy. Each row takes the next rung
+    up a ladder of offsets, which errs on the dear side.
     """
+    ladder, needed = _ladder(exponent)
+    return needed[np.minimum(np.searchsorted(ladder, entropies), len(ladder) - 1)]
 
-    def __init__(self, exponent: float) -> None:
-        random, ranks = np.random.default_rng(0), np.arange(VOCAB)
-        entropies, needed = [], []
-        for offsets in np.geomspace(1e-5, 1e4, 192).reshape(-1, 32, 1):
-            tempered = np.maximum(25 - TEMPERATURE * exponent * np.log1p(ranks / offsets), -29.9)
-            raw = random.permuted(SOFTCAP * np.arctanh(tempered / SOFTCAP), axis=-1)
-            reading = read_logits(mx.array(raw).astype(mx.float16), SOFTCAP, mx.array(TEMPERATURE), mx.zeros((32, 2)))
-            entropies += reading.entropy.tolist()
-            needed += reading.needed.tolist()
-        self._entropies, self._needed = np.maximum.accumulate(entropies), np.array(needed)
 
-    def needed(self, entropies: np.ndarray) -> np.ndarray:
-        """How many candidates self-conditioning needs. Each row takes the next rung up, which errs on the dear side."""
-        return self._needed[np.minimum(np.searchsorted(self._entropies, entropies), len(self._needed) - 1)]
+@functools.cache
+def _ladder(exponent: float) -> tuple[np.ndarray, np.ndarray]:
+    entropies, needed = [], []
+    for offset in np.geomspace(1e-5, 1e4, 192):
+        logits = -exponent * np.log1p(np.arange(VOCAB) / offset)
+        weights = np.exp(logits)
+        cumulative = weights.cumsum()
+        entropies.append(np.log(cumulative[-1]) - weights @ logits / cumulative[-1])
+        needed.append(1 + np.searchsorted(cumulative, (1 - MAX_DROPPED_MASS) * cumulative[-1]))
+    return np.array(entropies), np.array(needed)

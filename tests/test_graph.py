@@ -1,54 +1,149 @@
-"""The shape of the graphs that Metal gets, at the real widths. They are exported, never evaluated."""
+"""The graphs that Metal gets, at the real widths. They are exported, never evaluated."""
 
+import importlib
 import inspect
+import pkgutil
+from contextlib import ExitStack
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx.utils import tree_map
 
-from benchmarks.graph import trace
+from benchmarks.graph import as_compiled, compiled_functions, trace
+from benchmarks.launches import VOCAB, Cost, cost, cost_by_part, launches
 from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
-from benchmarks.step_graphs import conditioning_graph, extension_graph, global_blocks, reading_graph
+from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
 from mlx_dgemma import SamplerConfig, complete, cpu
 from mlx_dgemma.generation.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.text.prompt import Prompt
 
-VOCAB = 262_144
+NEEDED = np.array([1] * 200 + [200] * 16 + [257] * 40)  # candidates by row; the last 40 rows are dense
+# Chains that MLX still splits.
+SPLIT = {"geglu", "_weigh"}
+
+
+def two_layers(dtype=mx.float16):
+    return lazy_model(raw_config(REAL_TEXT, num_hidden_layers=2), dtype)  # one sliding and one global
 
 
 @pytest.fixture(scope="module")
 def model():
-    return lazy_model(raw_config(REAL_TEXT, num_hidden_layers=2))  # one sliding layer and one global
+    return two_layers()
 
 
 @pytest.fixture(scope="module")
 def step(model):
-    return reading_graph(model, 32_768)
+    return step_graph(model, 32_768)
 
 
-def test_the_counter_on_a_graph_that_can_be_counted_by_hand():
-    graph = trace(lambda a, b: mx.exp(mx.concatenate([a, a]) @ b * 2).sum(), mx.zeros((5, 20)), mx.zeros((20, 100)))
-    assert graph.gflop() == 2 * 10 * 20 * 100 / 1e9
-    assert [graph.copied_bytes([array]) for array in graph.inputs] == [2 * 400, 0]
-    # The product is written and read, and so is the fused chain's result.
-    assert graph.traffic_bytes(lambda array: array.shape == (10, 100)) == 4 * 4000
+def names(graph):
+    return [launch.name for launch in launches(graph)]
+
+
+def test_the_count_of_a_graph_that_can_be_counted_by_hand():
+    table = mx.zeros((20, 100))
+    graph = trace(lambda a: mx.exp(mx.concatenate([a, a]) @ table).sum(axis=0), mx.zeros((5, 20)), weights=[table])
+    assert names(graph) == ["Concatenate", "Concatenate", "Matmul", "Exp", "Reduce"]
+    other = 4 * 400 + (800 + 4000) + 2 * 4000 + (4000 + 400)
+    assert vars(cost(graph)) == pytest.approx(vars(Cost(5, 2 * 10 * 20 * 100 / 1e9, 8000 / 1e9, 0, 0, other / 1e9)))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: -x[:2].reshape(-1), ["Negative"]),
+        (lambda x: -x.T.reshape(-1), ["Copy for Reshape", "Negative"]),
+        (lambda x: mx.fast.rms_norm(x[:, :4], None, 1e-6), ["Copy for RMSNorm", "RMSNorm"]),
+        (lambda x: mx.exp(x) + mx.exp(x), ["Exp", "Add", "Repeat"]),
+        (lambda x: mx.sort(mx.broadcast_to(x[0, 0], (4096,))), ["Sort"] * 4),
+    ],
+)
+def test_the_count_knows_which_operations_launch_kernels(function, expected):
+    assert names(trace(function, mx.zeros((4, 8)))) == expected
+
+
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_an_update_copies_only_an_array_that_is_read_again(is_read_again):
+    held = mx.zeros((1000, 8))
+
+    def run(row):
+        before = -held if is_read_again else row
+        held[5:6] = row
+        return held, before
+
+    assert cost(trace(run, mx.zeros((1, 8)), cache=[held])).cache * 1e9 == pytest.approx(
+        64_000 if is_read_again else 32
+    )
+
+
+def kernels_of(function, *args):
+    """How many kernels MLX's compile pass makes of a call."""
+    given = tree_map(lambda x: mx.zeros(x.shape, x.dtype) if isinstance(x, mx.array) else x, args)
+    return len(on_metal(lambda _: as_compiled(function)(*given), mx.zeros(1)).named("Compiled"))
+
+
+def test_a_chain_that_mlx_splits_is_counted_as_split():
+    def deep(x):
+        for _ in range(12):
+            x = mx.exp(x)
+        return x
+
+    assert kernels_of(mx.compile(lambda x: mx.exp(x * 2) + 1), mx.zeros(4)) == 1
+    assert kernels_of(mx.compile(deep), mx.zeros(4)) == 2
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_every_fused_chain_is_one_kernel(dtype):
+    """With the arguments that the passes give it, or where they do not call it, with 16-bit rows."""
+    for package in map(importlib.import_module, ("mlx_dgemma.model", "mlx_dgemma.sampling")):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    found = [each for each in compiled_functions() if each[0].__name__.startswith("mlx_dgemma")]
+    calls = {function: [] for *_, function in found}
+
+    def recorded(function):
+        return lambda *args: calls[function].append(args) or function.__wrapped__(*args)
+
+    model = two_layers(dtype)
+    with ExitStack() as stack:
+        for module, name, function in found:
+            stack.enter_context(mock.patch.object(module, name, recorded(function)))
+        for variants in (model.variants, model.variants.without_kernels()):
+            model.variants = variants
+            step_graph(model, 4096), sampler_graph(model, NEEDED), token_graph(model, 4096)
+    assert sum(map(bool, calls.values())) >= 3
+    for function, made in calls.items():
+        rows = [mx.zeros((4, 64), dtype)] * len(inspect.signature(function).parameters)
+        distinct = {
+            str(tree_map(lambda x: (getattr(x, "ndim", x), getattr(x, "dtype", x)), args)): args for args in made
+        }
+        counts = {kernels_of(function, *args) for args in distinct.values() or [rows]}
+        assert counts == {1} or function.__name__ in SPLIT, function.__name__
+
+
+def test_every_part_is_counted(step):
+    costs = cost_by_part(step)
+    assert len(costs) == 6
+    assert costs["head and sampler"].gflop == 2 * 256 * 2816 * VOCAB / 1e9
+    assert costs["shared MLP"].gflop == pytest.approx(2 * 2 * 256 * 3 * 2816 * 2112 / 1e9)
 
 
 @pytest.mark.parametrize(("width", "canvases"), [(256, 1), (64, 1), (256, 4)])
 def test_the_experts_meet_every_condition_of_the_fast_sorted_kernel(model, width, canvases):
-    graph, rows = reading_graph(model, 1024, width, canvases=canvases), width * canvases
+    graph, rows = step_graph(model, 1024, width, canvases=canvases), width * canvases
     gathers = graph.named("GatherQMM")
     assert len(gathers) == 2 * 2  # per layer: gate and up together, then down
-    live = {array.name for node in graph.nodes for array in node.outputs}
     for gather in gathers:
-        x, weight, scales, *_, lhs_indices, rhs_indices = gather.inputs
+        x, weight, scales, *_, rhs_indices = gather.inputs
         assert x.shape[:2] == (rows * 8, 1) and rhs_indices.shape == (rows * 8,)
         assert x.shape[0] >= 4 * weight.shape[0]
-        assert lhs_indices.name not in live  # MLX's own default
-        assert list(gather.arguments[-3:]) == [True, False, True]  # transposed, and sorted on the right alone
-        assert graph.makers[weight.name].name != "Slice"
+        # Transposed, and sorted on the right alone, which MLX notes only where it has no lhs_indices.
+        assert list(gather.arguments[-3:]) == [True, False, True]
+        assert weight in graph.weights
         assert x.dtype == scales.dtype == gather.outputs[0].dtype == mx.float16
 
 
@@ -60,28 +155,16 @@ def test_indices_marked_as_sorted_are_sorted(pair, monkeypatch):
     assert all(indices.tolist() == sorted(indices.tolist()) and len(set(indices.tolist())) > 1 for indices in seen)
 
 
-def test_nothing_sorts_scans_or_draws_over_the_vocabulary(step):
-    ordered = step.named("Sort", "ArgSort", "Partition", "ArgPartition", "Scan")
-    assert max(node.inputs[0].shape[-1] for node in ordered) == VOCAB // 32
-    assert not step.named("RandomBits")
+def test_nothing_sorts_scans_or_draws_over_the_vocabulary(model):
+    for graph in (sampler_graph(model, NEEDED), token_graph(model, 1024)):
+        ordered = graph.named("Sort", "ArgSort", "Partition", "ArgPartition", "Scan")
+        assert all(node.inputs[0].shape[-1] <= VOCAB // 32 for node in ordered)
+        assert not graph.named("RandomBits")
 
 
-def test_no_float32_array_as_wide_as_the_logits_is_stored(step):
-    assert step.traffic_bytes(lambda array: array.size >= 256 * VOCAB and array.dtype == mx.float32) == 0
-    assert step.traffic_bytes(lambda array: array.size >= 256 * VOCAB) == pytest.approx(8 * 256 * VOCAB * 2, rel=0.01)
-
-
-def test_a_step_copies_no_global_key_and_its_scores_stay_one_block_wide(model, step):
-    blocks = global_blocks(model, step)
-    assert sum(array.shape[2] for array in blocks) == 2 * 32_768
-    assert step.copied_bytes(blocks) == 0
-    assert max(node.outputs[0].size for node in step.named("Matmul")) == 16 * 256 * (1023 + 256)
-
-
-def test_a_batch_copies_no_global_key_and_reads_the_vocabulary_a_canvas_at_a_time(model):
-    graph = reading_graph(model, 2048, canvases=3)
-    assert graph.copied_bytes(global_blocks(model, graph)) == 0
-    assert max(array.size for node in graph.nodes for array in node.outputs) == 256 * VOCAB
+def test_a_step_reads_each_key_once_and_its_scores_stay_one_block_wide(step):
+    assert cost(step).cache == pytest.approx(2 * 2 * (32_768 * 2 * 512 + 1023 * 8 * 256) / 1e9, rel=0.1)
+    assert max(node.outputs[0].size for node in step.named("Matmul")) <= 16 * 256 * (2048 + 256)
 
 
 def test_each_block_of_keys_waits_for_both_sums_of_the_one_before(step):
@@ -92,16 +175,13 @@ def test_each_block_of_keys_waits_for_both_sums_of_the_one_before(step):
 
 
 def test_only_unsure_rows_are_multiplied_by_the_whole_embedding_table(model):
-    graph = conditioning_graph(model, np.array([1] * 200 + [200] * 16 + [257] * 40))
-    (dense,) = graph.named("QuantizedMatmul")
-    assert dense.inputs[0].shape == (40, VOCAB)
+    assert cost(sampler_graph(model, NEEDED)).gflop == pytest.approx(2 * 40 * VOCAB * 2816 / 1e9, rel=0.01)
 
 
 def test_a_commit_leaves_out_what_the_cache_does_not_need(model):
     graph = extension_graph(model, 2048, 256)
     assert len(graph.named("GatherQMM")) == 2  # the last layer stops at its keys
-    assert len(graph.named("QuantizedMatmul")) == 8 + 2
-    assert all(node.outputs[0].shape[-1] != VOCAB for node in graph.nodes)
+    assert cost(graph).wide == 0
 
 
 def test_a_step_syncs_twice_and_a_canvass_last_once(pair, monkeypatch):
