@@ -2,7 +2,8 @@
 
 Every pass really runs; only its outcome is replaced. `SAY text END` is the reply, `HOLD` never settles, `FAIL` gets
 NaN into its rows of the pass, `SLOW` drags out the prefill, and `WAIT path END` blocks its step while the file exists.
-`SERVED_WORDS` in the environment stands in for every prompt's words.
+`BUILD path END` does that to the building of its prompt, and adds a dot to the file. `HOLD` and `FAIL` are
+for canvases only. `SERVED_WORDS` in the environment stands in for every prompt's words.
 """
 
 import os
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +30,21 @@ class Server:
         self.url = re.search(r"Chat page: (\S+)", log.read_text())[1]
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=self.http)
+        self._strictly = {"api_key": key, "max_retries": 0, "http_client": self.http}
+        self._strictly["_strict_response_validation"] = True
+
+    @cached_property
+    def anthropic(self):
+        """It validates what it reads against its own types, as does `strict_client`."""
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, **self._strictly)
+
+    @cached_property
+    def strict_client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self._strictly)
 
     def chat(self, content, **options):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -40,7 +58,7 @@ class Server:
         return self.health()
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
@@ -67,9 +85,11 @@ def install_script():
     import numpy as np
 
     from mlx_dgemma.sampling.canvas import Canvas, Prediction
-    from mlx_dgemma.server import answering
+    from mlx_dgemma.sampling.causal import CausalResult
+    from mlx_dgemma.server import engine_requests, handler
 
     extend, next_step, finish_step = Request.extend, Request.next_step, Request.finish_step
+    prepare = engine_requests.prepare
 
     def words(request):
         last_turn = request._tokenizer.decode(request.prompt.tokens).rpartition("<|turn>user")[2]
@@ -79,6 +99,13 @@ def install_script():
         time.sleep(0.2 * ("SLOW" in words(request)))
         return extend(request, others)
 
+    def gated(model, tokenizer, prompt, options):
+        if gate := re.search("BUILD (.*?) END", str(prompt)):
+            with Path(gate[1]).open("a") as file:
+                file.write(".")
+            until(lambda: not Path(gate[1]).exists())
+        return prepare(model, tokenizer, prompt, options)
+
     def poisoned(request):
         step = next_step(request)
         if "FAIL" not in words(request):
@@ -86,24 +113,36 @@ def install_script():
         shape = (len(step.noise.tokens), request._model.config.text.hidden_size)
         return step._replace(state=step.state._replace(conditioning=mx.full(shape, mx.nan)))
 
-    def scripted(request, state, seconds):
+    def scripted(request, result, seconds):
         asked = words(request)
         if gate := re.search("WAIT (.*?) END", asked):
             until(lambda: not Path(gate[1]).exists())
         said, held = re.findall("SAY (.*?) END", asked, re.DOTALL), "HOLD" in asked
         if said or held:
             time.sleep(0.01 * held)
-            width, steps = len(state.canvas.tokens), min(state.canvas.steps, 2)  # within the temperature's schedule
-            script = request._tokenizer.encode("".join(said[-1:]), False)[request._positions :]
-            tokens = np.array([*script, *request._end_tokens[:1] * width][:width])
-            done = steps > 1 and not held
-            accepted = np.arange(width) < (width if done else width // 2)
-            prediction = Prediction(tokens, tokens, np.zeros(width))
-            state = state._replace(canvas=Canvas(tokens, steps, prediction, accepted, converged=done, finished=done))
-        return finish_step(request, state, seconds)
+            rest = request._tokenizer.encode("".join(said[-1:]), False)[request._reply.positions :]
+            script = chain(rest, repeat(request._reply.end_tokens[0]))
+            causal = isinstance(result, CausalResult)
+            result = say(next_step(request), result, script) if causal else settle(result, script, held)
+        return finish_step(request, result, seconds)
+
+    def settle(state, script, held):
+        width, steps = len(state.canvas.tokens), min(state.canvas.steps, 2)  # within the temperature's schedule
+        tokens = np.array([*islice(script, width)])
+        done = steps > 1 and not held
+        accepted = np.arange(width) < (width if done else width // 2)
+        prediction = Prediction(tokens, tokens, np.zeros(width))
+        return state._replace(canvas=Canvas(tokens, steps, prediction, accepted, converged=done, finished=done))
+
+    def say(step, result, script):
+        """Under a mask, the random model's own tokens stand."""
+        if step.sampling.allowed is not None:
+            return result
+        return result._replace(tokens=[*islice(script, len(result.tokens))])
 
     Request.extend, Request.next_step, Request.finish_step = slowly, poisoned, scripted
-    answering.KEEP_ALIVE_SECONDS = 0.05
+    engine_requests.prepare = gated
+    handler.KEEP_ALIVE_SECONDS = 0.05
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def test_a_retry_and_a_canvas_at_the_step_cap_are_reported(server):
     assert server.chat("SAY <eos> END").choices[0].denoising["retried"]
     assert not server.chat("SAY <eos> END", extra_body={"retry_empty": False}).choices[0].denoising["retried"]
     ending = server.chat("hi", seed=0, max_tokens=16).choices[0].denoising
-    assert ending == {"steps": 4, "canvases": 1, "converged": False, "retried": False}
+    assert ending.items() >= {"steps": 4, "canvases": 1, "converged": False, "retried": False}.items()
 
 
 def test_a_tool_loop(chat, server):
@@ -156,7 +156,7 @@ def test_the_one_model(server, pair):
 
 def test_what_has_no_effect_is_named_in_a_header_and_once_in_the_log(server, pair):
     create = server.client.chat.completions.with_raw_response.create
-    unasked = {"temperature": 0, "top_p": 0.9, "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {}}
+    unasked = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {}}
     for _ in range(2):
         reply = create(model="gpt-4o", messages=HELLO, extra_body={"a\r\nb: \x1b世": 1, "top_k": None}, **unasked)
         assert reply.parse().choices[0].message.content == "Hello"
@@ -175,6 +175,19 @@ def test_drafts_are_opt_in(server):
     first, last = drafts(drafts=True)
     assert [(run["text"], run["accepted"]) for run in first["runs"]] == [("abcdefgh", True), ("ijk", False)]
     assert (last["step"], last["offset"], last["accepted"], last["width"]) == (2, 0, 16, 16)
+
+
+def test_with_drafts_the_prefill_is_reported(server):
+    chunks = server.chat("p" * 40 + " SAY a END", stream=True, extra_body={"drafts": True})
+    *_, last = (chunk.choices[0].progress for chunk in chunks if hasattr(chunk.choices[0], "progress"))
+    assert last["state"] == "reading" and last["done"] == last["total"] > 40
+
+
+def test_an_assistants_refusal_is_its_text(server):
+    forms = [{"content": "No."}, {"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}]
+    assert (
+        len({server.chat([*HELLO, {"role": "assistant", **form}, *HELLO]).usage.prompt_tokens for form in forms}) == 1
+    )
 
 
 def test_a_stream_is_kept_alive_through_a_long_prefill(server):
@@ -217,8 +230,11 @@ def nested(depth):
             "response_format is not supported",
         ),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported: the sampler"),
-        ({"logprobs": True}, "logprobs is not supported: a canvas"),
-        ({"logprobs": 0}, "logprobs is not supported"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs: Input should be less"),
+        ({"decoding": "causal", "top_p": 2}, "top_p is a probability"),
+        ({"image_tokens": 71}, "image_tokens"),
+        ({"add_generation_prompt": False}, "needs continue_final_message"),
         ({"logit_bias": {"5": -100}}, "logit_bias is not supported"),
         ({"tools": [WEATHER], "tool_choice": "required"}, "cannot force a call"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "weather"}}}, "cannot force"),
@@ -240,7 +256,8 @@ def nested(depth):
         ({"max_tokens": 5, "max_completion_tokens": 6}, "differ"),
         ({"max_denoising_steps": 10**400}, "max_denoising_steps"),
         ({"t_min": 5}, "above t_max"),
-        ({"stop": ["a"] * 65}, "stop"),
+        ({"stop": ["a"] * 65}, "stop: List should have at most 64 items"),
+        ({"stop": "a" * 1001}, "stop: String should have at most 1000"),
         ({"drafts": True, "stream": False}, "only in a stream"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -287,4 +304,4 @@ def test_a_malformed_body_gets_a_400(server, body, words):
 
 def test_an_unknown_route_names_the_routes(server):
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        server.client.responses.create(model="any", input="hi")
+        server.client.embeddings.create(model="any", input="hi")

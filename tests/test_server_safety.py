@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 from click.testing import CliRunner
@@ -18,13 +19,17 @@ from mlx_dgemma.cli import main, serve
 from mlx_dgemma.server.errors import ApiError
 from mlx_dgemma.server.guard import Guard, host_name
 from mlx_dgemma.server.settings import MAX_BODY_BYTES
+from mlx_dgemma.server.upload import Upload
+from mlx_dgemma.text.images import read_image
 
 from .served import serving, until
+from .test_server import data_url, with_images
 
 KEY = {"Authorization": "Bearer secret"}
 FLAGS = [
     "--batch-size=1",
     "--max-queue=1",
+    "--max-queue-gb=0.002",
     "--allowed-origins=http://Front.test:3000/",
     "--allowed-hosts=a.test,B.test",
 ]
@@ -56,6 +61,8 @@ def test_it_listens_on_loopback_and_flags_set_the_defaults(narrow):
         ({"Authorization": "bearer secret"}, 200),
         ({"Authorization": "Bearer secre"}, 401),
         ({"Authorization": "Basic secret"}, 401),
+        ({"Authorization": "", "x-api-key": "secret"}, 200),
+        ({"Authorization": "", "x-api-key": "secre"}, 401),
         ({"Authorization": b"Bearer \xff"}, 401),
         ({"Host": "LOCALHOST:1"}, 200),
         ({"Host": "[::1]:8080"}, 200),
@@ -80,6 +87,9 @@ def test_only_the_page_health_and_the_schema_need_no_key(narrow):
     assert list(statuses.values()) == [200, 200, 200, 401]
     with pytest.raises(openai.AuthenticationError, match="--api-key"):
         narrow.client.with_options(api_key="wrong").completions.create(model="any", prompt="hi")
+    with pytest.raises(anthropic.AuthenticationError, match="--api-key") as refusal:
+        narrow.anthropic.with_options(api_key="wrong").models.list()
+    assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "authentication_error")
 
 
 def test_an_allowed_page_passes_the_browsers_preflight(narrow):
@@ -114,6 +124,67 @@ def test_a_body_past_the_limit_gets_a_413(narrow):
     chunks = (b" " * (MAX_BODY_BYTES // 64) for _ in range(65))
     reply = narrow.http.post("/v1/completions", content=chunks, headers=KEY)
     assert reply.status_code == 413 and "64 MB" in reply.json()["error"]["message"]
+
+
+def test_a_body_of_too_many_values_is_refused_before_its_end(narrow):
+    with closing(http.client.HTTPConnection(narrow.url.removeprefix("http://"), timeout=60)) as connection:
+        headers = KEY | {"Content-Length": "63000000", "Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", b'{"prompt": [' + b"{}," * 300_000, headers)
+        assert b"500,000 values" in connection.getresponse().read()
+
+
+JSON_TEXT = st.text('a,[{"\\\n世')
+JSON = st.recursive(
+    st.none() | st.integers() | JSON_TEXT,
+    lambda inner: st.lists(inner, min_size=1) | st.dictionaries(JSON_TEXT, inner, min_size=1),
+    max_leaves=12,
+)
+
+
+@given(value=JSON, size=st.integers(1, 9))
+def test_values_are_counted_wherever_the_chunks_end(value, size):
+    def count(value):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return sum(1 + count(item) for item in items)
+
+    upload, content = Upload({}), json.dumps(value, ensure_ascii=False).encode()
+    for start in range(0, len(content), size):
+        upload.add(content[start : start + size])
+    assert upload.values == count(value)
+
+
+def test_bodies_and_images_count_against_memory(narrow, pair):
+    patches = read_image(data_url(), pair.model.config.vision)
+    large = {"extra_body": {"padding": "x" * 800_000}}
+    with narrow.chat([*with_images(data_url()), {"role": "user", "content": "HOLD"}], stream=True):
+        with_image = narrow.health()["queue_bytes"]
+        with pytest.raises(openai.RateLimitError, match="--max-queue-gb"):
+            narrow.chat("hi", **large)
+    until(lambda: narrow.health()["queue_bytes"] == 0)
+    with narrow.chat([*with_images(*[data_url()] * 3), {"role": "user", "content": "HOLD"}], stream=True):
+        assert narrow.health()["queue_bytes"] > with_image + 2 * patches.levels.nbytes
+    until(lambda: narrow.health()["queue_bytes"] == 0)
+    assert narrow.chat("SAY ok END", **large).choices[0].message.content == "ok"  # alone, it is let in
+
+
+def test_a_request_in_the_queue_is_told_so(narrow):
+    with narrow.chat("HOLD", stream=True), narrow.chat("hi", stream=True, extra_body={"drafts": True}) as chunks:
+        told = next(chunk.choices[0].progress for chunk in chunks if hasattr(chunk.choices[0], "progress"))
+        assert told == {"state": "waiting"}
+    narrow.until_idle()
+
+
+def test_large_prompts_hold_up_no_small_one_and_are_dropped_when_their_clients_leave(server, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    leavers = [send(server, f"BUILD {gate} END", padding=[0] * 2000) for _ in range(6)]
+    until(lambda: server.health()["preparing"] == 6 and gate.read_text() == "..")
+    assert server.chat("SAY ok END").choices[0].message.content == "ok"
+    for leaver in leavers:
+        leaver.close()
+    until(lambda: server.health()["preparing"] == 0)
+    gate.rename(opened := tmp_path / "opened")
+    assert server.chat("SAY ok END", extra_body={"padding": [0] * 2000}).choices[0].message.content == "ok"
+    assert opened.read_text() == ".." and not gate.exists()  # only those that had begun were built
 
 
 def test_a_full_queue_gets_a_429_and_a_refused_request_takes_no_place(narrow):
@@ -160,16 +231,17 @@ def test_many_clients_of_which_some_leave(server):
     until(lambda: server.health()["active_bytes"] <= warm + 2000)  # a request's conditioning alone is twice that
 
 
-def test_sigterm_answers_every_client_and_ends_cleanly(narrow):
+def test_sigterm_answers_every_client_and_ends_cleanly(narrow, tmp_path):
     """The last to use this server."""
     stalled = http.client.HTTPConnection(narrow.url.removeprefix("http://"), timeout=60)
     stalled.request("POST", "/v1/completions", b"{", KEY | {"Content-Length": "9"})
-    with narrow.chat("HOLD", stream=True) as running, closing(send(narrow, "HOLD")) as waiting:
-        until(lambda: narrow.health()["waiting"] == 1)
+    (gate := tmp_path / "gate").touch()
+    with narrow.chat("HOLD", stream=True) as running, closing(send(narrow, f"BUILD {gate} END")) as building:
+        until(gate.read_text)
         narrow.process.terminate()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(running)
-        assert waiting.getresponse().status == 503
+        assert building.getresponse().status == stalled.getresponse().status == 503
     assert narrow.process.wait(60) == 0
     stalled.close()
     assert "Traceback" not in narrow.log.read_text()

@@ -12,7 +12,7 @@ import click
 from ..config.sampler import SamplerConfig
 from ..server.settings import DEFAULT_MAX_QUEUE, Settings
 from ..text.terminal import printable
-from .common import Command, batch_size_option, load_model, model_options, sampler_options
+from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
 from .terminal.signals import handling
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
@@ -34,9 +34,17 @@ class _PrintableFormatter(logging.Formatter):
 @click.option(
     "--max-queue", type=click.IntRange(0), default=DEFAULT_MAX_QUEUE, show_default=True, help="Replies that may wait."
 )
+@click.option(
+    "--max-queue-gb",
+    type=click.FloatRange(0, 1e6),
+    default=1,
+    show_default=True,
+    help="Memory for the bodies and images of the requests under way.",
+)
 @click.option("--prompt-cache-gb", type=click.FloatRange(0, 1e6), help="0 turns the prompt cache off. [default: 6]")
 @click.option("--think", is_flag=True, help="Let the model think, where a request does not say.")
 @click.option("-m", "--max-tokens", type=int, help="Where a request does not say; -1 for no limit. [default: 4096]")
+@decoding_options
 @sampler_options
 def serve(
     model_path: str,
@@ -50,12 +58,15 @@ def serve(
     allowed_origins: tuple[str, ...],
     batch_size: int,
     max_queue: int,
+    max_queue_gb: float,
     prompt_cache_gb: float | None,
     think: bool,
     max_tokens: int | None,
     sampler: SamplerConfig,
+    decoding: str | None,
+    **causal_options: float | None,
 ) -> None:
-    """Serve OpenAI's API, and a chat page. The sampler's flags set the defaults for requests."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. The flags for decoding set the defaults for requests."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise OSError("serve needs the 'server' extra. In mlx_dgemma's folder, run: pip install '.[server]'")
     from ..config.checks import require_number
@@ -63,7 +74,7 @@ def serve(
     from ..prompt_cache import DEFAULT_MAX_BYTES
     from ..server.guard import is_loopback
 
-    read_options({"max_tokens": max_tokens})  # before the download and the load
+    read_options({"max_tokens": max_tokens, "decoding": "auto", **causal_options})  # before the download and the load
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise click.UsageError("--api-key must be printable ASCII without spaces, and not empty. Choose another.")
     cache_gb = DEFAULT_MAX_BYTES / 1e9 if prompt_cache_gb is None else prompt_cache_gb
@@ -75,9 +86,12 @@ def serve(
         allowed_origins=_read_origins(allowed_origins),
         batch_size=batch_size,
         max_queue=max_queue,
+        max_queue_bytes=int(require_number("--max-queue-gb", max_queue_gb, allow_zero=True) * 1e9),
         prompt_cache_bytes=int(require_number("--prompt-cache-gb", cache_gb, allow_zero=True) * 1e9),
         max_tokens=max_tokens,
         think=think,
+        decoding=decoding or "diffusion",
+        causal_options=causal_options,
         sampler=sampler,
     )
     # For the load, where an exception could abort a library's import and there is nothing to tidy up. uvicorn takes
@@ -91,7 +105,9 @@ def serve(
 
         _log_to_stderr()
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        ready = printable(f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1")
+        ready = printable(
+            f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1\nAnthropic base URL: {address}"
+        )
         serving.serve(model, tokenizer, settings, listener, lambda: click.echo(ready, err=True))
 
 

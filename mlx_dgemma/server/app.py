@@ -1,55 +1,49 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
-import time
-from importlib.resources import files
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from .. import __version__
-from .answering import IGNORED_HEADER, Answerer
-from .bodies import ChatBody, CompletionBody
-from .errors import ApiError, from_validation, json_response
+from . import page
+from .errors import ApiError, json_response
 from .guard import Guard
-from .settings import MAX_NESTING, Settings
+from .handler import IGNORED_HEADER, Handler
+from .protocols import PROTOCOLS, TOKEN_COUNTS, Protocol
+from .settings import Served
 
-_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+_SCHEMAS = "#/components/schemas/"
 # Declaring "4XX" also keeps FastAPI's 422 out of the schema.
-_FAILURES: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's shape"}}
+_FAILURES: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in the protocol's shape"}}
 _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def make_app(answerer: Answerer, settings: Settings, context_length: int) -> FastAPI:
+def make_app(handler: Handler) -> FastAPI:
+    settings, card = handler.served.settings, _model_card(handler.served)
     # FastAPI's own documentation pages load scripts from elsewhere.
     app = FastAPI(title="mlx-dgemma", version=__version__, docs_url=None, redoc_url=None, responses=_FAILURES)
-    card = {
-        "id": settings.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "mlx-dgemma",
-        "context_length": context_length,
-    }
-    page = (files(__package__) / "page.html").read_text(encoding="utf-8")
 
-    @app.post("/v1/chat/completions", responses=_STREAMS)
-    async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await answerer.answer(body, request)
+    async def count_tokens(protocol: Protocol, request: Request) -> Response:
+        count = {"input_tokens": await handler.count_tokens(protocol, request)}
+        return json_response(count | {"object": "response.input_tokens"} if "responses" in request.url.path else count)
 
-    @app.post("/v1/completions", responses=_STREAMS)
-    async def completions(body: CompletionBody, request: Request) -> Response:
-        return await answerer.answer(body, request)
+    for path, protocol in PROTOCOLS.items():
+        _add_post(app, path, protocol, handler.generate, responses=_STREAMS)
+    for path, protocol in TOKEN_COUNTS.items():
+        _add_post(app, path, protocol, count_tokens)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        only_page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        return json_response({"object": "list", "data": [card], **only_page})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -59,14 +53,13 @@ def make_app(answerer: Answerer, settings: Settings, context_length: int) -> Fas
 
     @app.get("/health")
     async def health() -> Response:
-        memory = {"active_bytes": mx.get_active_memory(), "prompt_cache_bytes": answerer.prompt_cache.nbytes}
-        return json_response({"status": "ok", **answerer.worker.counts(), **memory})
+        queue = {"preparing": handler.jobs.preparing, "queue_bytes": handler.jobs.held_bytes}
+        memory = {"active_bytes": mx.get_active_memory(), "prompt_cache_bytes": handler.prompt_cache.nbytes}
+        return json_response({"status": "ok", **handler.worker.counts(), **queue, **memory})
 
-    @app.get("/", response_class=HTMLResponse)
-    async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _policy_for(page)})
-
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+    app.include_router(page.router(settings, handler.served.model.config))
+    app.openapi = partial(_with_bodies, app.openapi)  # type: ignore[method-assign]
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_failure)
     app.add_middleware(Guard, settings)
     if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
@@ -81,29 +74,40 @@ def make_app(answerer: Answerer, settings: Settings, context_length: int) -> Fas
     return app
 
 
+def _add_post(
+    app: FastAPI, path: str, protocol: Protocol, answer: Callable[[Protocol, Request], Awaitable[Response]], **more: Any
+) -> None:
+    """The handler reads the body. FastAPI would parse it on the event loop, and keep it until the reply ends."""
+
+    async def route(request: Request) -> Response:
+        return await answer(protocol, request)
+
+    content = {"application/json": {"schema": {"$ref": _SCHEMAS + protocol.body.__name__}}}
+    name = path.removeprefix("/v1/").replace("/", "_")
+    app.post(path, name=name, openapi_extra={"requestBody": {"required": True, "content": content}}, **more)(route)
+
+
+def _with_bodies(routes_schema: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    bodies: Any = [(protocol.body, "validation") for protocol in PROTOCOLS.values()]
+    _, definitions = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")
+    return routes_schema() | {"components": {"schemas": definitions["$defs"]}}
+
+
+def _model_card(served: Served) -> dict[str, Any]:
+    """With OpenAI's fields and Anthropic's."""
+    name, length = served.settings.model_name, served.model.config.text.max_position_embeddings
+    now = datetime.now(UTC).replace(microsecond=0)
+    openai = {"object": "model", "created": int(now.timestamp()), "owned_by": "mlx-dgemma", "context_length": length}
+    anthropic = {"type": "model", "created_at": now.isoformat(), "display_name": name, "max_input_tokens": length}
+    return {"id": name, **openai, **anthropic, "lifecycle": "active"}
+
+
 async def _answer_failure(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        error = from_validation(error.errors())
-    elif isinstance(error, HTTPException):
-        error = ApiError(error.status_code, _explain(request, error), headers=error.headers)
+    if isinstance(error, HTTPException):
+        routes = f"The routes are POST {', '.join(PROTOCOLS)}, and GET /v1/models and /health."
+        missing = f"There is no {request.method} {request.scope['path']}. {routes}"
+        message = missing if error.status_code in (404, 405) else error.detail
+        error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
-    return error.response()
-
-
-def _explain(request: Request, error: HTTPException) -> str:
-    if error.status_code in (404, 405):
-        return f"There is no {request.method} {request.scope['path']}. The routes are {_ROUTES}."
-    if isinstance(error.__cause__, RecursionError):
-        return f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
-    if isinstance(error.__cause__, ValueError):
-        return f"The body is not JSON in UTF-8: {error.__cause__}"
-    return error.detail
-
-
-def _policy_for(page: str) -> str:
-    """The browser runs the page's own script and style, and loads nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
-    for tag, content in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'")
-    return "; ".join(rules)
+    return error.response(request.scope)

@@ -1,4 +1,4 @@
-"""Who may ask, and how much they may send. All of it is checked before a body is read."""
+"""Who may ask. It is checked before a body is read."""
 
 import hmac
 import ipaddress
@@ -6,16 +6,15 @@ import re
 import socket
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from . import page
 from .errors import ApiError
-from .settings import MAX_BODY_BYTES, Settings
+from .settings import Settings
 
-# They hold nothing of a user's, and the page has to load before it can ask for the key.
-_OPEN_PATHS = ("/", "/health", "/openapi.json")
+# They hold nothing of a user's.
+_OPEN_PATHS = ("/health", "/openapi.json")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
-_TOO_LARGE = f"The body is larger than {MAX_BODY_BYTES // 10**6} MB. Send fewer or smaller images."
 
 
 def host_name(authority: str) -> str | None:
@@ -47,18 +46,8 @@ class Guard:
         try:
             self.check(scope["path"], Headers(scope=scope))
         except ApiError as error:
-            return await error.response()(scope, receive, send)
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:  # a chunked body declares no length
-                raise HTTPException(413, _TOO_LARGE)
-            return message
-
-        await self._app(scope, counting, send)
+            return await error.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
 
     def check(self, path: str, headers: Headers) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
@@ -67,14 +56,13 @@ class Guard:
         allowed = (f"http://{host}", f"https://{host}", *self._settings.allowed_origins)
         if origin is not None and origin.lower() not in allowed and "*" not in allowed:
             raise ApiError(403, f"Pages from {origin!r} may not call this server. To let them, use --allowed-origins.")
-        if self._settings.api_key and path not in _OPEN_PATHS:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(key.strip().encode(), self._settings.api_key.encode())
-            if not (right and scheme.lower() == "bearer"):
-                message = "The API key is missing or wrong. Send the server's --api-key as: Authorization: Bearer KEY"
+        if (key := self._settings.api_key) and path not in _OPEN_PATHS and not page.is_open(path):
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            sent = (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in sent):
+                ways = "Authorization: Bearer KEY, or as x-api-key: KEY"
+                message = f"The API key is missing or wrong. Send the server's --api-key as {ways}"
                 raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise ApiError(413, _TOO_LARGE)
 
     def _knows(self, name: str | None) -> bool:
         """A hostile page can point its own name at this machine, but it cannot take an address for its name."""

@@ -8,28 +8,28 @@ import uvicorn
 
 from ..generation.api import make_request
 from ..model.transformer import Model
+from ..prompt_cache import PromptCache
 from ..text.tokenizer import Tokenizer
-from .answering import Answerer
 from .app import make_app
-from .settings import Settings
-from .worker import Worker
+from .handler import Handler
+from .settings import Served, Settings
 
 # For a client that has stopped sending or reading. All others are answered at once.
 _HANG_UP_SECONDS = 3
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, worker: Worker, on_ready: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, handler: Handler, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
-        self._worker, self._on_ready = worker, on_ready
+        self._handler, self._on_ready = handler, on_ready
 
     async def main_loop(self) -> None:
-        self._worker.start()
+        self._handler.worker.start()
         try:
             self._on_ready()
             await super().main_loop()
         finally:
-            await self._worker.stop()  # before uvicorn waits for the replies to end
+            await self._handler.stop()  # before uvicorn waits for the replies to end
         asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:
@@ -44,13 +44,13 @@ def serve(
     probe = "Hello" if settings.think else [0]
     make_request(model, tokenizer, probe, {"sampler": settings.sampler, "enable_thinking": settings.think})
 
-    answerer = Answerer(model, tokenizer, settings)
+    handler = Handler(Served(model, tokenizer, settings), PromptCache(settings.prompt_cache_bytes))
     config = uvicorn.Config(
-        make_app(answerer, settings, model.config.text.max_position_embeddings),
+        make_app(handler),
         http="h11",
         ws="none",
         lifespan="off",
         log_config=None,
         proxy_headers=False,
     )
-    _Server(config, answerer.worker, on_ready).run([listener])
+    _Server(config, handler, on_ready).run([listener])

@@ -1,8 +1,14 @@
 """What the server's flags set, and the limits that no flag moves."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config.sampler import SamplerConfig
+
+if TYPE_CHECKING:  # --help reads this module
+    from ..model.transformer import Model
+    from ..text.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 64_000_000
 MAX_NESTING = 64
@@ -14,6 +20,7 @@ MAX_CHOICES = 16
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_STEPS = 1024
+MAX_TEMPLATE_PARTS = 4096
 DEFAULT_MAX_QUEUE = 64
 
 
@@ -26,8 +33,17 @@ class Settings:
     allowed_origins: tuple[str, ...]
     batch_size: int
     max_queue: int
+    max_queue_bytes: int
     prompt_cache_bytes: int
     # For requests that do not say.
     max_tokens: int | None
     think: bool
+    decoding: str
+    causal_options: Mapping[str, Any]  # temperature, top_p and the like
     sampler: SamplerConfig
+
+
+class Served(NamedTuple):
+    model: "Model"
+    tokenizer: "Tokenizer"
+    settings: Settings

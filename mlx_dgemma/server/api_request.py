@@ -1,0 +1,152 @@
+"""What a client asks of the engine, whichever protocol it speaks, with nothing dropped unsaid."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from ..generation.api import PromptLike
+from ..text.slots import Slot
+from .decoding import read_decoding, sampler_fields
+from .errors import ApiError, unsupported
+from .fields import Body, GenerationBody
+from .settings import MAX_IMAGES, Settings
+
+Json = dict[str, Any]
+
+_NO_GRAMMAR = "the sampler cannot hold a reply to a format. Describe the format in the prompt, or offer a tool"
+_LOGPROBS = "ask /v1/chat/completions for a reply's logprobs, or /v1/completions, with echo for the prompt's too"
+_CONTINUING = "send continue_final_message to /v1/chat/completions, or the whole prompt to /v1/completions"
+_NO_FORCING = "the sampler cannot force or ban tokens. Leave it out"
+_STATELESS = "this server stores nothing. Send the whole conversation as input, with the earlier replies' output"
+OLD_TOOLS = "it is the old form of tools. Send tools"
+# Passing over one of these would change what the answer means. Each has its reason, and values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "response_format": (_NO_GRAMMAR, ({"type": "text"},)),
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), (_NO_GRAMMAR, ())),
+    **dict.fromkeys(("logprobs", "prompt_logprobs"), (_LOGPROBS, (False,))),
+    "top_logprobs": (_LOGPROBS, (0,)),
+    **dict.fromkeys(("logit_bias", "stop_token_ids", "ignore_eos", "min_tokens"), (_NO_FORCING, (False, 0))),
+    "functions": (OLD_TOOLS, ()),
+    "function_call": (OLD_TOOLS, ("none", "auto")),
+    "best_of": ("the server does not rank replies. Use n", (1,)),
+    "modalities": ("the model writes only text", (["text"],)),
+    "audio": ("the model writes only text", ()),
+    "web_search_options": ("the server fetches nothing. Offer a tool that searches", ()),
+    "mcp_servers": ("the server calls no other server. Offer their tools as tools", ()),
+    "suffix": ("use /v1/infill to write before fixed text", ("",)),
+    "continue_final_message": (_CONTINUING, (False,)),
+    "add_generation_prompt": (_CONTINUING, (True,)),
+    **dict.fromkeys(("previous_response_id", "conversation"), (_STATELESS, ())),
+    "background": ("this server stores nothing. Wait for the reply, or stream it", (False,)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiRequest:
+    prompts: list[PromptLike]  # each gets `n` choices, in a row
+    options: Json  # the library's
+    ignored: list[str]
+    n: int = 1
+    stream: bool = False
+    drafts: bool = False
+    one_call: bool = False
+    generates: bool = True
+    scores_prompts: bool = False
+    template: list[str | Slot] | None = None  # to fill, in place of a free reply
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompts)
+
+    @property
+    def places(self) -> int:
+        """In the scheduler."""
+        return self.choices * self.generates + len(self.prompts) * self.scores_prompts
+
+    @property
+    def images(self) -> list[Json]:
+        """The parts of its messages that are images."""
+        chats = (prompt for prompt in self.prompts if isinstance(prompt, list) and prompt)
+        contents = (message["content"] for chat in chats if isinstance(chat[0], dict) for message in chat)
+        return [part for parts in contents if isinstance(parts, list) for part in parts if part["type"] == "image"]
+
+    def seeds(self) -> list[int | None]:
+        seed = self.options.get("seed")
+        return [None if seed is None else (seed + choice) % 2**64 for choice in range(self.n)]
+
+
+def make_request(
+    body: Body, settings: Settings, prompts: list[Any], options: Json, unused: Mapping[str, object], **others: Any
+) -> ApiRequest:
+    """Adds the shared fields to what a protocol has read. Those of `unused` that are true are reported as ignored."""
+    _refuse_unsupported(body)
+    seed = None if body.seed is None or body.seed == -1 else body.seed % 2**64
+    options = options | {"seed": seed, "image_tokens": body.image_tokens}
+    ignored = ["model"] * bool(body.model and body.model != settings.model_name)
+    ignored += [*(name for name in body.undeclared() if name not in _UNSUPPORTED), *filter(unused.get, unused)]
+    if isinstance(body, GenerationBody):
+        decoding, not_applied = read_decoding(body, settings)
+        options |= decoding | {
+            "retry_empty": body.retry_empty,
+            "max_tokens": first_given(options.get("max_tokens"), settings.max_tokens),
+            "stop": [stop for stop in options.get("stop") or () if stop],  # a form's empty field
+        }
+        others["stream"] = bool(body.stream)
+        ignored += not_applied
+    else:
+        options["sampler"] = replace(settings.sampler, **sampler_fields(body))
+    request = ApiRequest(prompts=prompts, options=options, ignored=ignored, **others)
+    if (images := len(request.images)) > MAX_IMAGES:
+        raise ApiError(400, f"There are {images} images, and the limit is {MAX_IMAGES}. Send fewer.", param="messages")
+    return request
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def text_part(text: str | None) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(place: str, url: str | None) -> Json:
+    """The library would take any other string for a file to read."""
+    if not (url and url.startswith("data:")):
+        message = f"{place}: the server fetches no URL and reads no file. Send the image as data:image/png;base64,..."
+        raise ApiError(400, message, param=place, code="invalid_image_url")
+    return {"type": "image", "image": url}
+
+
+def as_paragraphs(parts: list[Json]) -> list[Json]:
+    """The template would run texts that follow each other together, with not even a space between them."""
+    joined: list[Json] = []
+    for kind, run in groupby(parts, key=lambda part: part["type"]):
+        alike = list(run)
+        joined += [text_part("\n\n".join(part["text"] for part in alike))] if kind == "text" else alike
+    return joined
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_message(call_id: str, parts: list[Json]) -> Json:
+    parts = as_paragraphs(parts)
+    only_text = all(part["type"] == "text" for part in parts)  # which every template takes as a string
+    content = "".join(part["text"] for part in parts) if only_text else parts
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def assistant_message(text: str = "", thought: str = "", calls: Iterable[Json] = ()) -> Json:
+    return {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": list(calls)}
+
+
+def _refuse_unsupported(body: Body) -> None:
+    for name, (reason, harmless) in _UNSUPPORTED.items():
+        value = body.extra(name)
+        # By type too: 0 can ask for something where false does not.
+        if not any(value == each and type(value) is type(each) for each in (None, [], {}, *harmless)):
+            raise unsupported(name, reason)

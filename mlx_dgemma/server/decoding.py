@@ -1,0 +1,39 @@
+"""A request's way of decoding: its own fields over the server's defaults, less those that do not apply to it."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from ..config.sampler import SamplerConfig
+from ..generation.options import CAUSAL_OPTIONS, unused_in_diffusion
+from .fields import Body, GenerationBody, Prediction
+from .settings import Settings
+
+_SAMPLER_FIELDS = {field.name for field in fields(SamplerConfig)}
+
+
+def sampler_fields(body: Body) -> dict[str, Any]:
+    return body.model_dump(include=_SAMPLER_FIELDS, exclude_none=True)
+
+
+def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, Any], list[str]]:
+    """The library's options, and the fields without effect. Clients send those unasked, so they are not refused."""
+    decoding = body.decoding or settings.decoding
+    given = body.model_dump(include=set(CAUSAL_OPTIONS), exclude_none=True)
+    if isinstance(body.prediction, Prediction):
+        content = body.prediction.content
+        given["prediction"] = content if isinstance(content, str) else "".join(part.text for part in content)
+    if given.get("top_k") == -1:  # off, in vLLM
+        given["top_k"] = 0
+    if given.get("top_p") == 0 and decoding != "diffusion":  # the likeliest token alone
+        given |= {"top_p": None, "top_k": 1}
+    options, own_sampler = {**settings.causal_options, **given}, sampler_fields(body)
+    sampler, ignored = replace(settings.sampler, **own_sampler), []
+    if decoding == "diffusion":
+        ignored = unused_in_diffusion(given)
+        options |= dict.fromkeys(unused_in_diffusion(options))
+    elif decoding == "causal":
+        sampler = SamplerConfig(t_min=sampler.t_min if options.get("temperature") is None else None)
+        ignored = [name for name, value in own_sampler.items() if value != getattr(sampler, name)]
+    if options.get("speculate") is False and options.pop("prediction", None):
+        ignored.append("prediction")
+    return options | {"decoding": decoding, "sampler": sampler}, ignored

@@ -1,0 +1,68 @@
+"""The fields that all protocols share. One that is not declared is one that the server does not act on."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..config.sampler import MAX_CANVAS_LENGTH
+from .settings import MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS
+
+T = TypeVar("T")
+# A list of which only the first bad item is reported: a problem for each would take seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Tagged = Annotated[T, Field(discriminator="type")]
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
+TokenLimit = Annotated[int, Field(ge=-1, description="-1 for no limit.")]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    def extra(self, name: str) -> object:
+        return (self.model_extra or {}).get(name)
+
+    def undeclared(self) -> Iterator[str]:
+        """Its own, and those of its groups of options."""
+        yield from (name for name, value in (self.model_extra or {}).items() if value is not None)
+        for group in type(self).model_fields:
+            if isinstance(inner := getattr(self, group), Fields):
+                yield from (f"{group}.{name}" for name in inner.undeclared())
+
+
+class Body(Fields):
+    model: str | None = Field(None, description="Any name gets the one model that is served.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 for a random one.")
+    image_tokens: int | None = Field(None, description="For each image: 70, 140, 280, 560 or 1120.")
+    canvas_length: int | None = Field(None, ge=1, le=MAX_CANVAS_LENGTH)
+    max_denoising_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    # Within these, no temperature overflows or vanishes in float32.
+    t_max: float | None = Field(None, ge=1e-6, le=1e6)
+    t_min: float | None = Field(None, ge=0, le=1e6)
+    entropy_bound: float | None = Field(None, gt=0)
+    confidence_threshold: float | None = Field(None, gt=0, le=1e6)
+    stability_threshold: int | None = Field(None, ge=0)
+    fast: bool | None = Field(None, description="Changes the algorithm.")
+
+
+class PredictedText(Fields):
+    text: str
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | Items[PredictedText]
+
+
+class GenerationBody(Body):
+    stream: bool | None = None
+    retry_empty: bool | None = None
+    decoding: Literal["diffusion", "causal", "auto"] | None = None
+    # Diffusion passes over these, so their ranges are checked only where they apply.
+    temperature: Annotated[float, Field(strict=False, le=1e6)] | None = None
+    top_p: Annotated[float, Field(strict=False)] | None = None
+    top_k: Annotated[int, Field(strict=False)] | None = None
+    min_p: Annotated[float, Field(strict=False)] | None = None
+    speculate: bool | None = None
+    prediction: str | Prediction | None = None

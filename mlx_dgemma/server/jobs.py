@@ -1,0 +1,129 @@
+"""The HTTP requests under way, and the room for more. Only the event loop touches them."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..generation.base import BaseRequest
+from ..generation.infilling import Infill
+from ..generation.response import GenerationResponse
+from ..generation.scoring import Score
+from .errors import ApiError
+from .settings import Settings
+
+T = TypeVar("T")
+
+# A client that is this far behind is sent no more drafts until it catches up.
+_MAX_UNREAD = 256
+
+
+class Progress(NamedTuple):
+    """Of a prompt's prefill. Without a total, it waits in the queue."""
+
+    done: int = 0
+    total: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        return {"state": "reading", **self._asdict()} if self.total else {"state": "waiting"}
+
+
+Update = GenerationResponse | Progress | Score | Infill
+
+
+class Job:
+    """One HTTP request, from its first byte to its last."""
+
+    def __init__(self) -> None:
+        self.unfinished = 0  # of its requests
+        self.held_bytes = 0  # its body and its images
+        self.requests: Sequence[BaseRequest] = ()
+        self._updates: asyncio.Queue[tuple[int, Update] | ApiError | None] = asyncio.Queue()
+        self._failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
+
+    async def unless_failed(self, work: Awaitable[T]) -> T:
+        """Gives up `work` as soon as the client leaves or the server stops."""
+        task = asyncio.ensure_future(work)
+        await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            if not task.cancel():
+                task.exception()  # or asyncio would log it
+            raise self._failure.result()
+        return task.result()
+
+    async def next(self) -> tuple[int, Update] | None:
+        """A request's index and its next update, or None after the last."""
+        update = await self._updates.get()
+        if isinstance(update, ApiError):
+            raise update
+        return update
+
+    def put(self, index: int, update: Update) -> None:
+        is_draft = isinstance(update, GenerationResponse) and update.draft
+        if not self.unfinished or (is_draft and self._updates.qsize() > _MAX_UNREAD):
+            return
+        self._updates.put_nowait((index, update))
+        self.unfinished -= _is_last(update)
+        if not self.unfinished:
+            self._updates.put_nowait(None)
+
+    def fail(self, error: ApiError) -> None:
+        if not self._failure.done():
+            self.unfinished = 0
+            self._failure.set_result(error)
+            self._updates.put_nowait(error)
+
+
+class Jobs:
+    def __init__(self, settings: Settings) -> None:
+        self._places, self._max_bytes = settings.batch_size + settings.max_queue, settings.max_queue_bytes
+        self._open: set[Job] = set()
+        self._stopping = False
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(job.held_bytes for job in self._open)
+
+    @property
+    def preparing(self) -> int:
+        return sum(not job.requests for job in self._open)
+
+    def open(self) -> Job:
+        if self._stopping:
+            raise _shutting_down()
+        self._open.add(job := Job())
+        return job
+
+    def hold(self, job: Job, size: int) -> None:
+        """A request that is alone is held only to the limits of a single one."""
+        others = self.held_bytes - job.held_bytes
+        if others and size > job.held_bytes and others + size > self._max_bytes:
+            raise _full("The requests under way fill the memory that is kept for them", "--max-queue-gb")
+        job.held_bytes = size
+
+    def take_places(self, job: Job, choices: int) -> None:
+        if choices > self._places:
+            raise ApiError(400, f"This server makes at most {self._places} choices at once. Lower n.", param="n")
+        if choices + sum(each.unfinished for each in self._open) > self._places:
+            raise _full(f"The queue is full, at {self._places} replies", "--max-queue")
+        job.unfinished = choices
+
+    def close(self, job: Job) -> None:
+        self._open.discard(job)
+        job.fail(ApiError(499, "The client left."))
+
+    def stop(self) -> None:
+        self._stopping = True
+        for job in self._open:
+            job.fail(_shutting_down())
+
+
+def _is_last(update: Update) -> bool:
+    return bool(update.finish_reason) if isinstance(update, GenerationResponse) else not isinstance(update, Progress)
+
+
+def _full(cause: str, flag: str) -> ApiError:
+    return ApiError(429, f"{cause}. Try again soon, or raise {flag}.", code="queue_full", headers={"Retry-After": "1"})
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Send the request again once it is back.", code="shutting_down")

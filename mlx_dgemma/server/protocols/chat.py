@@ -1,0 +1,172 @@
+"""OpenAI's chat completions."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
+from ...text.reply import Part, Parts
+from ...text.tool_calls import ToolCall
+from ..api_request import OLD_TOOLS, ApiRequest, Json, first_given, function_tool, image_part, text_part
+from ..errors import ApiError, unsupported
+from ..fields import Fields, Items
+from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..writer import arguments_of
+from .choices import ChoicesBody, ChoicesWriter, present, read_choices
+
+
+class ImageUrl(Fields):
+    url: str = Field(description="A data URL.")
+    detail: str | None = None
+
+
+class ChatPart(Fields):
+    type: Literal["text", "image_url", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Call(Fields):
+    id: str | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[ChatPart] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[Call] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class TemplateOptions(Fields):
+    enable_thinking: bool | None = None
+
+
+ChatMessages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ChatBody(ChoicesBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}]}]})
+
+    messages: ChatMessages
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: str | dict[str, Any] | None = Field(None, json_schema_extra={"enum": ["auto", "none", None]})
+    parallel_tool_calls: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
+    chat_template_kwargs: TemplateOptions | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = Field(None, description="false only beside continue_final_message.")
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+def read(body: ChatBody, served: Served) -> ApiRequest:
+    if body.tool_choice not in (None, "auto", "none"):
+        raise unsupported("tool_choice", "the sampler cannot force a call. Use auto, and ask for it in the prompt")
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise unsupported("add_generation_prompt", "false needs continue_final_message. Or use /v1/completions")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
+    functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
+    by_template = body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking
+    by_effort = None if body.reasoning_effort is None else body.reasoning_effort != "none"
+    options = {
+        "enable_thinking": first_given(body.enable_thinking, by_template, by_effort, served.settings.think),
+        "tools": [function_tool(each.name, each.description, each.parameters) for each in functions],
+        "continue_final_message": body.continue_final_message,
+        "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+    }
+    messages, unused = read_messages(body.messages)
+    unused["tools.function.strict"] = any(each.strict for each in functions)
+    return read_choices(body, served.settings, [messages], options, unused, one_call=body.parallel_tool_calls is False)
+
+
+def read_messages(messages: list[ChatMessage]) -> tuple[list[Json], Json]:
+    """The library's messages, and which of their fields have no effect."""
+    parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
+    unused = {
+        "image_url.detail": any(getattr(part.image_url, "detail", None) not in (None, "auto") for part in parts),
+        "messages.name": any(message.name and message.role != "tool" for message in messages),
+    }
+    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)], unused
+
+
+def _message(place: str, message: ChatMessage) -> Json:
+    """Of the declared fields alone: the library would take others, such as a part's `path`, for files to read."""
+    if message.extra("function_call"):
+        raise unsupported(f"{place}.function_call", OLD_TOOLS)
+    read = message.model_dump(include=set(ChatMessage.model_fields) - {"content", "refusal"}, exclude_none=True)
+    if message.role == "developer":  # the template knows that name only in the first message
+        read["role"] = "system"
+    if not isinstance(message.content, list):
+        return read | {"content": first_given(message.content, message.refusal, "" if message.role == "tool" else None)}
+    return read | {"content": [_part(f"{place}.content[{index}]", part) for index, part in enumerate(message.content)]}
+
+
+def _part(place: str, part: ChatPart) -> Json:
+    if part.type == "image_url":
+        return image_part(place, part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url)
+    return text_part(part.text if part.type == "text" else part.refusal)
+
+
+class ChatWriter(ChoicesWriter):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, request: ApiRequest, served: Served) -> None:
+        super().__init__(body, request, served)
+        self._sent_calls: Counter[int] = Counter()
+
+    def start(self, prompt_tokens: int) -> list[Json]:
+        opening = {"delta": {"role": "assistant", "content": ""}}
+        return [self.chunk(index, opening) for index in range(self.request.choices)]
+
+    def delta(self, index: int, parts: list[Part]) -> Json:
+        new = Parts(ordered=parts)
+        calls = [{"index": place, **_call(call)} for place, call in enumerate(new.tool_calls, self._sent_calls[index])]
+        self._sent_calls[index] += len(calls)
+        return {"delta": present(content=new.text, reasoning_content=new.reasoning, tool_calls=calls)}
+
+    def content(self, index: int, parts: list[Part]) -> Json:
+        whole = Parts(ordered=parts)
+        calls = [_call(call) for call in whole.tool_calls]
+        message = {"role": "assistant", "content": whole.text or (None if calls else "")}
+        return {"message": message | present(reasoning_content=whole.reasoning, tool_calls=calls)}
+
+    def logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json:
+        content = [
+            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*other) for other in each.top]}
+            for each in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        text = self.token_text(token)
+        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}

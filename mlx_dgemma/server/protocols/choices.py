@@ -1,0 +1,155 @@
+"""What OpenAI's chat completions and completions share: several choices, whole or in chunks."""
+
+import json
+import time
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+from pydantic import Field
+
+from ...generation.options import as_tuple
+from ...generation.response import Draft, GenerationResponse, join
+from ...sampling.logprobs import TokenLogprob
+from ...text.drafts import read_draft
+from ...text.reply import Part
+from ..api_request import ApiRequest, Json, first_given, make_request
+from ..errors import ApiError
+from ..fields import Fields, GenerationBody, Stop, Stops, TokenLimit
+from ..jobs import Progress, Update
+from ..settings import MAX_CHOICES, Served, Settings
+from ..writer import Writer, new_id
+
+_DONE: Json = {}
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(GenerationBody):
+    stream_options: StreamOptions | None = None
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    stop: Stop | Stops | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    drafts: bool | None = Field(None, description="In a stream, also send progress, and the canvas after each step.")
+
+
+def read_choices(
+    body: ChoicesBody, settings: Settings, prompts: list[Any], options: Json, unused: Json, **others: Any
+) -> ApiRequest:
+    if len(prompts) * (body.n or 1) > MAX_CHOICES:
+        raise ApiError(400, f"The prompts times n make more than {MAX_CHOICES} choices. Send fewer.", param="prompt")
+    if body.drafts and not body.stream:
+        raise ApiError(400, "drafts are sent only in a stream. Set stream to true.", param="drafts")
+    if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
+        raise ApiError(400, "max_tokens and max_completion_tokens differ. Send one of them.", param="max_tokens")
+    limits = {"max_tokens": first_given(body.max_tokens, body.max_completion_tokens), "stop": as_tuple(body.stop)}
+    others |= {"n": body.n or 1, "drafts": bool(body.drafts)}
+    return make_request(body, settings, prompts, options | limits, unused, **others)
+
+
+class ChoicesWriter(Writer):
+    ID_PREFIX: str
+    WHOLE: str
+    CHUNK: str
+
+    def __init__(self, body: ChoicesBody, request: ApiRequest, served: Served) -> None:
+        super().__init__(request, served)
+        self._head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": served.settings.model_name}
+        self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
+
+    @abstractmethod
+    def delta(self, index: int, parts: list[Part]) -> Json: ...
+
+    @abstractmethod
+    def content(self, index: int, parts: list[Part]) -> Json: ...
+
+    @abstractmethod
+    def logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json: ...
+
+    def add(self, index: int, update: Update) -> list[Json]:
+        if isinstance(update, Progress):
+            return [self.chunk(index, self.delta(index, []) | {"progress": update.as_json()})]
+        if isinstance(update, GenerationResponse) and update.draft:
+            return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft)})]
+        return super().add(index, update)
+
+    def write(self, index: int, response: GenerationResponse) -> list[Json]:
+        if not self.request.stream:
+            return []
+        deltas = [self.delta(index, [part]) for part in response._ordered]
+        if response.logprobs:  # also while their text is held back
+            deltas = deltas or [self.delta(index, [])]
+            deltas[-1]["logprobs"] = self.logprobs(index, response.logprobs)
+        chunks = [self.chunk(index, delta) for delta in deltas]
+        if response.finish_reason:  # in a chunk of its own: some clients read nothing else from that one
+            chunks.append(self.chunk(index, self.delta(index, []) | _ending(response)))
+        return chunks
+
+    def finish(self) -> list[Json]:
+        usage = self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage()}
+        return [usage, _DONE] if self._sends_usage else [_DONE]
+
+    def whole(self) -> Json:
+        choices = []
+        for index, reply in enumerate(map(join, self.responses)):
+            logprobs = None if self.request.options["logprobs"] is None else self.logprobs(index, reply.logprobs)
+            choices.append(
+                _choice(index, self.content(index, reply._ordered) | _ending(reply) | {"logprobs": logprobs})
+            )
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+
+    def encode(self, event: Json) -> str:
+        return f"data: {'[DONE]' if event is _DONE else json.dumps(event)}\n\n"
+
+    def chunk(self, index: int, content: Json) -> Json:
+        return self._head | {"object": self.CHUNK, "choices": [_choice(index, content)]}
+
+    def token_text(self, token: int) -> str:
+        tokenizer = self.served.tokenizer
+        return tokenizer.marker_names.get(token) or tokenizer.decode_after(self._some_word, [token])
+
+    @cached_property
+    def _some_word(self) -> list[int]:
+        return self.served.tokenizer.encode_text("a")
+
+    def _draft(self, draft: Draft) -> Json:
+        tokenizer = self.served.tokenizer
+        runs = read_draft(tokenizer, draft.tokens, draft.accepted, tokenizer.end_tokens(self.served.model.config))
+        counts = {"accepted": sum(draft.accepted), "width": len(draft.tokens)}
+        return {"step": draft.step, "offset": draft.offset, **counts, "runs": [run._asdict() for run in runs]}
+
+    def _usage(self) -> Json:
+        usage = self.usage()
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.generated,
+            "total_tokens": usage.prompt + usage.generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _choice(index: int, content: Json) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None} | content
+
+
+def _ending(last: GenerationResponse) -> Json:
+    named = (
+        "canvases",
+        "converged",
+        "retried",
+        "causal_passes",
+        "speculated_tokens",
+        "repairs",
+        "prompt_tps",
+        "generation_tps",
+    )
+    denoising = {"steps": last.denoising_steps} | {name: getattr(last, name) for name in named}
+    return {"finish_reason": last.finish_reason, "denoising": denoising}

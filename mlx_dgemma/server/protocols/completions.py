@@ -1,0 +1,130 @@
+"""OpenAI's completions: a raw prompt."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ...generation.response import GenerationResponse
+from ...generation.scoring import Score
+from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
+from ...text import markers
+from ...text.reply import Part, Parts, Text
+from ..api_request import ApiRequest, Json
+from ..errors import unsupported
+from ..fields import Items
+from ..jobs import Update
+from ..settings import Served
+from .choices import ChoicesBody, ChoicesWriter, present, read_choices
+
+
+class CompletionBody(ChoicesBody):
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    echo: bool | None = None
+    logprobs: bool | Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+    @property
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+
+def read(body: CompletionBody, served: Served) -> ApiRequest:
+    # Clients send plain text, and without its first token the model writes badly.
+    start = markers.BOS if markers.BOS in served.tokenizer.vocabulary.markers else ""
+    prompts = [start + each.removeprefix(start) if isinstance(each, str) else each for each in body.prompts]
+    options: Json = {"raw": True, "logprobs": body.alternatives}
+    if not body.echo or body.alternatives is None:
+        return read_choices(body, served.settings, prompts, options, {})
+    if body.stream:
+        raise unsupported("stream", "a prompt's logprobs come all at once. Leave out stream, or echo")
+    # The prompt's probabilities are causal, so those of the reply are too, unless it asks otherwise.
+    request = read_choices(body, replace(served.settings, decoding="causal"), prompts, options, {}, scores_prompts=True)
+    limit, options = request.options["max_tokens"], request.options
+    # This is how evaluation harnesses ask. The pass that scores the prompt also shows its likeliest next token.
+    if limit == 0 or (limit, options.get("temperature"), options["decoding"], options["stop"]) == (1, 0, "causal", []):
+        return replace(request, generates=False, options=options | {"max_tokens": 1})
+    return request
+
+
+class CompletionWriter(ChoicesWriter):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, request: ApiRequest, served: Served) -> None:
+        super().__init__(body, request, served)
+        echoed = body.prompts if body.echo else [""] * len(body.prompts)
+        texts = [each if isinstance(each, str) else served.tokenizer.decode(each) for each in echoed]
+        self._echoes = [text for text in texts for _ in range(request.n)]
+        pairs = zip(body.prompts, request.prompts, strict=True)
+        self._firsts = [self._first_token(own, used) if request.scores_prompts else [] for own, used in pairs]
+        self._scores: dict[int, list[TokenLogprob]] = {}  # by prompt
+        self._writes_a_token = 0 not in (body.max_tokens, body.max_completion_tokens)
+        self._offsets = [0 if request.scores_prompts else len(echo) for echo in self._echoes]
+
+    def start(self, prompt_tokens: int) -> list[Json]:
+        return [self.chunk(index, {"text": echo}) for index, echo in enumerate(self._echoes) if echo]
+
+    def add(self, index: int, update: Update) -> list[Json]:
+        if not isinstance(update, Score):
+            return super().add(index, update)
+        request = self.request
+        prompt = index - request.choices * request.generates
+        *self._scores[prompt], after = update.tokens
+        if not request.generates:
+            response = self._likeliest_reply(after, prompt_tokens=len(update.tokens))
+            for choice in range(prompt * request.n, (prompt + 1) * request.n):
+                self.responses[choice].append(response)
+        return []
+
+    def delta(self, index: int, parts: list[Part]) -> Json:
+        new = Parts(ordered=parts)
+        return {"text": new.text} | present(reasoning_content=new.reasoning)
+
+    def content(self, index: int, parts: list[Part]) -> Json:
+        content = self.delta(index, parts)
+        return content | {"text": self._echoes[index] + content["text"]}
+
+    def logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json:
+        prompt, count = index // self.request.n, self.request.options["logprobs"]
+        scored = [*self._scores.get(prompt, ()), *tokens]
+        # Nothing comes before a prompt's first token, so it has no probability.
+        first = self._firsts[prompt]
+        texts = [self.token_text(token) for token in (*first, *(each.token for each in scored))]
+        *offsets, self._offsets[index] = accumulate(map(len, texts), initial=self._offsets[index])
+        nothing = [None] * len(first)
+        return {
+            "tokens": texts,
+            "text_offset": offsets,
+            "token_logprobs": [*nothing, *(each.logprob for each in scored)],
+            "top_logprobs": [*nothing, *(self._by_text(each.top[:count]) for each in scored)],
+        }
+
+    def _first_token(self, own: Any, used: Any) -> list[int]:
+        """Empty where the server has put it there."""
+        if own != used:
+            return []
+        return (self.served.tokenizer.encode(own[:100], False) if isinstance(own, str) else own)[:1]
+
+    def _by_text(self, top: list[tuple[int, float]]) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        for token, logprob in top:
+            by_text.setdefault(self.token_text(token), logprob)
+        return by_text
+
+    def _likeliest_reply(self, after: TokenLogprob, prompt_tokens: int) -> GenerationResponse:
+        """An end token has its logprob too: harnesses cut the last one off, whatever it is."""
+        logprobs = [TokenLogprob(*after.top[0], after.top)] * self._writes_a_token
+        tokenizer, tokens = self.served.tokenizer, [each.token for each in logprobs]
+        text = "".join(self.token_text(token) for token in tokens if token not in tokenizer.marker_names)
+        return GenerationResponse(
+            logprobs=logprobs,
+            prompt_tokens=prompt_tokens,
+            generation_tokens=len(tokens),
+            finish_reason="stop" if {*tokens} & {*tokenizer.end_tokens(self.served.model.config)} else "length",
+            _ordered=[Text(text)],
+        )

@@ -1,0 +1,220 @@
+"""OpenAI's Responses API, without its stored state."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import ConfigDict, Field
+
+from ...text.reply import Part, Text, Thought
+from ...text.tool_calls import ToolCall
+from ..api_request import ApiRequest, Json, function_tool, make_request
+from ..errors import ApiError, unsupported
+from ..fields import Fields, GenerationBody, Items, TokenLimit
+from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..writer import BlockWriter, arguments_of, new_id
+from .responses_input import CUSTOM_PARAMETER, Item, full_name, read_input
+
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {CUSTOM_PARAMETER: {"type": "string"}},
+    "required": [CUSTOM_PARAMETER],
+}
+_ID_PREFIXES = {Text: "msg_", Thought: "rs_", ToolCall: "fc_"}
+
+
+class CustomFormat(Fields):
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class ResponsesTool(Fields):
+    type: str = Field(examples=["function", "custom", "namespace"])
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "Items[ResponsesTool] | None" = Field(None, description="Those of a namespace.")
+
+
+class Reasoning(Fields):
+    effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
+
+
+class ResponsesBody(GenerationBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello"}]})
+
+    input: str | Annotated[Items[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: TokenLimit | None = None
+    tools: Items[ResponsesTool] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    include: Items[str] | None = None
+    store: bool | None = Field(None, description="Nothing is stored.")
+    metadata: dict[str, str] | None = Field(None, description="Comes back in the response.")
+
+
+class _Offered(NamedTuple):
+    namespace: str | None
+    tool: ResponsesTool
+
+
+def read(body: ResponsesBody, served: Served) -> ApiRequest:
+    if body.extra("prompt"):
+        raise unsupported("prompt", "this server stores no prompts. Send the text as instructions")
+    if "message.output_text.logprobs" in (body.include or ()):
+        raise unsupported("include", "only /v1/chat/completions and /v1/completions give logprobs")
+    if body.tool_choice not in (None, "auto", "none"):
+        raise unsupported("tool_choice", "the sampler cannot force a call. Use auto, and ask for it in the prompt")
+    offered = {} if body.tool_choice == "none" else _offered(body)
+    effort = body.reasoning and body.reasoning.effort
+    options = {
+        "max_tokens": body.max_output_tokens,
+        "tools": [_function(name, tool) for name, (_, tool) in offered.items()],
+        "enable_thinking": effort != "none" if effort else served.settings.think,
+    }
+    messages, unused = read_input(body.instructions, body.input)
+    unused |= {f"tools.{name}": True for _, tool in offered.values() for name in tool.model_extra or ()}
+    unused["tools.format"] = any(tool.format and tool.format.definition for _, tool in offered.values())
+    unused |= {"store": body.store, "include": body.include}
+    return make_request(body, served.settings, [messages], options, unused, one_call=body.parallel_tool_calls is False)
+
+
+def _offered(body: ResponsesBody) -> dict[str, _Offered]:
+    """By the names that the model sees."""
+    offered = {}
+    for index, outer in enumerate(body.tools or ()):
+        namespace = outer.name if outer.type == "namespace" else None
+        for tool in [outer] if namespace is None else outer.tools or ():
+            if tool.type not in ("function", "custom"):
+                reason = f"the server runs no tool itself, such as {tool.type}. Turn it off in the client"
+                raise unsupported(f"tools[{index}].type", reason)
+            if not tool.name:
+                raise ApiError(400, f"tools[{index}] needs a name, beside its type.", param=f"tools[{index}].name")
+            offered[full_name(namespace, tool.name)] = _Offered(namespace, tool)
+    if len(offered) > MAX_TOOLS:
+        raise ApiError(400, f"There are {len(offered)} tools, and the limit is {MAX_TOOLS}. Send fewer.", param="tools")
+    return offered
+
+
+def _function(name: str, tool: ResponsesTool) -> Json:
+    if tool.type == "function":
+        return function_tool(name, tool.description, tool.parameters)
+    description = tool.description or ""
+    if tool.format and tool.format.definition:
+        description += f"\nThe {CUSTOM_PARAMETER} follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    return function_tool(name, description, _CUSTOM_SCHEMA)
+
+
+class ResponsesWriter(BlockWriter):
+    def __init__(self, body: ResponsesBody, request: ApiRequest, served: Served) -> None:
+        super().__init__(request, served)
+        self._offered = _offered(body) if request.options["tools"] else {}
+        self._numbers = itertools.count()
+        self._item_id = ""
+        echoed = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice", "parallel_tool_calls"}
+        self._head = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": served.settings.model_name,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+        } | body.model_dump(include=echoed, exclude_unset=True, exclude_none=True)
+
+    def start(self, prompt_tokens: int) -> list[Json]:
+        return [{"type": "response.created", "response": self._response("in_progress")}, *self.keep_alive()]
+
+    def open_block(self, first: Part) -> Iterator[Json]:
+        self._item_id = new_id(_ID_PREFIXES[type(first)])
+        empty: Json = {"content": [], "arguments": "", "input": "", "status": "in_progress"}
+        item = {key: empty.get(key, value) for key, value in self.block(first, cut=False).items()}
+        yield {"type": "response.output_item.added", "output_index": len(self.blocks), "item": item}
+        if not isinstance(first, ToolCall):
+            yield self._event("content_part.added", content_index=0, part=_content(type(first)("")))
+
+    def fill_block(self, part: Part) -> Iterator[Json]:
+        kind, _, text = self._streamed(part)
+        yield self._event(f"{kind}.delta", delta=text, **_text_fields(part))
+
+    def close_block(self, whole: Part, block: Json) -> Iterator[Json]:
+        kind, field, text = self._streamed(whole)
+        yield self._event(f"{kind}.done", **{field: text}, **_text_fields(whole))
+        if not isinstance(whole, ToolCall):
+            yield self._event("content_part.done", content_index=0, part=_content(whole))
+        yield {"type": "response.output_item.done", "output_index": len(self.blocks), "item": block}
+
+    def block(self, whole: Part, cut: bool) -> Json:
+        item = {"id": self._item_id, "status": "incomplete" if cut else "completed"}
+        if isinstance(whole, Text):
+            return item | {"type": "message", "role": "assistant", "content": [_content(whole)]}
+        if isinstance(whole, Thought):
+            return item | {"type": "reasoning", "summary": [], "content": [_content(whole)]}
+        _, field, text = self._streamed(whole)
+        item |= {"type": "function_call" if field == "arguments" else "custom_tool_call", "call_id": whole.id}
+        if (offered := self._offered.get(whole.name)) and offered.namespace:
+            return item | {"namespace": offered.namespace, "name": offered.tool.name, field: text}
+        return item | {"name": whole.name, field: text}
+
+    def finish(self) -> list[Json]:
+        response = self.whole()
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def fail(self, error: ApiError) -> list[Json]:
+        cause = {"code": "server_error", "message": error.message}
+        failed = {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
+        return [{"type": "error", "param": None} | cause | error.for_openai(), failed]
+
+    def keep_alive(self) -> list[Json]:
+        return [] if self._item_id else [{"type": "response.in_progress", "response": self._response("in_progress")}]
+
+    def encode(self, event: Json) -> str:
+        return super().encode(event | {"sequence_number": next(self._numbers)})
+
+    def whole(self) -> Json:
+        usage, cut = self.usage(), self.responses[0][-1].finish_reason == "length"
+        return self._response("incomplete" if cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.generated,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.generated,
+            },
+        }
+
+    def _response(self, status: str) -> Json:
+        return self._head | {"status": status, "output": [*self.blocks], "usage": None}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "item_id": self._item_id, "output_index": len(self.blocks), **fields}
+
+    def _streamed(self, part: Part) -> tuple[str, Literal["text", "arguments", "input"], str]:
+        """The name of its events, the field that they fill, and the text."""
+        if not isinstance(part, ToolCall):
+            return "output_text" if isinstance(part, Text) else "reasoning_text", "text", part.text
+        if (offered := self._offered.get(part.name)) and offered.tool.type == "custom":
+            text = part.arguments.get(CUSTOM_PARAMETER)
+            return "custom_tool_call_input", "input", text if isinstance(text, str) else arguments_of(part)
+        return "function_call_arguments", "arguments", arguments_of(part)
+
+
+def _content(part: Text | Thought) -> Json:
+    if isinstance(part, Thought):
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+
+
+def _text_fields(part: Part) -> Json:
+    if isinstance(part, ToolCall):
+        return {}
+    return {"content_index": 0, "logprobs": []} if isinstance(part, Text) else {"content_index": 0}

@@ -1,0 +1,99 @@
+"""A request's body, from its bytes to checked fields. Its size is measured as it arrives, before any is parsed."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from .errors import ApiError
+from .fields import Body
+from .settings import MAX_BODY_BYTES, MAX_NESTING, MAX_VALUES
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+_NO_OBJECT = "The body must be a JSON object, sent with the header Content-Type: application/json."
+_TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
+_BYTES_PER_VALUE = 300  # each has a dict or a model around it
+
+
+class Upload:
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        _check_size(int(headers.get("content-length", 0)))
+        self.size = self.values = 0
+        self._is_json = headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json"))
+        self._content = bytearray()
+        self._in_string, self._open_escape = False, b""
+
+    @property
+    def parsed_memory(self) -> int:
+        return self.size + _BYTES_PER_VALUE * self.values
+
+    @property
+    def memory(self) -> int:
+        """While it is parsed, it is also there as bytes and as text."""
+        return self.parsed_memory + 2 * self.size
+
+    def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        _check_size(self.size)  # a chunked body declares no length
+        self._count_values(chunk)
+        if self.values > MAX_VALUES:
+            raise ApiError(400, f"The body has more than {MAX_VALUES:,} values. Send less.")
+        self._content += chunk
+
+    def parse(self, kind: type[AnyBody]) -> AnyBody:
+        """Gives up the bytes."""
+        content, self._content = self._content, bytearray()
+        if not (content and self._is_json):
+            raise ApiError(400, _NO_OBJECT)
+        try:
+            given = json.loads(content.decode("utf-8-sig"))
+        except RecursionError:
+            raise ApiError(400, _TOO_DEEP) from None
+        except ValueError as error:
+            raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
+        if not isinstance(given, dict):
+            raise ApiError(400, _NO_OBJECT)
+        _check_nesting(given)
+        try:
+            return kind.model_validate(given)
+        except ValidationError as error:
+            raise _explain(error, given) from None
+
+    def _count_values(self, chunk: bytes) -> None:
+        """Outside strings, each item of a list or an object follows a comma or an opening bracket."""
+        unescaped = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" * unescaped.endswith(b"\\")
+        pieces = unescaped.split(b'"')
+        outside = b"".join(pieces[self._in_string :: 2])
+        self._in_string ^= len(pieces) % 2 == 0
+        self.values += sum(map(outside.count, b",[{"))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 10**6} MB. Send fewer or smaller images.")
+
+
+def _check_nesting(given: object) -> None:
+    level: list[Any] = [given]
+    for _ in range(MAX_NESTING):
+        nested = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]
+    if level:
+        raise ApiError(400, _TOO_DEEP)
+
+
+def _explain(error: ValidationError, given: object) -> ApiError:
+    # A field that takes several types has a problem for each. The one that got furthest is the one that was meant.
+    problem = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    place = ""
+    for depth, key in enumerate(problem["loc"], 1):  # among the keys are the types that pydantic tried
+        found = isinstance(given, list) if isinstance(key, int) else isinstance(given, dict) and key in given
+        if found or (problem["type"] == "missing" and depth == len(problem["loc"])):
+            place += f"[{key}]" if isinstance(key, int) else f".{key}"
+        if found:
+            given = given[key]  # type: ignore[index]
+    param, message = place.lstrip("."), problem["msg"].replace(" after validation", "").rstrip(".")
+    return ApiError(400, f"{param}: {message}." if param else f"{message}.", param=param or None)
