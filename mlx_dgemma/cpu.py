@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # A matrix is decoded this many elements at a time, so that the shortcut adds little to the peak memory.
 SLAB_ELEMENTS = 1 << 25
+# Decoding a matrix takes as long as MLX's own quantized product does for this many rows.
+_ROWS_WORTH_DECODING = 4
 
 _openblas_problem: str | None = "OpenBLAS is only used on Linux"
 
@@ -56,19 +58,26 @@ def takes_shortcut() -> bool:
     return os.environ.get("MLX_DGEMMA_CPU_SHORTCUT", default) != "0" and is_in_use()
 
 
-def handles_experts(layer: Any, x: mx.array) -> bool:
+def handles(layer: Any, rows: float) -> bool:
+    """Whether to take the shortcut for a product with so many rows to a matrix."""
+    return takes_shortcut() and ("scales" not in layer or rows >= _ROWS_WORTH_DECODING)
+
+
+def handles_experts(layer: Any, x: mx.array, pairs: int) -> bool:
     """Without the shortcut too, 16-bit experts need a cast: the CPU's `gather_mm` takes float32 only."""
-    return takes_shortcut() or (is_in_use() and "scales" not in layer and x.dtype.size == 2)
+    return handles(layer, pairs / len(layer.weight)) or (is_in_use() and "scales" not in layer and x.dtype.size == 2)
 
 
 def matmul(a: mx.array, b: mx.array) -> mx.array:
     return (_float32(a) @ _float32(b)).astype(a.dtype)
 
 
-def project(layer: Any, x: mx.array, experts: mx.array | None = None) -> mx.array:
-    """`x @ weight.T`, with each row's own expert if `experts` (sorted) is given."""
+def project(layer: Any, x: mx.array, experts: mx.array | None = None, is_sorted: bool = False) -> mx.array:
+    """`x @ weight.T`, with each row's own expert if `experts` is given."""
     import mlx.core as mx
 
+    if experts is not None and "scales" not in layer and x.dtype.size == 2 and experts.size < len(layer.weight):
+        return matmul(x, layer.weight[experts].swapaxes(-1, -2))  # so that no unused expert is cast
     wide = _float32(x)
     parts: list[mx.array] = []
     for rows in _slabs(layer):
@@ -76,7 +85,7 @@ def project(layer: Any, x: mx.array, experts: mx.array | None = None) -> mx.arra
         if experts is None:
             parts.append((wide @ weight).astype(x.dtype))
         else:
-            parts.append(mx.gather_mm(wide, weight, rhs_indices=experts, sorted_indices=True).astype(x.dtype))
+            parts.append(mx.gather_mm(wide, weight, rhs_indices=experts, sorted_indices=is_sorted).astype(x.dtype))
     return mx.concatenate(parts, axis=-1)
 
 

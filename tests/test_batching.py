@@ -16,7 +16,7 @@ from mlx_dgemma.generation.api import make_request
 from mlx_dgemma.generation.infilling import InfillRequest
 from mlx_dgemma.generation.response import join
 from mlx_dgemma.generation.scheduler import Scheduler
-from mlx_dgemma.model.memory import cache_bytes
+from mlx_dgemma.model.memory import key_value_bytes
 
 from .test_generation import allow_cache_of
 
@@ -104,7 +104,7 @@ def test_each_canvas_reads_its_own_cache_as_it_is(pair, passes):
     requests = [start(pair, queue, [5] * length) for length in (3, 90)]
     queue.advance()
     assert [segment.cache for segment in passes[-1][1]] == [request.context.cache for request in requests]
-    assert [segment.cache.layers[-1][0].tokens for segment in passes[-1][1]] == [3, 90]
+    assert [segment.cache.length for segment in passes[-1][1]] == [3, 90]
 
 
 def test_more_canvases_than_a_pass_holds_take_turns(pair, monkeypatch):
@@ -163,11 +163,11 @@ def test_the_prompt_cache_keeps_only_so_many_snapshots(pair, monkeypatch):
     monkeypatch.setattr(prompt_cache, "MAX_SNAPSHOTS", 2)
     store = PromptCache()
     batch_generate(*pair[2:], [[5], [6], [7]], max_tokens=1, prompt_cache=store)
-    assert store.nbytes == 2 * cache_bytes(pair.model.config.text, pair.model.dtype, 1)
+    assert store.nbytes == 2 * key_value_bytes(pair.model.config.text, pair.model.dtype, 1)
 
 
 def test_a_request_waits_until_the_memory_that_it_will_need_is_free(pair, monkeypatch):
-    allow_cache_of(monkeypatch, pair.model, 400)
+    allow_cache_of(monkeypatch, pair.model, 1000)  # two short caches, which are mostly spare room
     queue = Scheduler(pair.model)
     requests = [start(pair, queue, [5] * 10, max_tokens=limit) for limit in (16, 16, 300, 16)]
     queue.advance()

@@ -122,8 +122,12 @@ def patch(owner, name, wrap):
     return lambda folder, monkeypatch: monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
 
 
-def one_more_in_the_window(append):
-    return lambda layer, *rest: append(replace(layer, window=layer.window and layer.window + 1), *rest)
+def one_less_in_the_window(followed_by):
+    def for_canvases(self, layer, index, own):
+        is_canvas = own.tokens == 16 and self.length
+        return followed_by(self, replace(layer, window=layer.window and layer.window - bool(is_canvas)), index, own)
+
+    return for_canvases
 
 
 def other_base(rope):
@@ -140,7 +144,7 @@ FAULTS = {
         "layer 1 of the causal pass",
     ),
     "canvas scalar": (scale_scalar("model.decoder.layers.2.layer_scalar"), "layer 2 of the canvas pass"),
-    "window": (patch(cache, "append", one_more_in_the_window), "layer 0 of the canvas pass"),
+    "window": (patch(cache.Cache, "followed_by", one_less_in_the_window), "layer 0 of the canvas pass"),
     "gate and up": (patch(feed_forward, "geglu", lambda geglu: lambda a, b: geglu(b, a)), "layer 0 of the causal pass"),
     "RoPE base": (patch(attention, "ProportionalRoPE", other_base), "layer 0 of the causal pass"),
     "self-conditioning unused": (

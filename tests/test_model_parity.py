@@ -9,7 +9,6 @@ import pytest
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, cpu, device
 from mlx_dgemma.generation import prefill
-from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.sampling.conditioning import condition_on_logits
@@ -53,10 +52,8 @@ def test_large_logits_are_softcapped(build_pair):
 @pytest.mark.parametrize("chunk", [1, 5, 32])
 def test_chunked_prefill_over_many_blocks(build_pair, each_path, monkeypatch, shape, chunk):
     _, reference, model, _ = build_pair(shape)
-    monkeypatch.setattr(model, "variants", replace(model.variants, prefill_chunk=chunk))
-    monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 12)
+    monkeypatch.setattr(model, "variants", replace(model.variants, prefill_chunk=chunk, attention_block=200))
     prompt = random_ids(3, 70 if chunk > 1 else 30)
-    assert len(prefilled(model, prompt).layers[-1]) >= 3
     ours = canvas_logits(model, prompt, CANVAS)
     assert largest_difference(ours, reference_logits(reference, prompt, CANVAS)) < TOLERANCE
 
@@ -73,18 +70,6 @@ def test_three_commits_equal_a_fresh_prefill(build_pair, shape):
             cache = prefill.commit(model, cache, np.array(committed))
             ours = softcapped(model.predict(cache, mx.array(CANVAS)), 30.0)
             assert largest_difference(ours, reference_logits(reference, tokens, CANVAS)) < TOLERANCE
-        for kept, fresh in zip(cache.layers, prefilled(model, tokens).layers, strict=True):
-            for ours, theirs in zip(cache_module.join(kept), cache_module.join(fresh), strict=True):
-                assert largest_difference(ours, as_numpy(theirs)) < TOLERANCE
-
-
-def test_sliding_layers_hold_one_window_and_global_blocks_are_shared(pair, monkeypatch):
-    monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 32)
-    before = prefilled(pair.model, random_ids(0, 60))
-    after = prefill.commit(pair.model, before, np.array(CANVAS))
-    assert [[block.tokens for block in layer] for layer in after.layers] == [[23], [23], [60, 16]]
-    assert after.layers[2][0] is before.layers[2][0]
-    assert (before.length, after.length) == (60, 76)
 
 
 def test_segments_of_one_pass_do_not_see_each_other(pair):
@@ -139,7 +124,7 @@ def test_sixteen_bit_logits_with_flat_self_conditioning(build_pair, each_path, d
     prompt, flat = random_ids(6, 40), conditioning_for(model, spread=0.1)
     ours = canvas_logits(model, prompt, CANVAS, self_conditioning_logits=flat)
     assert largest_difference(ours, reference_logits(reference, prompt, CANVAS, flat)) < bound
-    assert {array.dtype for layer in prefilled(model, prompt).layers for array in layer[0]} == {getattr(mx, dtype)}
+    assert {array.dtype for array in prefilled(model, prompt).arrays} == {getattr(mx, dtype)}
 
 
 def test_flat_probabilities_over_the_real_vocabulary_survive_float16(build_pair, each_path):

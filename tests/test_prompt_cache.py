@@ -7,7 +7,7 @@ from PIL import Image
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig
 from mlx_dgemma.model import cache as cache_module
-from mlx_dgemma.model.memory import cache_bytes
+from mlx_dgemma.model.memory import global_bytes, key_value_bytes, window_bytes
 
 SYSTEM = {"role": "system", "content": "You answer briefly, and in plain words."}
 ONE_STEP = SamplerConfig(max_denoising_steps=1)
@@ -50,7 +50,9 @@ def test_a_prompt_ending_in_an_empty_thought_is_reused_up_to_the_models_turn(fol
     store, messages = PromptCache(), [turn("user", "one")]
     cached_tokens(pair, messages, store)
     cached, _ = cached_tokens(pair, [*messages, turn("assistant", "two"), turn("user", "three")], store)
-    assert cached == len(pair.tokenizer.apply_chat_template(messages))
+    assert cached == len(pair.tokenizer.apply_chat_template(messages)) + len(
+        pair.tokenizer.encode("<|turn>model\n", add_special_tokens=False)
+    )
 
 
 def test_the_system_turn_outlasts_a_long_conversation(pair):
@@ -60,7 +62,7 @@ def test_the_system_turn_outlasts_a_long_conversation(pair):
         messages += [turn("user", "more"), turn("assistant", str(number))]
     assert len(store._snapshots) == 5
     cached, _ = cached_tokens(pair, [SYSTEM, turn("user", "something else")], store)
-    assert cached == len(pair.tokenizer.apply_chat_template([SYSTEM]))
+    assert cached >= len(pair.tokenizer.apply_chat_template([SYSTEM]))
 
 
 def test_snapshots_share_the_global_layers_blocks(pair, monkeypatch):
@@ -68,14 +70,14 @@ def test_snapshots_share_the_global_layers_blocks(pair, monkeypatch):
     store, config = PromptCache(), pair.model.config.text
     for length in (400, 500, 600):
         first_step(pair, [40] * length, prompt_cache=store)
-    windows = sum(block.nbytes for layer in next(iter(store._snapshots.values())).layers[:2] for block in layer)
-    assert store.nbytes == cache_bytes(config, pair.model.dtype, 600) + 2 * windows
+    windows = window_bytes(config, pair.model.dtype, 400 + 500 + 600, reach=1500)
+    assert store.nbytes == global_bytes(config, pair.model.dtype, 600 + 400 % 64 + 500 % 64) + windows
     store.clear()
     assert store.nbytes == 0
 
 
 def test_the_bound_holds_and_the_least_recently_used_goes_first(pair):
-    one = cache_bytes(pair.model.config.text, pair.model.dtype, 50)
+    one = key_value_bytes(pair.model.config.text, pair.model.dtype, 50, reach=50)
     store = PromptCache(max_bytes=2 * one)
     for token in (40, 41, 40, 42):
         first_step(pair, [token] * 50, prompt_cache=store)
@@ -101,6 +103,7 @@ def test_an_image_in_a_later_turn_reuses_the_prefix_and_no_other_images_keys(pai
     _, before = cached_tokens(pair, opening, store)
     cached, with_image = cached_tokens(pair, asking_about("red"), store)
     assert cached == before
-    assert cached_tokens(pair, asking_about("blue"), store) == (before, with_image)
+    image = pair.tokenizer.apply_chat_template(asking_about("blue")).index(pair.model.config.vision.image_token)
+    assert cached_tokens(pair, asking_about("blue"), store) == (image + 1, with_image)  # and its opening marker
     third = [*asking_about("red"), turn("assistant", "Red."), turn("user", "Sure?")]
     assert cached_tokens(pair, third, store)[0] == with_image

@@ -3,17 +3,26 @@
 import time
 from collections.abc import Sequence
 
+import mlx.core as mx
 import numpy as np
 
-from ..model.cache import Cache
-from ..model.memory import cache_bytes
+from ..config.model import TextConfig
+from ..model.cache import SPARE_TOKENS, Cache
+from ..model.memory import cache_bytes, global_bytes, growth_bytes, key_value_bytes, window_bytes
 from ..model.transformer import Model
+from ..prompt_cache import PromptCache
+from ..prompt_cache.prefix import Prefix
 from ..text import markers
 from ..text.prompt import Prompt
 from ..text.tokenizer import Tokenizer
 from .admission import admit, room_for_caches
 from .options import Options
 from .prefill import commit, prefill_chunk
+
+# How far back a snapshot can be cut, for a prompt that differs near its end. The shorter is for where memory is short.
+_REACH, _SHORT_REACH = 1024, 64
+# Unrelated prompts begin alike for a few tokens, which is not worth a hit unless it is a whole turn.
+_LEAST_CUT = 32
 
 
 class Context:
@@ -38,8 +47,10 @@ class Context:
         self._model, self._prompt, self._canvas_length = model, prompt, canvas_length
         self._store, self._on_progress = options.prompt_cache, options.prompt_progress_callback
         self._length = len(prompt.tokens) - held_back
-        turn_token = tokenizer.vocabulary.markers.get(markers.TURN)
-        self._snapshot_lengths = _snapshot_lengths(prompt, self._length, turn_token) if self._store else set()
+        # Where each turn but the first begins.
+        self._turns = np.flatnonzero(prompt.tokens == tokenizer.vocabulary.markers.get(markers.TURN)).tolist()[1:]
+        self._shared = 0  # the most tokens in common with a stored prompt
+        self._planned = -SPARE_TOKENS  # the length that room was last made for
         self._started = False
 
     @property
@@ -53,45 +64,90 @@ class Context:
     def prefill_some(self, others: Sequence["Context"] = ()) -> int:
         """The first call only looks in the prompt cache. Returns how many tokens were computed."""
         # Before every chunk, since a request that runs beside this one may have stored what they share.
-        found = self._store._find(self._model.identity, self._prompt, self._length) if self._store else None
-        if found and found.length > self.cache.length:
-            self.cached_tokens += found.length - self.cache.length
-            self.cache = found
+        if self._store:
+            self._look_up(self._store)
         start = self.cache.length
         if self._started and self.unread_tokens:
             self._prefill_chunk(others)
         self._started = True
+        if not self.unread_tokens:
+            self.cache.reach = 0
+            self._plan(self._length, others)
         if self._on_progress:
             total = len(self._prompt.tokens)
             self._on_progress(self.cache.length if self.unread_tokens else total, total)
         return self.cache.length - start
 
     def commit(self, tokens: np.ndarray, others: Sequence["Context"] = ()) -> None:
-        self.make_room(self.cache.length + len(tokens), others)
+        self._plan(self.cache.length + len(tokens), others)
         with self._model.lock:
             self.cache = commit(self._model, self.cache, tokens)
 
+    def make_room(self, length: int, others: Sequence["Context"] = ()) -> None:
+        """For a cache of `length` tokens. It may be called for every token, since a plan covers the spare room."""
+        if length > self._planned + SPARE_TOKENS // 2:
+            self._plan(length, others)
+
+    def _look_up(self, store: PromptCache) -> None:
+        least_cut = min(_LEAST_CUT, self._length, *self._turns[:1])
+        found, shared = store._find(self._model.config.text, self._prefix(self._length), self.cache.length, least_cut)
+        if found:
+            self.cached_tokens += found.length - self.cache.length
+            self.cache = found
+        if shared > self.cache.length + _SHORT_REACH:
+            self._shared = shared
+
     def _prefill_chunk(self, others: Sequence["Context"]) -> None:
-        self.make_room(len(self._prompt.tokens), others)
+        self._plan(self._length, others)
+        snapshots = self._snapshot_lengths() if self._store else set()
         with self._model.lock:
             began = time.perf_counter()
-            self.cache = prefill_chunk(self._model, self.cache, self._prompt, {*self._snapshot_lengths, self._length})
+            self.cache = prefill_chunk(self._model, self.cache, self._prompt, {*snapshots, self._length})
             self.prefill_seconds += time.perf_counter() - began
-        if self._store and self.cache.length in self._snapshot_lengths:
-            self._store._store(self._model.identity, self._prompt, self.cache)
+        if self._store and self.cache.length in snapshots:
+            self._store._store(self._model.config.text, self._prefix(self.cache.length), self.cache)
 
-    def make_room(self, length: int, others: Sequence["Context"] = ()) -> None:
-        """Stored prompts give way to those that run."""
-        if self._store:
-            lengths = [length, *(other.cache.length for other in others)]
-            taken = sum(cache_bytes(self._model.config.text, self._model.dtype, each) for each in lengths)
-            self._store._shrink(self.room - taken, [each.cache for each in (self, *others)])
+    def _snapshot_lengths(self) -> set[int]:
+        """The end, and the end of a first turn that others follow, which is the system's if there is one.
+
+        Later prompts also branch off before the model's turn, and where this one left a stored prompt. Those places
+        get a snapshot of their own if the last one cannot be cut back to them.
+        """
+        branches = (place for place in (*self._turns[-1:], self._shared) if place < self._length - self.cache.reach)
+        return {*self._turns[:-1][:1], *branches, self._length}
+
+    def _prefix(self, length: int) -> Prefix:
+        return Prefix.of(self._model.identity, self._prompt, length, self._turns[-1] if self._turns else length)
+
+    def _plan(self, length: int, others: Sequence["Context"]) -> None:
+        """Choose the layout that memory allows. Stored prompts give way to those that run."""
+        config, dtype, cache = self._model.config.text, self._model.dtype, self.cache
+        lengths = [length, *(max(other.cache.length, other.cache.expected) for other in others)]
+        free = self.room - sum(cache_bytes(config, dtype, each) for each in lengths)
+        # A snapshot holds a copy of a contiguous cache's rows, where it shares another's blocks.
+        copy = key_value_bytes(config, dtype, length, _SHORT_REACH) if self._store else 0
+        cache.contiguous = free >= (growth := growth_bytes(config, dtype, length)) + copy
+        free -= growth * cache.contiguous
+        cache.expected, self._planned = self._length * cache.contiguous, length
+        if not self._store:
+            return
+        if self.unread_tokens:
+            free -= global_bytes(config, dtype, length) * cache.contiguous
+            cache.reach = self._affordable_reach(free, self._store.max_bytes)
+            free -= _reach_bytes(config, dtype, length, cache.reach)
+        self._store._shrink(free, [block for each in (self, *others) for block in each.cache.lasting_blocks(config)])
+
+    def _affordable_reach(self, free: int, max_bytes: int) -> int:
+        sizes = self._model.config.text, self._model.dtype, self._length
+        for reach in (_REACH, _SHORT_REACH):
+            if (
+                window_bytes(*sizes) + _reach_bytes(*sizes, reach) <= free
+                and key_value_bytes(*sizes, reach) <= max_bytes
+            ):
+                return reach
+        return 0
 
 
-def _snapshot_lengths(prompt: Prompt, length: int, turn_token: int | None) -> set[int]:
-    """A sliding window cannot be cut back, so snapshots are taken where later prompts are likely to branch off.
-
-    That is after the first turn, which is the system's if there is one, before the model's turn, and at the end.
-    """
-    turns = np.flatnonzero(prompt.tokens == turn_token).tolist()
-    return {*turns[1:2], *turns[1:][-1:], length}
+def _reach_bytes(config: TextConfig, dtype: mx.Dtype, length: int, reach: int) -> int:
+    """What longer windows add to a prefill, in which the old ones live beside the new."""
+    return 2 * (window_bytes(config, dtype, length, reach) - window_bytes(config, dtype, length))

@@ -14,11 +14,16 @@ MAX_QUERY_KEY_PAIRS = 1 << 26
 _MIN_CHUNK = 256
 
 
-def chunk_end(prompt: Prompt, start: int, size: int, breaks: Collection[int] = ()) -> int:
+def chunk_size(longest: int, start: int) -> int:
+    """The tokens of a full chunk after `start` of context."""
+    while longest > _MIN_CHUNK and longest * start > MAX_QUERY_KEY_PAIRS:
+        longest //= 2
+    return longest
+
+
+def chunk_end(prompt: Prompt, start: int, longest: int, breaks: Collection[int] = ()) -> int:
     """Where the chunk from `start` ends: at the next of `breaks` at the latest, and never inside an image."""
-    while size > _MIN_CHUNK and size * start > MAX_QUERY_KEY_PAIRS:
-        size //= 2
-    end = min(start + size, len(prompt.tokens), *(place for place in breaks if place > start))
+    end = min(start + chunk_size(longest, start), len(prompt.tokens), *(place for place in breaks if place > start))
     for image in prompt.images:
         if image.start < end < image.stop:
             return image.start if image.start > start else image.stop

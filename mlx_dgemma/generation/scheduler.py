@@ -5,21 +5,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ..config.sampler import DEFAULT_BATCH_SIZE
 from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..sampling.causal import MAX_CAUSAL_ROWS, CausalStep
 from ..sampling.passes import AnyStep, run_pass
-from ..text.prompt import Prompt
 from .base import BaseRequest
-from .prefill import chunk_end
+from .prefill import chunk_size
 
 # No more rows than a prefill chunk has, so a batch needs no more workspace and holds the others up no longer.
 MAX_PASS_ROWS = PREFILL_TOKENS
 
-_ENDLESS = Prompt(np.zeros(1 << 20, np.int32))
 
 # A request, and one of its outputs or the exception that ended it.
 Event = tuple[BaseRequest, Any]
@@ -76,8 +72,7 @@ class Scheduler:
         for request in sorted(self.running, key=lambda each: each.pending_tokens):
             try:
                 while request.pending_tokens and chunks < 1:
-                    start = request.context.cache.length
-                    size = chunk_end(_ENDLESS, start, self._model.variants.prefill_chunk) - start
+                    size = chunk_size(self._model.variants.prefill_chunk, request.context.cache.length)
                     chunks += request.extend([each.context for each in request.others]) / size
             except Exception as error:
                 failures.append((request, error))

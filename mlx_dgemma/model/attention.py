@@ -1,7 +1,10 @@
-"""Attention over a cache that it only reads."""
+"""Attention of a pass's rows over a cache and each other."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,8 +13,11 @@ from ..config.model import LayerConfig, TextConfig
 from ..config.tuning import Variants
 from ..device import fused
 from .borrowed import ProportionalRoPE
-from .cache import Block, Cache, join
+from .cache import Block, Cache
 from .products import matmul, project, project_jointly, sum_last_axis
+
+# So many values add up within float16: they are normed without a scale, so none passes sqrt(head_dim).
+_SUMMABLE_VALUES = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,17 @@ class Segment:
     earlier: Sequence[Block] = ()
     # Training: this many sequences of `width` rows each, which the cache stacks along its first axis.
     stack: int = 1
+    # Whether the GPU starts on the first layers while Python still builds the rest. Such a pass cannot be traced.
+    eager: bool = False
+
+    @property
+    def keys(self) -> int:
+        """How many keys follow the cache's."""
+        return self.width if self.positions is None else self.earlier[0].tokens
+
+    @property
+    def is_masked(self) -> bool:
+        return self.causal and self.width > 1
 
 
 class Attention(nn.Module):
@@ -68,7 +85,7 @@ class Attention(nn.Module):
             rows = slice(start, start + segment.stack * segment.width)
             start = rows.stop
             own = self._own_block(segment, keys[rows], values[rows])
-            attended = self._attend(segment, self._rotate(segment, queries[rows]), own)
+            attended = self._attend(segment, self._rotate(segment, queries[rows]), own, variants)
             outputs.append(attended.swapaxes(1, 2).reshape(segment.stack * segment.width, -1))
             blocks.append(own)
         return project(self.o_proj, mx.concatenate(outputs)), blocks
@@ -87,18 +104,34 @@ class Attention(nn.Module):
         pairs = zip(segment.earlier[self.index], own, strict=True)
         return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
 
-    def _attend(self, segment: Segment, queries: mx.array, own: Block) -> mx.array:
-        held, window, causal = segment.cache.layers[self.index], self.layer.window, segment.causal
-        if held and window is None:
-            own_mask = _causal_mask(segment, own.tokens, None) if causal else None
-            return attend_in_blocks(queries, held, own, own_mask)
-        # A sliding layer holds just what the canvas may see, so the canvas needs no mask.
-        visible = join([*held, own])
-        if not causal:
-            return mx.fast.scaled_dot_product_attention(queries, *visible, scale=1.0)
-        plainly_causal = not segment.images and (window is None or visible.tokens <= window)
-        mask = "causal" if plainly_causal else _causal_mask(segment, visible.tokens, window)
-        return mx.fast.scaled_dot_product_attention(queries, *visible, scale=1.0, mask=mask)
+    def _attend(self, segment: Segment, queries: mx.array, own: Block, variants: Variants) -> mx.array:
+        blocks, window = segment.cache.followed_by(self.layer, self.index, own), self.layer.window
+        if len(blocks) == 1:
+            # A sliding layer gives just what a canvas or a single token may see, so those need no mask.
+            masking = _masking(segment, blocks[0].tokens, window) if segment.is_masked else {}
+            attend = partial(mx.fast.scaled_dot_product_attention, queries, *blocks[0], scale=1.0, **masking)
+            if segment.width == 1 or (variants.attention_kernel and queries.dtype != mx.float32):
+                with suppress(ValueError):  # MLX has no kernel for this shape on this chip
+                    return attend(force_fused=True)
+            if window or not segment.cache.length:
+                return attend()
+        blocks = _in_pieces(blocks, variants.attention_block // segment.width, own.tokens)
+        mask = _causal_mask(segment, blocks[-1].tokens, None) if segment.is_masked else None
+        return attend_in_blocks(queries, blocks, mask)
+
+
+def _masking(segment: Segment, keys: int, window: int | None) -> dict[str, Any]:
+    if segment.images:
+        return {"mask": _causal_mask(segment, keys, window)}
+    return {"mask": "causal", "window_size": window if window and keys > window else -1}
+
+
+def _in_pieces(blocks: Sequence[Block], size: int, own: int) -> list[Block]:
+    """Views of about `size` keys at most, of which the last has all of the segment's `own`."""
+    *earlier, last = blocks
+    if last.tokens > (size := max(size, own)):
+        earlier, last = [*earlier, last.view(0, -size)], last.view(-size, None)
+    return [*(piece for block in earlier for piece in block.split(size)), last]
 
 
 def _by_sequence(segment: Segment, x: mx.array) -> mx.array:
@@ -117,43 +150,49 @@ def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
     return mask
 
 
-def attend_in_blocks(queries: mx.array, held: Sequence[Block], own: Block, own_mask: mx.array | None) -> mx.array:
+def attend_in_blocks(queries: mx.array, blocks: Sequence[Block], last_mask: mx.array | None) -> mx.array:
     """Softmax attention, one block of keys at a time: no key is copied, and the scores never outgrow a block."""
     stack, _, width, head_dim = queries.shape
+    *earlier, last = blocks
     # Heads that share keys become more rows of one product.
-    grouped = queries.reshape(stack, own.keys.shape[1], -1, head_dim)
-    scores = matmul(grouped, own.keys.swapaxes(2, 3))
-    if own_mask is not None:
-        scores = mx.where(own_mask, scores.reshape(-1, width, own.tokens), -mx.inf).reshape(scores.shape)
-    peak, mass, total = _weigh_values(scores, own.values)
-    for block in held:
+    grouped = queries.reshape(stack, last.keys.shape[1], -1, head_dim)
+    scores = matmul(grouped, last.keys.swapaxes(2, 3))
+    if last_mask is not None:
+        scores = mx.where(last_mask, scores.reshape(-1, width, last.tokens), -mx.inf).reshape(scores.shape)
+    if not earlier:
+        return matmul(mx.softmax(scores, axis=-1, precise=True), last.values).reshape(queries.shape)
+    gain = mx.array(min(1.0, _SUMMABLE_VALUES / max(block.tokens for block in blocks)))
+    peak, mass, total = _weigh_values(scores, last.values, gain)
+    for block in earlier:
         # Until both sums have taken a block's weights, MLX holds them; unless it waits, it holds every block's.
         (waiting,) = mx.depends([grouped], [mx.stop_gradient(mass), mx.stop_gradient(total)])
         scores = matmul(waiting, block.keys.swapaxes(2, 3))
-        peak, mass, total = _merge(peak, mass, total, *_weigh_values(scores, block.values))
+        peak, mass, total = _merge(peak, mass, total, *_weigh_values(scores, block.values, gain))
     return (total / mass).astype(queries.dtype).reshape(queries.shape)
 
 
-def _weigh_values(scores: mx.array, values: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    # The sum fits float16: values are normed without a scale, so none passes sqrt(head_dim), and a block is short.
+def _weigh_values(scores: mx.array, values: mx.array, gain: mx.array) -> tuple[mx.array, mx.array, mx.array]:
     peak = mx.stop_gradient(scores.max(axis=-1, keepdims=True))
-    weights = _exp_below(scores, peak)
+    weights = _weights(scores, peak, gain)
     return peak, sum_last_axis(weights)[..., None], matmul(weights, values)
 
 
 @fused
-def _exp_below(scores: mx.array, peak: mx.array) -> mx.array:
-    return mx.exp(scores.astype(mx.float32) - peak.astype(mx.float32)).astype(scores.dtype)
+def _weights(scores: mx.array, peak: mx.array, gain: mx.array) -> mx.array:
+    return (mx.exp(scores.astype(mx.float32) - peak.astype(mx.float32)) * gain).astype(scores.dtype)
 
 
 @fused
-def _rescaled_sum(a: mx.array, a_scale: mx.array, b: mx.array, b_scale: mx.array) -> mx.array:
-    return a * a_scale + b * b_scale
+def _rescaled_sum(a: mx.array, a_peak: mx.array, b: mx.array, b_peak: mx.array, peak: mx.array) -> mx.array:
+    def rescaled(x: mx.array, own_peak: mx.array) -> mx.array:
+        return x * mx.exp(own_peak.astype(mx.float32) - peak.astype(mx.float32))
+
+    return rescaled(a, a_peak) + rescaled(b, b_peak)
 
 
 def _merge(
     peak: mx.array, mass: mx.array, total: mx.array, new_peak: mx.array, new_mass: mx.array, new_total: mx.array
 ) -> tuple[mx.array, mx.array, mx.array]:
     highest = mx.maximum(peak, new_peak)
-    old, new = (_exp_below(each.astype(mx.float32), highest) for each in (peak, new_peak))
-    return highest, _rescaled_sum(mass, old, new_mass, new), _rescaled_sum(total, old, new_total, new)
+    mass = _rescaled_sum(mass, peak, new_mass, new_peak, highest)
+    return highest, mass, _rescaled_sum(total, peak, new_total, new_peak, highest)

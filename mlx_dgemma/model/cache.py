@@ -1,15 +1,25 @@
-"""The keys and values of a prefix, as an immutable value."""
+"""The keys and values of a prefix, as a value: a pass makes a longer cache, and the one that it was given stays valid.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A layer's rows lie in blocks, which never change and which any caches may share, and after those in a buffer. A pass
+writes its own rows into the buffer's spare room, so attention reads one array and nothing is copied. Rows that a cache
+has kept are never overwritten: only the longest cache of a buffer writes to it, and any other first moves to a new one.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from ..config.model import LayerConfig, TextConfig
 
-# A global layer's last block is copied to take new tokens while it stays within this; after that it is only shared.
-BLOCK_TOKENS = 1024
+# The most tokens in a global layer's block.
+BLOCK_TOKENS = 2048
+# A new buffer has room for this many rows: a canvas, or that many causal tokens.
+SPARE_TOKENS = 256
+# One that holds all of a global layer has more, since moving on from it copies more.
+GROWTH_TOKENS = 1024
 
 
 class Block(NamedTuple):
@@ -26,17 +36,62 @@ class Block(NamedTuple):
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
+    def view(self, start: int | None, stop: int | None) -> "Block":
+        """It keeps the whole block alive."""
+        return Block(self.keys[:, :, start:stop], self.values[:, :, start:stop])
+
+    def compact(self) -> "Block":
+        return Block(*map(mx.contiguous, self))
+
+    def split(self, tokens: int) -> list["Block"]:
+        if self.tokens <= tokens:
+            return [self]
+        return [self.view(start, start + tokens) for start in range(0, self.tokens, tokens)]
+
 
 def join(blocks: Sequence[Block]) -> Block:
     return Block(*(mx.concatenate(list(arrays), axis=2) for arrays in zip(*blocks, strict=True)))
 
 
-@dataclass(frozen=True, eq=False)
+def count_tokens(blocks: Sequence[Block]) -> int:
+    return sum(block.tokens for block in blocks)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The only holder of its arrays. MLX updates an array in place only then, and otherwise copies it silently."""
+
+    rows: Block
+    start: int  # the position of its first row
+    kept: int  # the length of its longest cache
+    last_written: Callable[[], mx.array | None] = lambda: None  # the keys that lie in the spare room
+
+    def takes(self, position: int, tokens: int) -> bool:
+        return position == self.kept and position + tokens <= self.start + self.rows.tokens
+
+    def write(self, new: Block) -> None:
+        first = self.kept - self.start
+        for array, update in zip(self.rows, new, strict=True):
+            array[:, :, first : first + new.tokens] = update
+        self.last_written = weakref.ref(new.keys)
+
+    def view(self, start: int, stop: int) -> Block:
+        return self.rows.view(max(0, start - self.start), stop - self.start)
+
+
+@dataclass(eq=False)
 class Cache:
-    """Per layer, its blocks in order. A sliding layer has at most one, with the last `window - 1` tokens."""
+    """A pass may move a cache's rows to new buffers, so a snapshot that threads share goes to a pass as a `cut`."""
 
     length: int
-    layers: tuple[tuple[Block, ...], ...]
+    layers: tuple[tuple[Block, ...], ...]  # a sliding layer has one block or a buffer, with its latest rows
+    buffers: dict[int, Buffer] = field(default_factory=dict)  # by layer
+
+    # How to lay out the rows that come. A longer cache inherits these, and no logit depends on them.
+    # Whether a global layer moves all its rows into one buffer, which takes the memory for a copy of them.
+    contiguous: bool = True
+    expected: int = 0  # the length to size that buffer for
+    reach: int = 0  # how many rows a sliding layer keeps beyond its window, for `cut`
 
     @classmethod
     def empty(cls, config: TextConfig) -> "Cache":
@@ -45,23 +100,103 @@ class Cache:
     @property
     def arrays(self) -> list[mx.array]:
         """What to evaluate before the cache is kept, or handed to another thread."""
-        return [array for layer in self.layers for block in layer for array in block]
+        blocks = [*(block for layer in self.layers for block in layer), *(each.rows for each in self.buffers.values())]
+        return [array for block in blocks for array in block]
 
-    def extended(self, config: TextConfig, new: Sequence[Block]) -> "Cache":
-        layers = zip(config.layers, self.layers, new, strict=True)
-        return Cache(self.length + new[0].tokens, tuple(append(*layer) for layer in layers))
+    def reserve(self, config: TextConfig, dtype: mx.Dtype, tokens: int) -> None:
+        """Have buffers with room for a pass of `tokens` rows."""
+        layers, buffers = list(self.layers), dict(self.buffers)
+        for index, layer in enumerate(config.layers):
+            if index in buffers and buffers[index].takes(self.length, tokens):
+                continue
+            if layer.window and (tokens > SPARE_TOKENS or self.reach):
+                continue  # a prefill's chunk replaces most of the window anyway
+            moved, spare = self.held(layer, index), max(tokens, SPARE_TOKENS)
+            if layer.window or self.contiguous:
+                layers[index] = ()
+                spare = spare if layer.window else max(0, self.expected - self.length) + max(tokens, GROWTH_TOKENS)
+            else:
+                blocks = [piece for block in moved for piece in block.split(BLOCK_TOKENS)]
+                moved = [blocks.pop()] if blocks and blocks[-1].tokens + tokens <= BLOCK_TOKENS else []
+                layers[index] = tuple(blocks)
+            room = Block(*(mx.zeros((1, layer.kv_heads, spare, layer.head_dim), dtype) for _ in range(2)))
+            buffers[index] = Buffer(join([*moved, room]), self.length - count_tokens(moved), self.length)
+        self.layers, self.buffers = tuple(layers), buffers
+
+    def held(self, layer: LayerConfig, index: int, more: int = 0) -> list[Block]:
+        """What the next row may see, and `more` rows of the buffer's spare room."""
+        blocks, start = list(self.layers[index]), self.length - (layer.window - 1) if layer.window else 0
+        if buffer := self.buffers.get(index):
+            blocks.append(buffer.view(start, self.length + more))
+        elif layer.window and blocks:
+            blocks = [_last(blocks[0], layer.window - 1)]
+        return [block for block in blocks if block.tokens]
+
+    def followed_by(self, layer: LayerConfig, index: int, own: Block) -> list[Block]:
+        """All that a pass's rows may see. The last block ends with their `own`."""
+        buffer = self.buffers.get(index)
+        if buffer and buffer.takes(self.length, own.tokens):
+            buffer.write(own)
+            return self.held(layer, index, more=own.tokens)
+        return [join([*self.held(layer, index), own])]
+
+    def extended(self, config: TextConfig, new: Sequence[Block], tokens: int) -> "Cache":
+        """With the first `tokens` rows of each layer's `new` block."""
+        layers, buffers, length = list(self.layers), {}, self.length + tokens
+        for index, (layer, block) in enumerate(zip(config.layers, new, strict=True)):
+            buffer = self.buffers.get(index)
+            if buffer and buffer.last_written() is block.keys:
+                buffer.kept, buffers[index] = max(buffer.kept, length), buffer
+                continue
+            held = [*(self.held(layer, index) if buffer else layers[index]), block.view(0, tokens)]
+            layers[index] = (_last(join(held), layer.window - 1 + self.reach).compact(),) if layer.window else (*held,)
+        return replace(self, length=length, layers=tuple(layers), buffers=buffers)
+
+    def snapshot(self, config: TextConfig, alike: "Cache") -> "Cache":
+        """In blocks alone, so that no later pass touches it. It shares the full blocks of `alike`, a prefix of it."""
+        layers = []
+        for index, layer in enumerate(config.layers):
+            blocks, buffer = self.layers[index], self.buffers.get(index)
+            if buffer and layer.window:
+                blocks = tuple(block.compact() for block in self.held(layer, index))
+            elif buffer:
+                shared = alike.layers[index]
+                shared = shared[:-1] if shared and shared[-1].tokens < BLOCK_TOKENS else shared
+                blocks = max(blocks, shared, key=count_tokens)
+                rest = buffer.view(count_tokens(blocks), self.length)
+                blocks += tuple(piece.compact() for piece in rest.split(BLOCK_TOKENS) if piece.tokens)
+            layers.append(blocks)
+        return Cache(self.length, tuple(layers))
+
+    def lasting_blocks(self, config: TextConfig) -> list[Block]:
+        """Those that it goes on sharing. Its next pass moves the others' rows to buffers."""
+        layers = zip(config.layers, self.layers, strict=True)
+        return [block for layer, blocks in layers if not (layer.window or self.contiguous) for block in blocks]
+
+    def shortest_cut(self, config: TextConfig) -> int:
+        """The least length for which a snapshot still has every row of the windows."""
+        cuts = [0]
+        for layer, blocks in zip(config.layers, self.layers, strict=True):
+            if layer.window and (dropped := self.length - count_tokens(blocks)):
+                cuts.append(dropped + layer.window - 1)
+        return max(cuts)
+
+    def cut(self, length: int) -> "Cache":
+        """A snapshot's first `length` tokens. Under `shortest_cut`, only its global layers are whole."""
+        layers = []
+        for blocks in self.layers:
+            kept, excess = list(blocks), self.length - length
+            while kept and excess >= kept[-1].tokens:
+                excess -= kept.pop().tokens
+            layers.append((*kept[:-1], kept[-1].view(0, -excess)) if kept and excess else tuple(kept))
+        return Cache(length, tuple(layers))
 
 
-def append(layer: LayerConfig, held: tuple[Block, ...], new: Block) -> tuple[Block, ...]:
-    if layer.window is not None:
-        whole = join([*held, new])
-        start = max(0, whole.tokens - (layer.window - 1))
-        return (_compact(whole, start),) if start < whole.tokens else ()
-    if held and held[-1].tokens + new.tokens <= BLOCK_TOKENS:
-        return (*held[:-1], join([held[-1], new]))
-    return (*held, _compact(new, 0))
+def distinct_bytes(caches: Iterable[Cache], others: Iterable[Block] = ()) -> int:
+    """Of their blocks, and of `others`. One that is shared counts once."""
+    blocks = [*(block for cache in caches for layer in cache.layers for block in layer), *others]
+    return sum({id(block): block.nbytes for block in blocks}.values())
 
 
-def _compact(block: Block, start: int) -> Block:
-    # A bare slice would keep its whole parent alive.
-    return Block(*(mx.contiguous(array[:, :, start:]) for array in block))
+def _last(block: Block, tokens: int) -> Block:
+    return block.view(max(0, block.tokens - tokens), None)

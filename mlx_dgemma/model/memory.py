@@ -3,8 +3,9 @@
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..config.model import TextConfig
-from .cache import BLOCK_TOKENS
+from ..config.model import LayerConfig, TextConfig
+from ..config.tuning import CHOICES
+from .cache import GROWTH_TOKENS, SPARE_TOKENS
 
 # The most tokens of text in one causal pass. Metal's blocked causal attention starts at this many.
 PREFILL_TOKENS = 1024
@@ -25,17 +26,39 @@ def array_bytes(tree: object) -> int:
 
 
 def cache_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
-    return sum(
-        2 * layer.kv_heads * layer.head_dim * dtype.size * (min(tokens, layer.window - 1) if layer.window else tokens)
-        for layer in config.layers
-    )
+    """Of a running request's cache, with its buffers' spare room."""
+    spare = SPARE_TOKENS * sum(_row_bytes(layer, dtype) for layer in config.layers)
+    return key_value_bytes(config, dtype, tokens) + spare
+
+
+def key_value_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, reach: int = 0) -> int:
+    """Of the rows alone, as a snapshot holds them."""
+    return window_bytes(config, dtype, tokens, reach) + global_bytes(config, dtype, tokens)
+
+
+def window_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, reach: int = 0) -> int:
+    return sum(_row_bytes(each, dtype) * min(tokens, each.window - 1 + reach) for each in config.layers if each.window)
+
+
+def global_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
+    return tokens * sum(_row_bytes(layer, dtype) for layer in config.layers if not layer.window)
+
+
+def growth_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
+    """What a contiguous cache adds: more spare room, and a global layer's old buffer while it moves to a larger one."""
+    widest = max((_row_bytes(layer, dtype) for layer in config.layers if not layer.window), default=0)
+    return global_bytes(config, dtype, GROWTH_TOKENS) + widest * tokens
+
+
+def _row_bytes(layer: LayerConfig, dtype: mx.Dtype) -> int:
+    return 2 * layer.kv_heads * layer.head_dim * dtype.size
 
 
 def workspace_bytes(config: TextConfig, dtype: mx.Dtype, canvas_length: int) -> int:
     """The temporaries of the largest phase, and one command buffer's inputs. None of them grows with the context."""
     rows = max(PREFILL_TOKENS, canvas_length)
     # While a pass extends the cache, the old windows live beside the new ones.
-    layers = _layer_elements(config, rows) * dtype.size + cache_bytes(config, dtype, max(_window(config), rows))
+    layers = _layer_elements(config, rows) * dtype.size + key_value_bytes(config, dtype, max(_window(config), rows))
     logits = canvas_length * config.vocab_size * dtype.size
     gathered = canvas_length * candidate_count(config.vocab_size) * config.hidden_size * (dtype.size + 1)
     return max(layers, 4 * logits, 2 * logits + gathered) + _held_bytes(config, dtype, 1)
@@ -53,7 +76,7 @@ def _held_bytes(config: TextConfig, dtype: mx.Dtype, buffers: int) -> int:
 
 def _layer_elements(config: TextConfig, rows: int) -> int:
     experts = rows * config.top_k_experts * 3 * (config.hidden_size + config.moe_intermediate_size)
-    scores = 3 * config.num_attention_heads * rows * max(BLOCK_TOKENS, _window(config) + rows)
+    scores = 3 * config.num_attention_heads * max(*CHOICES["attention_block"].options, rows * (_window(config) + rows))
     return experts + scores
 
 

@@ -34,7 +34,7 @@ def project(linear: nn.Module, x: mx.array) -> mx.array:
     if isinstance(linear, Adapted):
         update = ((x @ linear.lora_a) * linear.scale) @ linear.lora_b
         return project(linear.linear, x) + update.astype(x.dtype)
-    product = partial(cpu.project, linear) if cpu.takes_shortcut() else linear
+    product = partial(cpu.project, linear) if cpu.handles(linear, x.size // x.shape[-1]) else linear
     return _scaled(product, x, linear.global_scales) if "global_scales" in linear else product(x)
 
 
@@ -74,16 +74,16 @@ def project_jointly(module: nn.Module, x: mx.array) -> mx.array:
     return mx.concatenate([project(part, x) for part in parts], axis=-1)
 
 
-def project_by_expert(experts: nn.Module, x: mx.array, sorted_indices: mx.array) -> mx.array:
-    """`x` is [pairs, 1, in]: with sorted indices, that shape selects Metal's fast kernel."""
+def project_by_expert(experts: nn.Module, x: mx.array, indices: mx.array, *, is_sorted: bool = True) -> mx.array:
+    """`x` is [..., 1, in]. With sorted indices, [pairs, 1, in] selects Metal's fast kernel."""
 
     def product(x: mx.array) -> mx.array:
-        if cpu.handles_experts(experts, x):
-            return cpu.project(experts, x, sorted_indices)
-        return experts(x, sorted_indices, sorted_indices=True)
+        if cpu.handles_experts(experts, x, indices.size):
+            return cpu.project(experts, x, indices, is_sorted)
+        return experts(x, indices, sorted_indices=is_sorted)
 
     if "global_scales" in experts:
-        return _scaled(product, x, experts.global_scales[sorted_indices][:, None])
+        return _scaled(product, x, experts.global_scales[indices][..., None, :])
     return product(x)
 
 
@@ -106,7 +106,7 @@ def _times(x: mx.array, factor: mx.array) -> mx.array:
 
 
 def project_to_vocabulary(embedding: nn.Module, x: mx.array) -> mx.array:
-    return cpu.project(embedding, x) if cpu.takes_shortcut() else embedding.as_linear(x)
+    return cpu.project(embedding, x) if cpu.handles(embedding, len(x)) else embedding.as_linear(x)
 
 
 def mix_embeddings(embedding: nn.Module, weights: mx.array) -> mx.array:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from ..config.model import ModelConfig, TextConfig
 from ..config.tuning import M2_MAX_PRICES, Variants
 from ..device import fused
+from ..threads import clean_up_at_thread_exit
 from .attention import Attention, Segment
 from .cache import Block, Cache
 from .feed_forward import MLP, Experts, Router
@@ -19,10 +20,11 @@ from .vision import Vision
 
 # Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
 PROBABILITY_SCALE = 1024.0
+_LAYERS_QUEUED_AT_ONCE = 4
 
 
 class Pass(NamedTuple):
-    """All lazy: what a caller drops is never computed, such as the rest of the last layer in a prefill."""
+    """Lazy: what a caller drops is never computed, such as the rest of the last layer in a prefill."""
 
     hidden: mx.array  # [rows, hidden], after the final norm
     blocks: list[tuple[Block, ...]]  # by segment, then by layer
@@ -32,11 +34,10 @@ class Pass(NamedTuple):
 
     def extended(self, index: int, rows: int | None = None) -> Cache:
         """The cache of causal segment `index` with its first `rows` rows, or all. The segment's own stays valid."""
-        segment, blocks = self.segments[index], self.blocks[index]
+        segment = self.segments[index]
         if rows == 0:
             return segment.cache
-        kept = [Block(*(array[:, :, :rows] for array in block)) for block in blocks]
-        return segment.cache.extended(self.config, kept)
+        return segment.cache.extended(self.config, self.blocks[index], rows or segment.width)
 
 
 @fused
@@ -135,6 +136,7 @@ class Model(nn.Module):
 
     def ensure_loaded(self) -> None:
         """Read the weights on the thread that first needs them: lazy arrays cannot cross threads."""
+        clean_up_at_thread_exit()
         if self._loaded:
             return  # without the lock, so that checking a new request does not wait for a pass
         with self.lock:
@@ -179,11 +181,15 @@ class Model(nn.Module):
 
     def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
+        for segment in segments:
+            segment.cache.reserve(self.config.text, x.dtype, segment.keys)
         blocks_by_layer, outputs = [], []
         for index in range(len(self.decoder.layers)):
             x, blocks = self.run_layer(index, x, segments)
             blocks_by_layer.append(blocks)
             outputs.append(x)
+            if index % _LAYERS_QUEUED_AT_ONCE == 0 and all(segment.eager for segment in segments):
+                mx.async_eval(x)
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
 
     def run_layer(self, index: int, x: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, list[Block]]:
@@ -213,6 +219,6 @@ class Model(nn.Module):
         return self.forward(x, [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
-        """The canvas pass, which never writes the cache: [canvas, vocab] logits, before the softcap."""
+        """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""
         result = self.forward(self.embed_canvas(canvas, conditioning), [Segment(cache, canvas.size)])
         return self.head(result.hidden)

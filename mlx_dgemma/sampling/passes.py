@@ -1,6 +1,7 @@
 """One pass through the layers, which canvases and causal tokens of several requests share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import mlx.core as mx
@@ -16,7 +17,8 @@ Result = Denoising | CausalResult
 def run_pass(model: Model, steps: Sequence[AnyStep]) -> list[Result]:
     """Each step's result. Canvases are read one at a time, so the logits in memory do not grow with their number."""
     embedded, segments = zip(*(step.inputs(model) for step in steps), strict=True)
-    passed = model.forward(mx.concatenate(list(embedded)), segments)
+    # Building the graph takes a good part of a causal token's time, and next to none of a canvas's.
+    passed = model.forward(mx.concatenate(list(embedded)), [replace(each, eager=each.causal) for each in segments])
     ends = accumulate(segment.width for segment in segments)
     hidden = [passed.hidden[end - segment.width : end] for end, segment in zip(ends, segments, strict=True)]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..model.attention import Segment
-from ..model.cache import Block, Cache, append
+from ..model.cache import Block, Cache
 from ..model.transformer import Model, softcapped
 from ..sampling.conditioning import condition_on_logits
 from .batches import Batch, Rows, Stack
@@ -120,6 +120,6 @@ def _canvas_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]
     segments = []
     for stack, block in zip(stacks, blocks, strict=True):
         # The cache that generation would hold when it reaches this canvas. Only this layer's entry is read.
-        held = append(layers[index], (), Block(*(array[:, :, : stack.start] for array in block)))
+        held = (block.view(0, stack.start),)
         segments.append(Segment(Cache(stack.start, (held,) * len(layers)), stack.width, stack=stack.size))
     return model.run_layer(index, x, segments)[0]
