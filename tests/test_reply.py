@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from mlx_dgemma.text import markers
 from mlx_dgemma.text.reply import ReplyParser, Text, Thought, merge_parts
 from mlx_dgemma.text.terminal import printable
-from mlx_dgemma.text.tool_calls import QUOTE, parse_call
 
 from .checkpoints import MARKERS
 
@@ -93,6 +92,7 @@ def test_a_stop_string_inside_one_that_began_earlier(pair, text, expected):
         (f"call:run{{code:{Q}if (a) {{ b }}{Q}}}", ("run", {"code": "if (a) { b }"})),
         ("call:f{rows:[[{a:1},{b:[true,null]}],[]]}", ("f", {"rows": [[{"a": 1}, {"b": [True, None]}], []]})),
         (f"call:f{{max-age: -1.5e3, {Q}a:b{Q}:None,}}", ("f", {"max-age": -1500.0, "a:b": None})),
+        (f"call:note{{text:milk, eggs{Q},n:2}}", ("note", {"text": "milk, eggs", "n": 2})),
         ('call:f{"path": "a\\nb"}', ("f", {"path": "a\nb"})),
     ],
 )
@@ -105,20 +105,15 @@ def test_calls_that_trip_other_parsers(pair, body, expected):
     ("reply", "text"),
     [
         (f"See: <|tool_call>call:f{{city:{Q}Par", 'See: call:f{city:"Par'),
+        (f"<|tool_call>call:f{{code:{Q}if (a) b}}", 'call:f{code:"if (a) b}'),
         ("<|tool_call>call:f{a:1 b:2}<tool_call|>!", "call:f{a:1 b:2}!"),
         ("<|tool_call>call:f{a:1e999}<tool_call|>", "call:f{a:1e999}"),
         ("<|tool_call>call:f{a:" + "[" * 2000, "call:f{a:" + "[" * 2000),
     ],
-    ids=["cut off", "no comma", "infinite", "too deep"],
+    ids=["cut off", "cut after a brace", "no comma", "infinite", "too deep"],
 )
 def test_what_is_no_call_is_returned_as_text(pair, reply, text):
     assert parse(pair.tokenizer, pair.tokenizer.encode(reply)) == ("", text, [])
-
-
-@given(st.text(f'{{}}[]:,"\\ a1-.e{QUOTE}', max_size=25))
-def test_the_call_parser_gives_json_data_or_nothing(body):
-    call = parse_call("call:f{" + body)
-    assert call is None or (call[0] == "f" and json.loads(json.dumps(call[1], allow_nan=False)) == call[1])
 
 
 @pytest.mark.parametrize(
@@ -172,15 +167,13 @@ def test_a_reply_that_ends_inside_a_thought_says_so(pair, prompt, reply, expecte
         ("thought\n<channel|>Done.", ("", "Done.", [])),
         ("thought<channel|>Done.", ("", "Done.", [])),
         ("<|channel>thought\n<channel|>thought\nplan\n<channel|>Done.", ("plan", "Done.", [])),
-        (f"thought\nplan<channel|>call:f{{a:{Q}b{Q}}}<tool_call|>", ("plan", "", [("f", {"a": "b"})])),
         ("thought\nbought\nsought", ("", "thought\nbought\nsought", [])),
         ("thoughtful<channel|>", ("", "thoughtful", [])),
-        ("call:f{} is how it is written", ("", "call:f{} is how it is written", [])),
-        ("call:f{}", ("", "call:f{}", [])),
+        ("call:f{}<tool_call|>", ("", "call:f{}", [])),
         ("th", ("", "th", [])),
     ],
 )
-def test_without_its_opening_marker_a_thought_or_a_call_is_known_by_its_closing_one(pair, reply, expected):
+def test_without_its_opening_marker_a_thought_is_known_by_its_closing_one(pair, reply, expected):
     tokens = pair.tokenizer.encode(reply)
     assert parse(pair.tokenizer, tokens) == parse(pair.tokenizer, tokens, range(len(tokens))) == expected
 

@@ -1,8 +1,8 @@
 """Splits a reply's tokens into thought, text and tool calls as they arrive.
 
 It works token by token, so the parts do not depend on where canvases end. It holds back only what may still change:
-half a character, the start of a stop string, an unfinished call, and what may be a thought or a call whose opening
-marker the model left out.
+half a character, the start of a stop string, an unfinished call, and what may be a thought whose opening marker the
+model left out.
 """
 
 import copy
@@ -20,14 +20,13 @@ from .tokenizer import Tokenizer
 from .tool_calls import QUOTE, ToolCall, parse_call
 
 _THOUGHT_HEADER = "thought\n"
-_CALL_HEADER = "call:"
 # Bytes that never make a character would otherwise be decoded again with each new one.
 _MAX_UNDECODED = 32
 
 
 class _State(Enum):
     START = auto()  # of the reply, or after a thought or a call
-    UNMARKED = auto()  # it began like a thought or a call, and is one if a closing marker follows
+    UNMARKED = auto()  # it began like a thought, and is one if the closing marker follows
     TEXT = auto()
     HEADER = auto()  # the channel's name, at the start of a thought
     THOUGHT = auto()
@@ -144,8 +143,8 @@ class ReplyParser:
             self._enter(_State.CALL)
         elif marker == markers.THOUGHT_END:
             self._close_thought()
-        elif marker == markers.CALL_END:
-            self._close_call()
+        elif marker == markers.CALL_END and self._state is _State.CALL:
+            self._enter(_State.START, closed=True)
         elif marker == markers.QUOTE:
             self._decode(force=True)
             self._read_text(QUOTE)
@@ -158,12 +157,6 @@ class ReplyParser:
             self.reasoning_tokens += self._since_marker + 1
         if self.in_thought:
             self._enter(_State.START)
-
-    def _close_call(self) -> None:
-        self._decode(force=True)
-        if self._state in (_State.UNMARKED, _State.CALL):
-            self._finish_call(self._take_held())
-            self._state, self._context = _State.START, []
 
     def _decode(self, force: bool) -> None:
         if not (tokens := self._undecoded):
@@ -184,9 +177,9 @@ class ReplyParser:
             return
         text = self._take_held() + text
         if self._state is _State.START:
-            if text.startswith((_THOUGHT_HEADER, _CALL_HEADER)):
+            if text.startswith(_THOUGHT_HEADER):
                 self._state = _State.UNMARKED
-            elif not (_THOUGHT_HEADER.startswith(text) or _CALL_HEADER.startswith(text)):
+            elif not _THOUGHT_HEADER.startswith(text):
                 self._state = _State.TEXT
         elif self._state is _State.HEADER and not _THOUGHT_HEADER.startswith(text):
             self._state, text = _State.THOUGHT, text.removeprefix(_THOUGHT_HEADER)
@@ -205,17 +198,17 @@ class ReplyParser:
         held, self._held = self._held, []
         return "".join(held)
 
-    def _enter(self, state: _State) -> None:
+    def _enter(self, state: _State, closed: bool = False) -> None:
         self._decode(force=True)
         held, self._context = self._take_held(), []
         if self._state is _State.CALL:
-            self._finish_call(held)
+            self._finish_call(held, closed)
         elif not self.in_thought:
             self._emit_text(held)
         self._state = state
 
-    def _finish_call(self, text: str) -> None:
-        if (call := parse_call(text)) is None:
+    def _finish_call(self, text: str, closed: bool) -> None:
+        if (call := parse_call(text, closed)) is None:
             self._emit_text(text)
             return
         # From the prompt, so that ids differ between turns and a seed still fixes the whole reply.

@@ -1,20 +1,53 @@
-"""The model's notation for a tool call: `call:name{key:<|"|>text<|"|>,count:2}`."""
+"""The model's notation for a tool call, `call:name{key:<|"|>text<|"|>,count:2}`, and its slips.
+
+The model often loses a string's markers, and then it is not plain where the string ends. So the reader yields every
+reading that such losses allow, and a call stands only if there is just one.
+"""
 
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 MAX_DEPTH = 64
 # Stands for the quote marker in a call's text. Decoded text never holds a lone surrogate, so none can be forged.
 QUOTE = "\ud822"
+# A key that needs no quotes. Any other is quoted when a call goes back into a prompt.
+BARE_KEY = re.compile(rf"""[^\s:=,{{}}"'{QUOTE}][^\n:=,{{}}"{QUOTE}]*(?<!\s)""")
 
-_HEAD = re.compile(rf"\s*call:\s*([^\s{{}}{QUOTE}]+)\s*(?=\{{)")
-_SPACE = re.compile(r"\s*")
-_QUOTED = re.compile(rf'{QUOTE}([^{QUOTE}]*){QUOTE}|("(?:[^"\\{QUOTE}]|\\.)*")')
-_BARE_KEY = re.compile(rf"[^:,{{}}{QUOTE}]+")
-_BARE_VALUE = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null|None")
+_HEAD = re.compile(rf"\s*call:\s*([^\s{{}}()\[\]{QUOTE}]+)\s*(?:\(\)\s*)?")
+_STRING = rf"""{QUOTE}[^{QUOTE}]*+{QUOTE}|"(?:[^"\\{QUOTE}]|\\.)*+"|'(?:[^'\\{QUOTE}]|\\.)*+'"""
+_KEY = re.compile(rf"\s*+({_STRING}|(?>{BARE_KEY.pattern}))\s*+[:=]")
+_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_SCALAR = re.compile(rf"\s*+({_STRING}|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|{'|'.join(_CONSTANTS)})")
+_OPENING = re.compile(r"\s*+([{\[])")
+_CLOSING = {"}": re.compile(r"\s*+\}"), "]": re.compile(r"\s*+\]")}
+# What may follow a value. After a quote or a bracket, a lost comma leaves no doubt.
+_SEPARATOR = {
+    "}": re.compile(rf"""\s*+(?:,|(?=\}}))|(?<=[{QUOTE}"'\]}}])(?=\s*+[\w$.-]++[:=])"""),
+    "]": re.compile(r"\s*+(?:,|(?=\]))"),
+}
+# Where a string without its closing marker may end. In prose a space follows a comma, and in the notation none does.
+_NEXT_KEY = rf",(?:\s*+(?:[\w$.-]++|{_STRING})\s*+[:=]|(?>{BARE_KEY.pattern}):)"
+_STRING_END = {"}": re.compile(rf"{_NEXT_KEY}|(?:,|(?<!\s))\s*+\}}"), "]": re.compile(r"[,\]]")}
+# A damaged string that holds one of these may have swallowed the next entry.
+_NEXT_ENTRY = {"}": re.compile(r",[\w$.-]++:"), "]": re.compile(",")}
+# After one of these a whole value is that value, and not the start of a string that lost a marker.
+_SURE_END = {
+    "}": re.compile(rf"""\s*+(?:,?\s*+\}}|,\s*+"[\w$.-]++":|,(?>{BARE_KEY.pattern})[:=](?!\s))"""),
+    "]": re.compile(rf"(?<=[{QUOTE}\"'\]}}])\s*+[,\]]|\s*+(?:\]|,{QUOTE})"),
+}
+# What is surely a string though it has no quotes at all: words, a path, an address, a date or a time.
+_WORDS = re.compile(r"""(?!')(?:[^\n,:=\[\]{}"]|, |://|(?<=\d):(?=\d))+""")
+_MAYBE_NO_STRING = re.compile(r"[-+\d._e]*|\W*|[-+]?(?i:true|false|null|none|nil|undefined|nan|inf|infinity)")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+# The search for readings gives up after this many steps for each character. A well-formed call takes under one.
+_STEPS_PER_CHARACTER = 4
+_DOUBTFUL: Any = object()  # a reading that cannot be ruled out, and is not safe to act on
+
+_Readings = Iterator[tuple[int, Any]]  # where each one ends, and its value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,79 +59,177 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-def parse_call(text: str) -> tuple[str, dict[str, Any]] | None:
-    """The name and the arguments, or None if `text` is not one whole call."""
+def parse_call(text: str, closed: bool = True) -> tuple[str, dict[str, Any]] | None:
+    """The name and the arguments, or None unless `text` has just one reading as a call.
+
+    Nothing that is missing is made up for unless the model `closed` the call, since it may have been cut off.
+    """
     if not (head := _HEAD.match(text)):
         return None
-    reader = _Reader(text, head.end())
+    body = text[head.end() :].rstrip()
+    if (body[:1], body[-1:]) == ("(", ")"):
+        body = f"{{{body[1:-1]}}}"
+    if (body[:2], body[-2:]) == ("{{", "}}"):
+        body = body[1:-1]
+    readings = _read(body, lost_markers=False)
+    if closed and not readings:
+        readings = _read(body or "{}", lost_markers=True) or _without_last_brace(body)
+    return (head[1], readings[0]) if len(readings) == 1 and isinstance(readings[0], dict) else None
+
+
+def _without_last_brace(body: str) -> list[Any]:
+    """Where an object lies inside, the brace could be missing there instead."""
+    readings = _read(body + "}", lost_markers=False)
+    return [each for each in readings if isinstance(each, dict) and not any(map(_holds_object, each.values()))]
+
+
+def _holds_object(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_object, value)))
+
+
+def _read(body: str, lost_markers: bool) -> list[Any]:
+    """The first two different readings of all of `body`."""
+    readings = {}
     try:
-        arguments = reader.value(0)
-    except ValueError:
-        return None
-    return None if text[reader.place :].strip() else (head[1], arguments)
+        for end, value in _Reader(body, lost_markers).whole_values(0, depth=0):
+            if end == len(body):
+                readings[repr(value)] = value
+            if len(readings) > 1:
+                break
+    except _TooComplexError:
+        return [_DOUBTFUL]
+    return list(readings.values())
+
+
+class _TooComplexError(Exception):
+    pass
 
 
 class _Reader:
-    def __init__(self, text: str, place: int) -> None:
-        self.text, self.place = text, place
+    def __init__(self, text: str, lost_markers: bool) -> None:
+        self._text, self._lost_markers = text, lost_markers
+        self._steps_left: float = 1000 + _STEPS_PER_CHARACTER * len(text)
 
-    def value(self, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise ValueError("nested too deeply")
-        if self._take("{"):
-            entries: dict[str, Any] = {}
-            while not self._closes("}", first=not entries):
-                key = self._key()
-                entries[key] = self.value(depth + 1)
-            return entries
-        if self._take("["):
-            items: list[Any] = []
-            while not self._closes("]", first=not items):
-                items.append(self.value(depth + 1))
-            return items
-        if (text := self._string()) is not None:
-            return text
-        if not (bare := self._match(_BARE_VALUE)):
-            raise ValueError("expected a value")
-        value = None if bare[0] == "None" else json.loads(bare[0])  # the older template writes None
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ValueError("number out of range")
-        return value
+    def whole_values(self, place: int, depth: int) -> _Readings:
+        if opening := _OPENING.match(self._text, place):
+            yield from self._containers(opening.end(), "}" if opening[1] == "{" else "]", depth + 1)
+        elif (scalar := _SCALAR.match(self._text, place)) and (value := _decode(scalar[1])) is not _DOUBTFUL:
+            yield scalar.end(), value
 
-    def _closes(self, bracket: str, first: bool) -> bool:
-        separated = first or self._take(",")
-        if self._take(bracket):
-            return True
-        if not separated:
-            raise ValueError("expected a comma")
-        return False
+    def _containers(self, start: int, bracket: str, depth: int) -> _Readings:
+        if depth > MAX_DEPTH + 1:
+            raise _TooComplexError
+        # Each unfinished reading: where it goes on, and its entries as a chain that it shares with the others.
+        unfinished: list[tuple[int, Any]] = [(start, None)]
+        while unfinished:
+            place, entries = unfinished.pop()
+            self._spend(1)
+            if closing := _CLOSING[bracket].match(self._text, place):
+                yield closing.end(), self._collect(entries, bracket)
+                if self._text[place - 1] not in ",[":  # where an item may start, the bracket may also begin a string
+                    continue
+            key = None
+            if bracket == "}":
+                if not (found := _KEY.match(self._text, place)):
+                    continue
+                key, place = found[1] if BARE_KEY.fullmatch(found[1]) else _decode(found[1]), found.end()
+            for end, value in self._values(place, bracket, depth):
+                if separator := _SEPARATOR[bracket].match(self._text, end):
+                    unfinished.append((separator.end(), (entries, key, value)))
 
-    def _key(self) -> str:
-        key = self._string()
-        if key is None and (bare := self._match(_BARE_KEY)):
-            key = bare[0].strip()
-        if key is None or not self._take(":"):
-            raise ValueError("expected a key")
-        return key
+    def _collect(self, chain: Any, bracket: str) -> Any:
+        keys, values = [], []
+        while chain:
+            chain, key, value = chain
+            keys.append(key)
+            values.append(value)
+        self._spend(len(keys))
+        if _DOUBTFUL in keys + values or (self._lost_markers and bracket == "}" and len(set(keys)) < len(keys)):
+            return _DOUBTFUL
+        return values[::-1] if bracket == "]" else dict(zip(keys[::-1], values[::-1], strict=True))
 
-    def _string(self) -> str | None:
-        if not (quoted := self._match(_QUOTED)):
-            return None
-        return quoted[1] if quoted[2] is None else json.loads(quoted[2], strict=False)
+    def _values(self, place: int, bracket: str, depth: int) -> _Readings:
+        whole = list(self.whole_values(place, depth))
+        yield from whole
+        if self._lost_markers and not any(self._is_sure(place, *reading, bracket) for reading in whole):
+            taken = {end for end, _ in whole}
+            for end, string in self._damaged_strings(place, bracket):
+                if end not in taken:
+                    yield end, _DOUBTFUL if _NEXT_ENTRY[bracket].search(self._text, place, end) else string
 
-    def _take(self, character: str) -> bool:
-        self._skip_space()
-        found = self.text.startswith(character, self.place)
-        self.place += found
+    def _is_sure(self, start: int, end: int, value: Any, bracket: str) -> bool:
+        if isinstance(value, str):
+            if value.rstrip().endswith((":", ",", "[")):  # it may run from one string's end to another's start
+                return False
+        elif self._text.find(QUOTE, start, end) >= 0:
+            return False
+        return bool(_SURE_END[bracket].match(self._text, end))
+
+    def _damaged_strings(self, place: int, bracket: str) -> _Readings:
+        """A string holds no marker, so it reaches to the next one at most."""
+        text = self._text
+        marker = self._next_marker(place)
+        if marker < len(text):
+            yield marker + 1, self._without_opening(text[place:marker])
+        opened = marker < len(text) and not text[place:marker].strip()
+        start, limit = (marker + 1, self._next_marker(marker + 1)) if opened else (place, marker)
+        for end in _STRING_END[bracket].finditer(text, start):
+            self._spend((end.start() - start) / 64)
+            if end.start() > limit:
+                break
+            string = text[start : end.start()]
+            if opened:
+                # A last quote may stand for the marker, and a last comma or space may be the notation's.
+                unclear = string.endswith(('"', "'")) or (end[0].endswith("}") and end[0] != "}")
+                yield end.start(), string if _is_balanced(string) and not unclear else _DOUBTFUL
+            elif string.strip() and _is_balanced(string):
+                yield start + len(string.rstrip()), _unquoted(string.strip())
+                if end[0].startswith(","):
+                    break
+
+    def _without_opening(self, string: str) -> Any:
+        if string.startswith(" ") and not string[1:2].isspace():
+            # The space is the notation's only if the call has one after another colon too.
+            self._spend(len(self._text) / 16)
+            if len(re.findall(r"""[{,]\s?["']?[\w$.-]+["']?: """, self._text)) < 2:
+                return _DOUBTFUL
+            string = string[1:]
+        # A quote may stand for the marker, and a bracket may be the notation's.
+        unclear = string.startswith(('"', "'")) or (string.startswith(("{", "[")) and not _is_balanced(string))
+        return _DOUBTFUL if unclear else string
+
+    def _next_marker(self, place: int) -> int:
+        found = self._text.find(QUOTE, place) % (len(self._text) + 1)
+        self._spend((found - place) / 256)
         return found
 
-    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        self._skip_space()
-        if match := pattern.match(self.text, self.place):
-            self.place = match.end()
-        return match
+    def _spend(self, steps: float) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise _TooComplexError
 
-    def _skip_space(self) -> None:
-        space = _SPACE.match(self.text, self.place)
-        assert space is not None
-        self.place = space.end()
+
+def _decode(scalar: str) -> Any:
+    if scalar.startswith(QUOTE):
+        return scalar[1:-1]
+    if scalar in _CONSTANTS:
+        return _CONSTANTS[scalar]
+    if scalar.startswith("'"):
+        swapped = re.sub(r'\\.|"', lambda found: {"\\'": "'", '"': '\\"'}.get(found[0], found[0]), scalar[1:-1])
+        scalar = f'"{swapped}"'
+    try:
+        value = json.loads(scalar, strict=False)
+        str(value).encode()  # an escape can spell half a character
+    except ValueError:
+        return _DOUBTFUL
+    return _DOUBTFUL if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _unquoted(string: str) -> Any:
+    start = string.partition(",")[0]
+    is_string = _DATE.fullmatch(start) or not _MAYBE_NO_STRING.fullmatch(start)
+    return string if is_string and _WORDS.fullmatch(string) else _DOUBTFUL
+
+
+def _is_balanced(string: str) -> bool:
+    return all(string.count(opening) == string.count(closing) for opening, closing in ("()", "[]", "{}"))

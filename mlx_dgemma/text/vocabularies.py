@@ -18,6 +18,9 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: list[int]) -> str: ...
 
+    def piece(self, token: int) -> str:
+        """As the file spells it, such as `<0x0A>` for a byte."""
+
 
 class _JsonVocabulary:
     def __init__(self, path: Path) -> None:
@@ -38,6 +41,9 @@ class _JsonVocabulary:
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
 
 class _SentencePieceVocabulary:
     def __init__(self, path: Path) -> None:
@@ -52,6 +58,9 @@ class _SentencePieceVocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return self._model.decode([token for token in ids if token < self.size])
+
+    def piece(self, token: int) -> str:
+        return self._model.id_to_piece(token) if token < self.size else ""
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
