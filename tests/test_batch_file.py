@@ -72,6 +72,17 @@ def test_a_lines_own_options_go_before_the_flags(run, pair, out):
     assert (first["input"], second["text"]) == (records[0], expected("Be kind.", "two"))
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_array_gives_the_replies_of_its_lines(run, out, indent):
+    records = [{"prompt": "one"}, "two"]
+    assert run(records).made == 2
+    from_lines = out.read_text()
+    out.unlink()
+    assert run(json.dumps(records, indent=indent).encode()).made == 2
+    assert out.read_text() == from_lines
+    assert ", item 3: max_tokens" in run(json.dumps([*records, {"prompt": "a", "max_tokens": 0}]).encode()).stderr
+
+
 def test_without_an_output_file_replies_go_to_stdout_as_they_finish(run):
     result = run([{"prompt": "long", "max_tokens": 40}, "short"], output=())
     assert [json.loads(line)["line"] for line in result.stdout.splitlines()] == [2, 1]

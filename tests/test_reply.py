@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_dgemma.text import markers
+from mlx_dgemma.text.drafts import read_draft
 from mlx_dgemma.text.reply import ReplyParser, Text, Thought, merge_parts
 from mlx_dgemma.text.terminal import printable
 
@@ -200,6 +201,12 @@ def test_the_thoughts_tokens_are_counted_and_the_stop_string_is_named(pair, prom
     parser = ReplyParser(pair.tokenizer, np.array(pair.tokenizer.encode(prompt)), ["x", "ne"])
     parser.feed(pair.tokenizer.encode(thought + "Done. x"))
     assert (parser.reasoning_tokens, parser.stop_string) == (len(pair.tokenizer.encode(thought)), "ne")
+
+
+def test_a_draft_goes_on_with_the_thought_that_an_earlier_canvas_began(pair):
+    tokens = pair.tokenizer.encode("so.<channel|>Yes")
+    runs = read_draft(pair.tokenizer, tokens, [True] * len(tokens), (), in_thought=True)
+    assert [(run.text, run.thought) for run in runs] == [("so.", True), ("Yes", False)]
 
 
 def test_calls_get_distinct_ids(pair):

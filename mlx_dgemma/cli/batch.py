@@ -22,7 +22,7 @@ from ..generation.response import GenerationResponse
 from ..model.transformer import Model
 from ..prompt_cache import PromptCache
 from ..text.messages import as_messages
-from ..text.records import naming, parse_records
+from ..text.records import naming, read_prompts
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .common import describe
@@ -107,12 +107,12 @@ def _opened(output: Path | None, settings: Json) -> Iterator[ReplyFile | None]:
 
 def _read_lines(path: Path, system: str | None, options: Json) -> list[_Line]:
     with path.open("rb") as file:
-        records = parse_records(read_document(file, str(path), MAX_FILE_BYTES), str(path), MAX_PROMPTS)
+        records = read_prompts(read_document(file, str(path), MAX_FILE_BYTES), str(path), MAX_PROMPTS)
     lines = []
-    for number, record in records.items():
-        with naming(place := f"{path}, line {number}"):
+    for number, place, record in records:
+        with naming(place):
             lines.append(_Line(number, place, record, *_read_line(record, system, options)))
-    if copied := sorted({key for record in records.values() for key in record} - _READ_KEYS):
+    if copied := sorted({key for record in records for key in record.content} - _READ_KEYS):
         say(f"These keys do not affect the replies, and are only copied to them: {', '.join(copied[:20])}")
     return lines
 

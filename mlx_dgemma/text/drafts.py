@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .reply import ReplyParser
+from . import markers
+from .reply import ReplyParser, Text, Thought
 from .tokenizer import Tokenizer
 
 
@@ -17,14 +18,16 @@ class Run(NamedTuple):
 
 
 def read_draft(
-    tokenizer: Tokenizer, tokens: Sequence[int], accepted: Sequence[bool], end_tokens: Collection[int]
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    accepted: Sequence[bool],
+    end_tokens: Collection[int],
+    in_thought: bool = False,
 ) -> Iterator[Run]:
-    """Up to the first accepted end token, without markers."""
+    """Up to the first accepted end token, without markers. `in_thought` is where the reply so far left off."""
     written = takewhile(lambda each: not (each[1] and each[0] in end_tokens), zip(tokens, accepted, strict=True))
-    parser = ReplyParser(tokenizer, np.empty(0))
+    parser = ReplyParser(tokenizer, np.array(tokenizer.encode_rendered(markers.THOUGHT) if in_thought else []))
     for is_accepted, run in groupby(written, key=lambda each: each[1]):
-        parts = parser.feed(token for token, _ in run)
-        if parts.reasoning:
-            yield Run(parts.reasoning, is_accepted, thought=True)
-        if parts.text:
-            yield Run(parts.text, is_accepted, thought=False)
+        for part in parser.feed(token for token, _ in run).ordered:
+            if isinstance(part, Text | Thought):
+                yield Run(part.text, is_accepted, thought=isinstance(part, Thought))

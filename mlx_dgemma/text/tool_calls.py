@@ -37,7 +37,7 @@ _NEXT_ENTRY = {"}": re.compile(r",[\w$.-]++:"), "]": re.compile(",")}
 # After one of these a whole value is that value, and not the start of a string that lost a marker.
 _SURE_END = {
     "}": re.compile(rf"""\s*+(?:,?\s*+\}}|,\s*+"[\w$.-]++":|,(?>{BARE_KEY.pattern})[:=](?!\s))"""),
-    "]": re.compile(rf"(?<=[{QUOTE}\"'\]}}])\s*+[,\]]|\s*+(?:\]|,{QUOTE})"),
+    "]": re.compile(rf"(?<=[{QUOTE}\"'\]}}])\s*+[,\]]|,{QUOTE}"),
 }
 # What is surely a string though it has no quotes at all: words, a path, an address, a date or a time.
 _WORDS = re.compile(r"""(?!')(?:[^\n,:=\[\]{}"]|, |://|(?<=\d):(?=\d))+""")

@@ -1,25 +1,14 @@
 """A data file's rows, each with the line on which it starts."""
 
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+from ..text.records import Entry, split_json
 
 MAX_FILE_BYTES = 2_000_000_000
 
-_SPACE = re.compile(r"[ \t\r\n]*")
 
-
-class Row(NamedTuple):
-    path: Path
-    line: int
-    text: str
-
-    @property
-    def place(self) -> str:
-        return f"{self.path}, line {self.line}"
-
+class Row(Entry):
     def read(self) -> object:
         try:
             return json.loads(self.text, object_pairs_hook=_without_repeats)
@@ -51,38 +40,10 @@ def read_rows(path: Path) -> list[Row]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if text.lstrip().startswith("["):
-        rows = list(_array_rows(path, text))
-    else:  # not `splitlines`, which also breaks at separators that JSON strings may hold
-        rows = [Row(path, number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    rows = [Row(*entry) for entry in split_json(text, str(path))]
     if not rows:
         raise ValueError(f"{path} has no rows. Write one JSON object a line.")
     return rows
-
-
-def _array_rows(path: Path, text: str) -> Iterator[Row]:
-    try:
-        count = len(json.loads(text))
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {error.lineno}: the file starts as one JSON array, but is not one ({error.msg}). "
-            "Repair it, or write one object a line."
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply. Write one object a line.") from None
-    decoder, line, counted, separator = json.JSONDecoder(), 1, 0, text.index("[")
-    for _ in range(count):
-        start = _after_space(text, separator + 1)
-        _, end = decoder.raw_decode(text, start)
-        line, counted = line + text.count("\n", counted, start), start
-        yield Row(path, line, text[start:end])
-        separator = _after_space(text, end)
-
-
-def _after_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    assert space is not None
-    return space.end()
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
