@@ -107,7 +107,7 @@ def peak_resident_gb() -> float:
 
 
 def filler_cache(model: Model, length: int) -> Cache:
-    """A lazy cache of random keys and values, in the blocks that a prefill of `length` tokens leaves."""
+    """A lazy cache of random keys and values, in the blocks of a snapshot."""
 
     def block(layer: LayerConfig, tokens: int) -> Block:
         shape = (1, layer.kv_heads, tokens, layer.head_dim)

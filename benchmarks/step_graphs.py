@@ -1,6 +1,6 @@
 """The graphs of the very functions that a step, a causal token and a commit run, as Metal gets them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -30,17 +30,24 @@ PARTS = {
 }
 
 
+def running_cache(model: Model, context: int, rows: int) -> Cache:
+    """With room for the pass, as between two moves to new buffers."""
+    cache = filler_cache(model, context)
+    cache.reserve(model.config.text, model.dtype, rows)
+    return cache
+
+
 def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = True, canvases: int = 1) -> Graph:
     """A canvas pass, up to its logits."""
-    cache = filler_cache(model, context)
+    caches = [running_cache(model, context, rows) for _ in range(canvases)]
 
     def run(tokens: mx.array, signal: mx.array) -> Any:
         embedded = [model.embed_canvas(tokens[each], signal[each] if conditioned else None) for each in range(canvases)]
-        hidden = model.forward(mx.concatenate(embedded), [Segment(cache, rows)] * canvases).hidden
+        hidden = model.forward(mx.concatenate(embedded), [Segment(cache, rows) for cache in caches]).hidden
         return [model.head(each) for each in mx.split(hidden, canvases)]
 
     signal = mx.zeros((canvases, rows, model.config.text.hidden_size), model.dtype)
-    return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, cache=cache)
+    return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=caches)
 
 
 def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
@@ -57,7 +64,7 @@ def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
 
 def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 0.4) -> Graph:
     """A causal pass that writes a token, and checks a guess with each further row."""
-    cache = filler_cache(model, context)
+    cache = running_cache(model, context, rows)
 
     def run(tokens: mx.array, uniforms: mx.array) -> Any:
         passed = model.forward(model.embed(tokens), [Segment(cache, rows, causal=True)])
@@ -66,17 +73,19 @@ def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 
             0
         ).arrays
 
-    return on_metal(run, mx.zeros(rows, mx.int32), mx.zeros((rows, 2)), weights=model, cache=cache)
+    return on_metal(run, mx.zeros(rows, mx.int32), mx.zeros((rows, 2)), weights=model, caches=[cache])
 
 
 def extension_graph(model: Model, context: int, tokens: int) -> Graph:
     """A prefill chunk, or a commit."""
-    cache = filler_cache(model, context)
-    return on_metal(lambda ids: model.extend(cache, ids).arrays, mx.zeros(tokens, mx.int32), weights=model, cache=cache)
+    cache = running_cache(model, context, tokens)
+    return on_metal(
+        lambda ids: model.extend(cache, ids).arrays, mx.zeros(tokens, mx.int32), weights=model, caches=[cache]
+    )
 
 
-def on_metal(function: Callable[..., Any], *inputs: mx.array, weights: Any = (), cache: Cache | None = None) -> Graph:
+def on_metal(function: Callable[..., Any], *inputs: mx.array, weights: Any = (), caches: Sequence[Cache] = ()) -> Graph:
     if isinstance(weights, Model):
         weights = [weights, [each.joined.linear for each in weights.modules() if getattr(each, "joined", None)]]
     with mock.patch.object(cpu, "is_in_use", lambda: False), mock.patch.object(Kernel, "is_usable", lambda *_: True):
-        return trace(function, *inputs, weights=weights, cache=cache.arrays if cache else (), parts=PARTS)
+        return trace(function, *inputs, weights=weights, cache=[each.arrays for each in caches], parts=PARTS)

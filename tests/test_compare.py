@@ -130,8 +130,8 @@ def one_less_in_the_window(followed_by):
     return for_canvases
 
 
-def other_base(rope):
-    return lambda *sizes, base, factor: rope(*sizes, base=base * 2 if base == 1e4 else base, factor=factor)
+def other_base(periods):
+    return lambda layer: periods(replace(layer, rope_theta=2e4) if layer.window else layer)
 
 
 def fed_a_higher_temperature(read):
@@ -146,7 +146,7 @@ FAULTS = {
     "canvas scalar": (scale_scalar("model.decoder.layers.2.layer_scalar"), "layer 2 of the canvas pass"),
     "window": (patch(cache.Cache, "followed_by", one_less_in_the_window), "layer 0 of the canvas pass"),
     "gate and up": (patch(feed_forward, "geglu", lambda geglu: lambda a, b: geglu(b, a)), "layer 0 of the causal pass"),
-    "RoPE base": (patch(attention, "ProportionalRoPE", other_base), "layer 0 of the causal pass"),
+    "RoPE base": (patch(attention, "rope_periods", other_base), "layer 0 of the causal pass"),
     "self-conditioning unused": (
         patch(transformer.SelfConditioning, "apply_to", lambda apply: lambda self, x, _: apply(self, x, None)),
         "the self-conditioning block",

@@ -17,6 +17,7 @@ from benchmarks.launches import VOCAB, Cost, cost, cost_by_part, launches
 from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
 from mlx_dgemma import SamplerConfig, complete, cpu
+from mlx_dgemma.config.tuning import Variants
 from mlx_dgemma.generation.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.text.prompt import Prompt
@@ -164,13 +165,13 @@ def test_nothing_sorts_scans_or_draws_over_the_vocabulary(model):
 
 def test_a_step_reads_each_key_once_and_its_scores_stay_one_block_wide(step):
     assert cost(step).cache == pytest.approx(2 * 2 * (32_768 * 2 * 512 + 1023 * 8 * 256) / 1e9, rel=0.1)
-    assert max(node.outputs[0].size for node in step.named("Matmul")) <= 16 * 256 * (2048 + 256)
+    assert max(node.outputs[0].size for node in step.named("Matmul")) <= 16 * Variants().attention_block
 
 
 def test_each_block_of_keys_waits_for_both_sums_of_the_one_before(step):
     """Otherwise every block's scores stay in memory: 2 GB at the full context."""
     waits = step.named("Depends")
-    assert len(waits) == 32
+    assert len(waits) == 4
     assert all([array.shape[-1] for array in node.inputs[1:]] == [1, 512] for node in waits)
 
 
@@ -209,12 +210,6 @@ def test_the_contract_of_mlx_lms_switch_linear():
     assert sorted(quantized.parameters()) == ["biases", "scales", "weight"]
     assert (quantized.group_size, quantized.bits, quantized.mode) == (32, 8, "affine")
     assert "sorted_indices" in inspect.signature(quantized.__call__).parameters
-
-
-def test_the_contract_of_mlx_lms_proportional_rope():
-    turned = borrowed.ProportionalRoPE(8, 4, base=16.0, factor=2.0)(mx.ones((1, 1, 1, 8)), offset=3).flatten()
-    angles = np.array([3 / 2, 3 / 2 / 16**0.25, 0, 0])
-    np.testing.assert_allclose(turned, [*np.cos(angles) - np.sin(angles), *np.cos(angles) + np.sin(angles)], atol=1e-5)
 
 
 def test_the_cpu_says_when_it_lacks_openblas(monkeypatch):

@@ -14,6 +14,8 @@ class Variants:
     routing_kernel: bool = True
     combining_kernel: bool = True
     vocabulary_kernel: bool = True
+    norms_kernel: bool = True  # a layer's norms and residual sums, in two kernels
+    heads_kernel: bool = True  # the norms and the rotation of queries, keys and values, in one
     attention_kernel: bool = True  # MLX's fused attention wherever it has one, and not only where it would choose it
     attention_block: int = 1 << 21  # without it, the most query-key pairs that a global layer scores at once
     prefill_chunk: int = 1024
@@ -33,6 +35,8 @@ CHOICES = {
     "routing_kernel": Choice((True, False), "step"),
     "combining_kernel": Choice((True, False), "step"),
     "vocabulary_kernel": Choice((True, False), "step"),
+    "norms_kernel": Choice((True, False), "step"),
+    "heads_kernel": Choice((True, False), "step"),
     "attention_kernel": Choice((True, False), "step"),
     "attention_block": Choice((1 << 18, 1 << 19, 1 << 20, 1 << 21), "long step"),
     "prefill_chunk": Choice((256, 512, 1024), "prefill"),

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..config.model import LayerConfig, TextConfig
 from ..config.tuning import Variants
 from ..device import fused
-from .borrowed import ProportionalRoPE
+from ..kernels.heads import Heads, split_heads
 from .cache import Block, Cache
 from .products import matmul, project, project_jointly, sum_last_axis
 
@@ -43,6 +44,13 @@ class Segment:
         """How many keys follow the cache's."""
         return self.width if self.positions is None else self.earlier[0].tokens
 
+    @cached_property
+    def offsets(self) -> mx.array:
+        """Each row's position in its whole text."""
+        if self.positions is not None:
+            return self.positions.astype(mx.int32) + self.cache.length
+        return mx.array(np.tile(np.arange(self.width, dtype=np.int32), self.stack) + self.cache.length)
+
     @property
     def is_masked(self) -> bool:
         return self.causal and self.width > 1
@@ -63,10 +71,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(query_size, config.hidden_size, bias=False)
         self.q_norm = nn.RMSNorm(head_dim, self.eps)
         self.k_norm = nn.RMSNorm(head_dim, self.eps)
-        self.rope = ProportionalRoPE(
-            head_dim, self.layer.rotated_dims, base=self.layer.rope_theta, factor=self.layer.rope_factor
-        )
-        mx.eval(self.rope.state)  # left lazy, the table could not be used from another thread
+        self._periods = rope_periods(self.layer)
 
     @property
     def joinable(self) -> tuple[str, ...]:
@@ -75,33 +80,22 @@ class Attention(nn.Module):
 
     def __call__(self, x: mx.array, segments: Sequence[Segment], variants: Variants) -> tuple[mx.array, list[Block]]:
         """[rows, hidden] to the same, and each segment's own keys and values."""
-        heads = mx.fast.rms_norm(project_jointly(self, x).reshape(x.shape[0], -1, self.layer.head_dim), None, self.eps)
-        queries = heads[:, : self.heads] * self.q_norm.weight
-        keys = heads[:, self.heads : self.heads + self.layer.kv_heads] * self.k_norm.weight
-        values = heads[:, -self.layer.kv_heads :]
-
+        projected = project_jointly(self, x).reshape(x.shape[0], -1, self.layer.head_dim)
+        heads = Heads(self.heads, self.layer.kv_heads, self.q_norm.weight, self.k_norm.weight, self._periods, self.eps)
         outputs, blocks, start = [], [], 0
         for segment in segments:
-            rows = slice(start, start + segment.stack * segment.width)
-            start = rows.stop
-            own = self._own_block(segment, keys[rows], values[rows])
-            attended = self._attend(segment, self._rotate(segment, queries[rows]), own, variants)
-            outputs.append(attended.swapaxes(1, 2).reshape(segment.stack * segment.width, -1))
-            blocks.append(own)
+            rows = projected[start : (start := start + segment.stack * segment.width)]
+            by_head = split_heads(variants.heads_kernel, rows, segment.offsets, heads)
+            queries, *own = (mx.unflatten(each, 1, (segment.stack, segment.width)).swapaxes(0, 1) for each in by_head)
+            blocks.append(self._own_block(segment, Block(*own)))
+            outputs.append(self._attend(segment, queries, blocks[-1], variants).swapaxes(1, 2).reshape(len(rows), -1))
         return project(self.o_proj, mx.concatenate(outputs)), blocks
 
-    def _rotate(self, segment: Segment, x: mx.array) -> mx.array:
-        """[rows, heads, dim] to [stack, heads, width, dim]."""
+    def _own_block(self, segment: Segment, computed: Block) -> Block:
         if segment.positions is None:
-            return self.rope(_by_sequence(segment, x), offset=segment.cache.length)
-        return self.rope(x[:, :, None], offset=segment.positions + segment.cache.length).swapaxes(0, 2)
-
-    def _own_block(self, segment: Segment, keys: mx.array, values: mx.array) -> Block:
-        own = Block(self._rotate(segment, keys), _by_sequence(segment, values))
-        if segment.positions is None:
-            return own
+            return computed
         places = segment.positions[None, None, :, None]
-        pairs = zip(segment.earlier[self.index], own, strict=True)
+        pairs = zip(segment.earlier[self.index], computed, strict=True)
         return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
 
     def _attend(self, segment: Segment, queries: mx.array, own: Block, variants: Variants) -> mx.array:
@@ -134,8 +128,11 @@ def _in_pieces(blocks: Sequence[Block], size: int, own: int) -> list[Block]:
     return [*(piece for block in earlier for piece in block.split(size)), last]
 
 
-def _by_sequence(segment: Segment, x: mx.array) -> mx.array:
-    return mx.unflatten(x, 0, (segment.stack, segment.width)).swapaxes(1, 2)
+def rope_periods(layer: LayerConfig) -> mx.array:
+    """Positions per radian. Made by numpy, since a lazy table could not be used from another thread."""
+    pairs = np.arange(0, layer.head_dim, 2)
+    periods = layer.rope_factor * float(layer.rope_theta) ** (pairs / layer.head_dim)
+    return mx.array(np.where(pairs < layer.rotated_dims, periods, np.inf), mx.float32)
 
 
 def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
