@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from .common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
+from .schema_flags import schema_options
 
 
 @click.command(cls=Command)
@@ -21,6 +22,7 @@ from .common import Command, decoding_options, image_tokens_option, load_model, 
     envvar="MLX_DGEMMA_HISTORY",
     help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
 )
+@schema_options
 @image_tokens_option
 @decoding_options
 @sampler_options

@@ -24,6 +24,7 @@ from .common import (
 )
 from .documents import read_document
 from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
+from .schema_flags import schema_options
 
 
 @click.command(cls=Command)
@@ -36,11 +37,14 @@ from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 @click.option("--raw", "--ignore-chat-template", is_flag=True, help="Use the prompt as it is, markers included.")
 @click.option("-m", "--max-tokens", type=int, help="-1 for no limit. [default: 4096]")
 @click.option("--stop", multiple=True, help="End the reply before this string. Repeat it for several.")
+@schema_options
 @click.option("--seed", type=int, help="Gives the same reply each time.")
 @click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
 @click.option("--prompts", "prompts_path", type=INPUT_FILE, help="A JSONL or text file: reply to each of its lines.")
 @click.option("-o", "--output", type=OUTPUT_FILE, help="A JSONL file for those replies. A rerun goes on in it.")
 @click.option("--continue-final-message", is_flag=True, help="Go on with each line's last message, an assistant's.")
+@click.option("--tool-choice", help="For each line's tools: auto, none, required or a tool's name. [default: auto]")
+@click.option("--parallel-tool-calls/--no-parallel-tool-calls", default=None, help="Allow many calls. [default: on]")
 @batch_size_option
 @decoding_options
 @click.option("--prediction", help="Text that much of the reply will repeat, which makes causal tokens cheaper.")
@@ -71,7 +75,8 @@ def generate(
 
         model_flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype}
         return generate_batch(prompts_path, output, load, model_flags, system, options, batch_size)
-    refuse(("output", "batch_size", "continue_final_message"), "it is for a file of prompts, which --prompts names.")
+    for_lines = ("output", "batch_size", "continue_final_message", "tool_choice", "parallel_tool_calls")
+    refuse(for_lines, "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:
         click.Path(exists=True, dir_okay=False).convert(image, None, None)
     text = _read_prompt(prompt)

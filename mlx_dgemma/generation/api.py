@@ -24,9 +24,9 @@ def stream_generate(
     """Yield a response for each finished canvas or causal pass and, with `drafts`, for each denoising step.
 
     `prompt` is one user turn, chat messages, or token ids. The options are `raw`, `max_tokens`, `stop`, `seed`,
-    `sampler`, `retry_empty`, `images`, `image_tokens`, `tools`, `enable_thinking`, `continue_final_message`,
-    `decoding`, `temperature`, `top_p`, `top_k`, `min_p`, `speculate`, `prediction`, `logprobs`, `prompt_cache` and
-    `prompt_progress_callback`.
+    `sampler`, `retry_empty`, `images`, `image_tokens`, `tools`, `tool_choice`, `parallel_tool_calls`, `json_schema`,
+    `regex`, `enable_thinking`, `continue_final_message`, `decoding`, `temperature`, `top_p`, `top_k`, `min_p`,
+    `speculate`, `prediction`, `logprobs`, `prompt_cache` and `prompt_progress_callback`.
     Bad input raises at this call, not at the first `next()`.
     """
     return run_alone(model, make_request(model, tokenizer, prompt, options, require_bool("drafts", drafts)))

@@ -17,7 +17,7 @@ from .request import Request
 from .response import GenerationResponse, join
 from .scheduler import run
 
-_PER_PROMPT = ("seed", "sampler", "max_tokens", "decoding", "temperature", "prediction")
+_PER_PROMPT = ("seed", "sampler", "max_tokens", "decoding", "temperature", "prediction", "json_schema", "regex")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +39,9 @@ def batch_generate(
 ) -> BatchResponse:
     """Reply to each of `prompts`, with up to `batch_size` of them under way at once.
 
-    It takes the options of `complete`. `seed`, `sampler`, `max_tokens`, `decoding`, `temperature` and `prediction` may
-    be lists, with one entry for each prompt. Every prompt is checked before any is run.
+    It takes the options of `complete`. `seed`, `sampler`, `max_tokens`, `decoding`, `temperature`, `prediction`,
+    `json_schema` and `regex` may be lists, with one entry for each prompt.
+    Every prompt is checked before any is run.
     """
     if not isinstance(prompts, list | tuple) or any(isinstance(prompt, Mapping | int) for prompt in prompts):
         raise TypeError("prompts must be a list of prompts. For a single one, pass [prompt] or call complete.")

@@ -31,6 +31,10 @@ class Options:
     retry_empty: bool = True
     images: Sequence[object] = ()
     tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    json_schema: object = None
+    regex: str | None = None
     enable_thinking: bool = False
     continue_final_message: bool = False
     image_tokens: int | None = None
@@ -46,7 +50,7 @@ class Options:
     prompt_progress_callback: Callable[[int, int], object] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("raw", "retry_empty", "enable_thinking", "continue_final_message"):
+        for name in ("raw", "retry_empty", "enable_thinking", "continue_final_message", "parallel_tool_calls"):
             require_bool(name, getattr(self, name))
         if require_int("max_tokens", self.max_tokens, -1) == 0:
             raise ValueError("max_tokens must be at least 1, or -1 for no limit, not 0.")
@@ -65,6 +69,25 @@ class Options:
             require_int("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         self._check_causal_values()
         self._check_decoding()
+        self._check_answer()
+
+    @property
+    def is_constrained(self) -> bool:
+        """For tools that have passed the prompt's checks."""
+        if self.json_schema is not None or self.regex is not None or self.tool_choice not in ("auto", "none"):
+            return True
+        strict = any(tool["function"].get("strict") for tool in self.tools or ())
+        return bool(self.tools) and (strict or self.tool_choice == "none" or not self.parallel_tool_calls)
+
+    def _check_answer(self) -> None:
+        if self.json_schema is None and self.regex is None:
+            return
+        if self.stop:
+            name = "regex" if self.json_schema is None else "json_schema"
+            raise ValueError(f"stop could cut the reply short of its {name}. Use one of them.")
+        from ..structured.constraint import read_constraint
+
+        read_constraint(json_schema=self.json_schema, regex=self.regex)  # its result is cached for the request
 
     def _check_causal_values(self) -> None:
         if self.temperature is not None:

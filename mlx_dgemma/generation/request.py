@@ -4,12 +4,12 @@ from collections.abc import Generator
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import numpy as np
 
-from ..model.memory import cache_bytes
+from ..model.memory import key_value_bytes
 from ..model.transformer import Model
 from ..sampling.auto import AutoPolicy
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
@@ -26,24 +26,15 @@ from .options import Options
 from .reply import Reply
 from .response import Draft, GenerationResponse
 
-
-class Guide(Protocol):
-    """Which tokens a reply may have."""
-
-    def valid_prefix(self, tokens: list[int]) -> int: ...
-
-    def consume(self, tokens: list[int]) -> None: ...
-
-    def forced(self) -> list[int]: ...
-
-    def masks(self, guess: list[int]) -> np.ndarray: ...
+if TYPE_CHECKING:
+    from ..structured.guide import Guide
 
 
 class Request(BaseRequest):
     def __init__(self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, drafts: bool) -> None:
         self._tokenizer, self._options, self._drafts = tokenizer, options, drafts
         self._settings = settings = model.config.sampler.overridden(options.sampler)
-        self._guide: Guide | None = None
+        self._guide = _make_guide(model, tokenizer, prompt, options) if options.is_constrained else None
         make_context = Context if options.decoding == "diffusion" and not self._guide else causal_context
         super().__init__(model, prompt, make_context(model, tokenizer, prompt, options, settings.canvas_length))
         self._reply = Reply(model.config, tokenizer, prompt, options, self.context.max_length)
@@ -63,7 +54,7 @@ class Request(BaseRequest):
     def memory(self) -> int:
         config, dtype, width = self._model.config.text, self._model.dtype, self._settings.canvas_length
         # Fast mode keeps the canvas's keys and values, and during a step the old ones too.
-        frozen = 2 * cache_bytes(config, dtype, width) * self._settings.fast
+        frozen = 2 * key_value_bytes(config, dtype, width) * self._settings.fast
         return self._cache_bytes(self._reply.max_positions) + frozen + width * config.hidden_size * dtype.size
 
     _positions = property(lambda self: self._reply.positions)
@@ -143,9 +134,10 @@ class Request(BaseRequest):
             return []
         limit = self._reply.left_in_memory - 1
         guess = self._speculator.guess(limit, self._model.prices.of)
+        guess = list(takewhile(lambda token: token not in self._reply.end_tokens, guess))
         if self._guide:
             guess = max(guess[: self._guide.valid_prefix(guess)], self._guide.forced()[:limit], key=len)
-        return list(takewhile(lambda token: token not in self._reply.end_tokens, guess[: MAX_CAUSAL_ROWS - 1]))
+        return guess[: MAX_CAUSAL_ROWS - 1]
 
     @cached_property
     def _speculator(self) -> Speculator:
@@ -154,10 +146,10 @@ class Request(BaseRequest):
         return speculator
 
     def _write(self, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
+        if not self._guide or self._guide.could_go_on(tokens):
+            tokens = self._reply.with_thought_closed(tokens)
         if self._guide:
             self._guide.consume(tokens)
-        else:
-            tokens = self._reply.with_thought_closed(tokens)
         if "_speculator" in vars(self):
             self._speculator.observe(tokens)
         self._written += tokens
@@ -188,6 +180,20 @@ class Request(BaseRequest):
                 peak_memory=mx.get_peak_memory() / 1e9,
             )
         )
+
+
+def _make_guide(model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options) -> "Guide":
+    from ..structured.constraint import read_constraint  # here, so that other requests never import llguidance
+    from ..structured.guide import Guide
+
+    constraint = read_constraint(
+        json_schema=options.json_schema,
+        regex=options.regex,
+        tools=options.tools,
+        tool_choice=options.tool_choice,
+        parallel_tool_calls=options.parallel_tool_calls,
+    )
+    return Guide(constraint, model.config, tokenizer, prompt.tokens, options.enable_thinking, options.stop)
 
 
 def _draft(canvas: Canvas, offset: int) -> Draft:

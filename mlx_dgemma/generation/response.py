@@ -41,7 +41,7 @@ class GenerationResponse:
     canvases: int = 0  # finished ones, a retried one included
     causal_passes: int = 0  # those that wrote tokens
     speculated_tokens: int = 0  # guesses that were kept
-    repairs: int = 0  # canvases and calls that did not fit a schema, and were finished causally
+    repairs: int = 0  # canvases that did not fit a schema, a regex or the tools, and were finished causally
     converged: bool = True  # no canvas was ended by the step cap
     retried: bool = False
     prompt_tps: float = 0.0  # of the tokens that were not cached
@@ -86,7 +86,7 @@ def summarize(response: GenerationResponse) -> str:
     if response.retried:
         lines.append("The reply was empty or ended inside a thought, so it was tried again.")
     if response.repairs:
-        lines.append(f"{response.repairs} of its canvases or calls did not fit the schema, and were finished causally.")
+        lines.append(f"{response.repairs} of its canvases did not fit what was asked for, and were finished causally.")
     if not response.converged:
         lines.append(NOT_CONVERGED)
     if response.finish_reason == "length":

@@ -1,0 +1,144 @@
+"""What a request's options ask of its reply: a text that fits, and which calls it may or must make."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ..text.messages import require_text
+from ..text.reply import Parts
+from ..text.tool_calls import parse_call
+from .matchers import GrammarError, compile_grammar, matches
+from .patterns import translate, whole
+from .schemas import Schema, SchemaError, as_json
+from .soundness import read_schema
+
+MAX_REGEX_CHARACTERS = 100_000
+
+_MODES = ("auto", "none", "required")
+_NO_ARGUMENTS = {"additionalProperties": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    schema: Schema | None
+    regex: str | None  # as a terminal
+    tools: dict[str, Schema]  # those that may be called, each with what its arguments must fit
+    must_call: bool
+    many_calls: bool
+
+    @property
+    def has_answer(self) -> bool:
+        return self.schema is not None or self.regex is not None
+
+    @property
+    def text_is_free(self) -> bool:
+        return not (self.has_answer or self.must_call)
+
+    def accepts(self, reply: Parts) -> bool:
+        """Whether a finished reply fits, in whatever way it was written."""
+        calls = reply.tool_calls
+        if len(calls) < self.must_call or (len(calls) > 1 and not self.many_calls):
+            return False
+        if not all(call.name in self.tools and self.tools[call.name].fits(call.arguments) for call in calls):
+            return False
+        # Clients parse any text beside calls too.
+        return not self.has_answer or bool(calls and not reply.text) or self._is_answer(reply.text)
+
+    def _is_answer(self, text: str) -> bool:
+        if self.schema is None:
+            return matches(f"start: {self.regex}", text)
+        try:
+            value = json.loads(text)
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON
+        except (ValueError, RecursionError):
+            return False
+        return self.schema.fits(value)
+
+
+def read_constraint(
+    *,
+    json_schema: object = None,
+    regex: object = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: object = "auto",
+    parallel_tool_calls: bool = True,
+) -> Constraint:
+    """`tools` have passed the prompt's checks."""
+    if json_schema is not None and regex is not None:
+        raise ValueError("json_schema and regex cannot be used together. Put the regex in the schema, as a pattern.")
+    functions = {tool["function"]["name"]: (index, tool["function"]) for index, tool in enumerate(tools or ())}
+    mode, names = _read_choice(tool_choice, list(functions))
+    must_call = mode in ("required", "one")
+    with _blaming("json_schema"):
+        schema = None if json_schema is None else read_schema(as_json(json_schema))
+    return Constraint(
+        schema=schema,
+        regex=None if regex is None else _read_regex(require_text("regex", regex)),
+        tools={name: _read_arguments(*functions[name], must_call) for name in names},
+        must_call=must_call,
+        many_calls=parallel_tool_calls and mode != "one",
+    )
+
+
+@contextmanager
+def _blaming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise ValueError(f"{option}: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"{option} {error}") from None
+
+
+@lru_cache(maxsize=16)
+def _read_regex(regex: str) -> str:
+    if len(regex) > MAX_REGEX_CHARACTERS:
+        raise ValueError(f"regex has {len(regex):,} characters, and the limit is {MAX_REGEX_CHARACTERS:,}. Shorten it.")
+    terminal = whole(translate(regex, unicode_words=True))
+    try:
+        matcher = compile_grammar(f"start: {terminal}")
+    except GrammarError as error:
+        raise ValueError(
+            f"regex cannot be enforced ({error}). Write it without lookarounds, \\b and backreferences."
+        ) from None
+    if not matcher.is_accepting() and not matcher.compute_bitmask()[:32].strip(b"\0"):
+        raise ValueError("regex cannot be met: no text matches it. Loosen it.")
+    return terminal
+
+
+def _read_choice(choice: object, known: list[str]) -> tuple[str, list[str]]:
+    """One of the modes or "one", and the tools that may be called."""
+    match choice:
+        case "none":
+            return "none", []
+        case "auto" | "required":
+            mode, names = str(choice), known
+        case str(name) | {"type": "function", "function": {"name": name}} | {"type": "function", "name": name}:
+            mode, names = "one", [name]
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+            names = [name for each in listed for name in _read_choice(each, known)[1]]
+        case _:
+            raise ValueError(
+                f"tool_choice must be {', '.join(map(repr, _MODES))}, a tool's name, or "
+                f"{{'type': 'function', 'function': {{'name': ...}}}}, not {repr(choice)[:200]}."
+            )
+    if mode != "auto" and not (known and names):
+        raise ValueError("tool_choice asks for a call, but there is no tool to call. Pass tools, or leave it out.")
+    for name in names:
+        if name not in known:
+            raise ValueError(f"tool_choice names {name!r}, which is not among the tools: {', '.join(known)}.")
+    return mode, names
+
+
+def _read_arguments(index: int, function: Mapping[str, Any], must_call: bool) -> Schema:
+    """A call that is asked for is held to its schema too, where that can be enforced: its caller wants the data."""
+    name, strict = function["name"], bool(function.get("strict"))
+    if parse_call(f"call:{name}{{}}") != (name, {}):
+        raise ValueError(f"tools[{index}] is named {name!r}, which no call can hold. Use letters, digits, _ and -.")
+    if strict or must_call:
+        with _blaming(f"tools[{index}] ({name}) is strict"), suppress(*(() if strict else (SchemaError,))):
+            return read_schema(as_json({**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}))
+    return read_schema(as_json({"type": "object"}))

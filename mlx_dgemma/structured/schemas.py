@@ -1,0 +1,245 @@
+"""A user's JSON schema, checked and reduced to keywords that a grammar enforces. Whatever else is refused."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+from referencing.jsonschema import DRAFT202012
+
+from .matchers import json_rule, matches
+from .patterns import translate
+
+MAX_CHARACTERS = 1_000_000
+MAX_SUBSCHEMAS = 10_000
+MAX_DEPTH = 32
+MAX_NUMBER = 2**53  # llguidance holds numbers as floats
+
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+ROOT = "d0"
+
+Node = dict[str, Any]
+
+_NUMBER, _COUNT = {"type": "number"}, {"type": "integer", "minimum": 0, "maximum": 2**31}
+_STRING, _LIST, _MAP = {"type": "string"}, {"type": "array", "minItems": 1}, {"type": "object"}
+_SHAPES: dict[str, Node] = {
+    "type": {"if": {"type": "array"}, "then": {"items": {"enum": TYPES}, "minItems": 1}, "else": {"enum": TYPES}},
+    "required": {"type": "array", "items": _STRING},
+    "prefixItems": {"type": "array"},
+    "multipleOf": {"type": "number", "exclusiveMinimum": 0},
+    **dict.fromkeys(("const", "items", "additionalProperties"), Node()),
+    **dict.fromkeys(("$ref", "pattern", "format"), _STRING),
+    **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf"), _LIST),
+    **dict.fromkeys(("properties", "patternProperties"), _MAP),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _NUMBER),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"), _COUNT),
+}
+_WELL_FORMED = Draft202012Validator({"properties": _SHAPES})
+# Keywords that are in neither set say nothing about a value, as validators take them.
+_UNENFORCEABLE = {*Draft202012Validator.VALIDATORS, "dependencies", "$recursiveRef"} - _SHAPES.keys()
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
+_NO_CONSTRAINT: dict[str, tuple[object, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),
+    "unevaluatedProperties": (True, {}),
+    "unevaluatedItems": (True, {}),
+}
+
+
+class SchemaError(ValueError):
+    """It names the keyword and its place. The caller adds whose schema it is."""
+
+
+class Schema:
+    """Every `$ref` is `#/$defs/NAME`, for a name in `definitions`, and the whole is the one named `ROOT`."""
+
+    def __init__(self, original: Node) -> None:
+        if original.keys() - _ANNOTATIONS and not original.keys() & (_SHAPES.keys() | _UNENFORCEABLE):
+            raise SchemaError(
+                f"none of its keys ({', '.join(original)[:200]}) is a keyword that constrains anything. Pass the "
+                'schema itself, as in {"type": "object", "properties": ...}, not an example or an object around it.'
+            )
+        self.definitions: dict[str, Node | bool] = {}
+        self.places: list[tuple[str, Node]] = []  # each subschema and its JSON pointer, inner ones first
+        self._names: dict[int, str] = {}
+        self._unread: list[tuple[str, object, str, Any]] = []
+        self._name(original, "#", Registry().resolver_with_root(DRAFT202012.create_resource(original)))
+        for name, target, place, resolver in self._unread:  # it grows meanwhile
+            self.definitions[name] = self._read(target, place, resolver, 0)
+
+    @property
+    def whole(self) -> Node:
+        return {"$ref": f"#/$defs/{ROOT}", "$defs": self.definitions}
+
+    def target(self, node: Node) -> Node | bool:
+        return self.definitions[name_of(node)]
+
+    def fits(self, value: object) -> bool:
+        try:
+            return _Validator(self.whole).is_valid(value)
+        except (RecursionError, OverflowError, UnicodeEncodeError):
+            return False
+
+    def _name(self, target: object, place: str, resolver: Any) -> str:
+        if id(target) not in self._names:
+            self._names[id(target)] = f"d{len(self._names)}"
+            self._unread.append((self._names[id(target)], target, place, resolver))
+        return self._names[id(target)]
+
+    def _read(self, given: object, place: str, resolver: Any, depth: int) -> Node | bool:
+        if isinstance(given, bool):
+            return given
+        if not isinstance(given, dict):
+            raise SchemaError(f"{place} must be a schema, which is an object, not {json.dumps(given)[:80]}.")
+        if depth > MAX_DEPTH:
+            raise SchemaError(f"{place} is nested more than {MAX_DEPTH} deep. Move parts of it to $defs.")
+        if len(self.places) >= MAX_SUBSCHEMAS:
+            raise SchemaError(
+                f"it has more than {MAX_SUBSCHEMAS:,} subschemas. Split the task, or share them in $defs."
+            )
+        if depth and isinstance(given.get("$id"), str):
+            resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
+        node = _enforceable(_modernized(given), place)
+        if "$ref" in node:
+            node["$ref"] = f"#/$defs/{self._resolve(node['$ref'], place, resolver)}"
+        node = map_subschemas(node, lambda child, step: self._read(child, f"{place}/{step}", resolver, depth + 1))
+        self.places.append((place, node))
+        return node
+
+    def _resolve(self, reference: str, place: str, resolver: Any) -> str:
+        try:
+            resolved = resolver.lookup(reference)  # the registry is empty, and has no way to fetch
+        except Exception:  # a malformed schema raises whatever the search stumbles on
+            raise SchemaError(
+                f"$ref at {place} points to {reference!r}, which is not in the schema. Nothing is fetched, so put it "
+                "in $defs."
+            ) from None
+        return self._name(resolved.contents, reference, resolved.resolver)
+
+
+def as_json(given: object) -> str:
+    """A dict, or a class such as pydantic's."""
+    if callable(make := getattr(given, "model_json_schema", None)):
+        given = make()
+    if not isinstance(given, Mapping):
+        raise TypeError(f"must be a dict, or a class with model_json_schema(), not {type(given).__name__}.")
+    try:
+        text = json.dumps(dict(given), allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SchemaError(f"it is not JSON data ({error}).") from None
+    if len(text) > MAX_CHARACTERS:
+        raise SchemaError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+    return text
+
+
+def name_of(node: Node) -> str:
+    return str(node["$ref"]).removeprefix("#/$defs/")
+
+
+def types_of(node: Node) -> list[str]:
+    types = node.get("type", TYPES)
+    return [types] if isinstance(types, str) else list(types)
+
+
+def map_subschemas(node: Node, change: Callable[[Any, str], Node | bool]) -> Node:
+    """A copy. `change` takes each subschema and the pointer to it."""
+    mapped = dict(node)
+    for keyword, value in node.items():
+        if keyword in ("items", "additionalProperties"):
+            mapped[keyword] = change(value, keyword)
+        elif keyword in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            mapped[keyword] = [change(each, f"{keyword}/{index}") for index, each in enumerate(value)]
+        elif keyword in ("properties", "patternProperties"):
+            mapped[keyword] = {key: change(each, f"{keyword}/{key}") for key, each in value.items()}
+    return mapped
+
+
+def _modernized(given: Node) -> Node:
+    """Tuples and exclusive bounds as older drafts spell them."""
+    node = dict(given)
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
+    return node
+
+
+def _enforceable(given: Node, place: str) -> Node:
+    def refuse(keyword: str, why: str) -> SchemaError:
+        return SchemaError(f"{keyword} at {place} cannot be enforced{why}")
+
+    for keyword, value in given.items():
+        if keyword in _UNENFORCEABLE and value not in _NO_CONSTRAINT.get(keyword, ()):
+            raise refuse(keyword, ". Remove it, and check that in the reply yourself.")
+    node = {keyword: value for keyword, value in given.items() if keyword in _SHAPES}
+    for error in _WELL_FORMED.iter_errors(node):
+        raise SchemaError(f"{error.path[0]} at {place} is malformed: {error.message[:200]}.")
+    node |= {keyword: int(value) for keyword, value in node.items() if _SHAPES[keyword] is _COUNT}
+
+    if (step := node.get("multipleOf")) and Fraction(step) != Fraction(str(step)):
+        raise refuse("multipleOf", f": validators round when they divide by {step}. Use an integer of a smaller unit.")
+    if node.get("minProperties", 0) > len(set(node.get("required", ()))) + 1:
+        raise refuse("minProperties", ", since keys could repeat. Name the keys in required.")
+    for keyword in node.keys() & {"const", "enum"}:
+        if any(abs(number) > MAX_NUMBER for number in _numbers_in(node[keyword])):
+            raise refuse(keyword, " for a number past 2**53. Make it a string.")
+    for pattern in node.get("patternProperties", ()):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise refuse("patternProperties", f": {error}. Write the pattern as Python's re reads it.") from None
+    if "pattern" in node:
+        node["pattern"] = translate(node["pattern"])
+    if "string" not in types_of(node):
+        node.pop("format", None)
+    for sign, inclusive, exclusive in ((1, "minimum", "exclusiveMinimum"), (-1, "maximum", "exclusiveMaximum")):
+        for keyword in node.keys() & {inclusive, exclusive}:
+            if sign * node[keyword] >= MAX_NUMBER:
+                raise refuse(keyword, " from 2**53 on. Make the number a string.")
+            node[keyword] = sign * max(sign * node[keyword], -MAX_NUMBER)
+        if exclusive in node and "number" in types_of(node):
+            # 0.99999999999999999 is below 1 as it is written, but not once it is read.
+            inside = float(f"{node[exclusive] + sign * max(abs(node[exclusive]) * 1e-13, 1e-20):.15g}")
+            node[inclusive] = sign * max(sign * inside, sign * node.get(inclusive, inside))
+    return node
+
+
+def _numbers_in(value: object) -> Iterator[float]:
+    unread = [value]
+    for each in unread:
+        if isinstance(each, list | dict):
+            unread += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, int | float):
+            yield each
+
+
+def _string_keyword(keyword: str) -> Callable[..., Iterator[ValidationError]]:
+    """Checked as the grammar checks it."""
+
+    def check(validator: Any, wanted: str, value: object, schema: Node) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not matches(_grammar_of(keyword, wanted), json.dumps(value, ensure_ascii=False)):
+            yield ValidationError(keyword)
+
+    return check
+
+
+@lru_cache(maxsize=256)
+def _grammar_of(keyword: str, wanted: str) -> str:
+    return "start: " + json_rule({"type": "string", keyword: wanted})
+
+
+def _any_of(validator: Any, options: list[Node], value: object, schema: Node) -> Iterator[ValidationError]:
+    """The standard one collects every option's errors, which is exponential in a recursive schema."""
+    if all(next(validator.descend(value, option), None) for option in options):
+        yield ValidationError("anyOf")
+
+
+_Validator = validators.extend(
+    Draft202012Validator, {"pattern": _string_keyword("pattern"), "format": _string_keyword("format"), "anyOf": _any_of}
+)

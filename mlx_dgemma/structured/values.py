@@ -1,0 +1,193 @@
+"""The grammar of a schema's values: in JSON, or in the notation of the model's tool calls.
+
+llguidance's own grammar for a schema knows JSON only, and takes an object's keys in one order. So the objects and
+arrays are written out here, with keys in any order, and most single values are left to llguidance.
+"""
+
+import json
+import re
+from functools import lru_cache
+
+from jsonschema import Draft202012Validator
+
+from .decimals import between
+from .matchers import GrammarError, compile_grammar, json_rule, literal
+from .patterns import anywhere
+from .schemas import ROOT, Node, Schema, name_of, types_of
+
+MAX_WHITESPACE = 40  # a model that is denied its own words tends to write whitespace for as long as it may
+WHITESPACE = rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"
+MAX_UNORDERED_KEYS = 64  # a rule's parameter has one bit for each
+
+_KEY_CHARACTER = r"""[^\s\x00-\x1f:=,{}\[\]"'`]"""
+_BARE_KEY = f"{_KEY_CHARACTER}+( {_KEY_CHARACTER}+)*"
+_TERMINALS = rf"""
+SPACE: /{WHITESPACE}/
+OPEN_OBJECT: "{{" SPACE?
+CLOSE_OBJECT: SPACE? "}}"
+OPEN_ARRAY: "[" SPACE?
+CLOSE_ARRAY: SPACE? "]"
+COMMA: SPACE? "," SPACE?
+COLON: SPACE? ":" SPACE?
+INTEGER: /-?(0|[1-9][0-9]{{0,299}})/
+NUMBER: INTEGER /\.[0-9]+/? | /-?(0|[1-9][0-9]{{0,7}})(\.[0-9]+)?[eE][-+]?[0-2]?[0-9]{{1,2}}/
+UNICODE_ESCAPE: /\\u(?i:[0-9a-cef][0-9a-f]{{3}}|d[0-7][0-9a-f]{{2}})/
+    | /\\u(?i:d[89ab][0-9a-f]{{2}})\\u(?i:d[c-f][0-9a-f]{{2}})/
+CHARACTER: /[^"\\\x00-\x1f]/ | /\\["\\bfnrt]/
+STRING: "\"" (CHARACTER | "\\/" | UNICODE_ESCAPE)* "\""
+PLAIN_STRING: "\"" CHARACTER* "\""
+BARE_KEY: /{_BARE_KEY}/
+TEXT: /(?s:.*)/
+"""
+_KEYWORDS = {
+    "object": {"properties", "required", "additionalProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+}
+_PLAIN = {"type"}.union(*_KEYWORDS.values())
+
+
+class _Entangled(Exception):
+    """The schema's parts have to be intersected, which only llguidance's own grammar does."""
+
+
+@lru_cache(maxsize=256)
+def value_rule(schema: Schema, in_call: bool) -> str:
+    """The body of a rule. An entangled schema gets llguidance's own grammar, whose JSON a call may hold too."""
+    try:
+        grammar = _Writer(schema, in_call).grammar
+        compile_grammar(grammar)  # fails for an optional part that cannot be met, which llguidance's own leaves out
+    except (_Entangled, GrammarError):
+        return json_rule(schema.whole, WHITESPACE)
+    return f"%lark {{\n{grammar}\n}}"
+
+
+class _Writer:
+    """Each method returns the name of a rule or a terminal, or a sequence of them."""
+
+    def __init__(self, schema: Schema, in_call: bool) -> None:
+        self._in_call = in_call
+        self._names: dict[str, str] = {}
+        self._lines = [f"start: {ROOT}", _TERMINALS]
+        for name, node in (schema.definitions | {"any": {"type": types_of({})}}).items():
+            body = self._value(node)
+            self._lines.append(f"{name}: {body}")
+        self.grammar = "\n".join(self._lines)
+
+    def _define(self, *options: str, terminal: bool = False) -> str:
+        if not options:
+            raise _Entangled
+        body = " | ".join(options)
+        if (key := f"{terminal}{body}") not in self._names:
+            self._names[key] = f"{'T' if terminal else 'r'}{len(self._names)}"
+            self._lines.append(f"{self._names[key]}: {body}")
+        return self._names[key]
+
+    def _value(self, node: Node | bool) -> str:
+        if node is False:
+            raise _Entangled
+        if node is True or not node:
+            return "any"
+        if node.keys() == {"$ref"}:
+            return name_of(node)
+        if node.keys() == {"anyOf"}:
+            return self._define(*(self._value(each) for each in node["anyOf"] if each is not False))
+        if node.keys() == {"allOf"} and len(node["allOf"]) == 1:
+            return self._value(node["allOf"][0])
+        if node.keys() - {"type"} in ({"enum"}, {"const"}, {"enum", "const"}):
+            return self._one_among(node)
+        if not node.keys() <= _PLAIN:
+            if "$ref" in json.dumps(node) or {"object", "array"} & set(types_of(node)):
+                raise _Entangled
+            return self._define(json_rule(node))
+        return self._define(*(self._of_type(kind, node) for kind in types_of(node)))
+
+    def _of_type(self, kind: str, node: Node) -> str:
+        if kind in ("object", "array"):
+            return self._object(node) if kind == "object" else self._array(node)
+        keywords = _KEYWORDS.get("number" if kind == "integer" else kind, ())
+        limits = {keyword: value for keyword, value in node.items() if keyword in keywords}
+        if kind == "string" and self._in_call and "format" not in limits:  # only llguidance knows the formats
+            text = [f"/(?s:.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}})/"]
+            text += [anywhere(limits["pattern"])] if "pattern" in limits else []
+            return self._quoted(" & ".join(text))
+        if kind == "number" and limits and "multipleOf" not in limits:  # an exclusive bound has an inclusive one by it
+            return self._define(between(limits.get("minimum"), limits.get("maximum")), terminal=True)
+        if limits or kind in ("boolean", "null"):
+            return self._define(json_rule({"type": kind, **limits}))
+        return kind.upper()
+
+    def _quoted(self, *texts: str) -> str:
+        return f"<quote> {self._define(*texts, terminal=True)} <quote>"
+
+    def _one_among(self, node: Node) -> str:
+        others = Draft202012Validator({keyword: value for keyword, value in node.items() if keyword != "enum"})
+        values = list(filter(others.is_valid, node.get("enum") or [node["const"]]))
+        if any(isinstance(value, dict | list) for value in values):
+            raise _Entangled
+        quoted = [literal(value) for value in values if isinstance(value, str) and self._in_call]
+        bare = [_in_json(value) for value in values if not (isinstance(value, str) and self._in_call)]
+        return self._define(
+            *([self._quoted(*quoted)] if quoted else []), *([self._define(*bare, terminal=True)] if bare else [])
+        )
+
+    def _array(self, node: Node) -> str:
+        first, rest = node.get("prefixItems", []), node.get("items", True)
+        least, most = node.get("minItems", 0), node.get("maxItems")
+        if rest is False:
+            most = len(first) if most is None else min(most, len(first))
+        if most is not None and most < least:
+            raise _Entangled
+        if most == 0:
+            return "OPEN_ARRAY CLOSE_ARRAY"
+        first = (first or [rest])[:most]
+        after = ""  # built from the end
+        if most is None or most > len(first):
+            counts = f"{max(0, least - len(first))},{'' if most is None else most - len(first)}"
+            after = f"(COMMA {self._value(rest)}){{{counts}}}"
+        for index, item in reversed(list(enumerate(first))):
+            after = self._define(f"{'COMMA' * (index > 0)} {self._value(item)} {after}") + "?" * (index >= least)
+        return f"OPEN_ARRAY {after} CLOSE_ARRAY"
+
+    def _object(self, node: Node) -> str:
+        """Keys that the schema does not name come after the required ones: masks then lead the model to those."""
+        named, unnamed = node.get("properties", {}), node.get("additionalProperties", True)
+        required = {key: named.get(key, unnamed) for key in node.get("required", ())}
+        wanted = required | {key: value for key, value in named.items() if value is not False}
+        if len(wanted) > MAX_UNORDERED_KEYS:
+            raise _Entangled
+        entries = [self._define(f"{self._key(key)} COLON {self._value(value)}") for key, value in wanted.items()]
+        extra = unnamed is not False and self._define(
+            f"{self._other_key([*named, *required])} COLON {self._value(unnamed)}"
+        )
+        if not entries:
+            return f"OPEN_OBJECT {f'({extra} (COMMA {extra})*)?' if extra else ''} CLOSE_OBJECT"
+
+        # The parameter has a bit set for each key that has been written.
+        more, rest = f"more{len(self._lines)}", f"rest{len(self._lines)}"
+        complete = f"%if is_ones([0:{len(required)}])" if required else ""
+        follows = [f"COMMA {each} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(entries)]
+        extras = f"| {self._define(f'(COMMA {extra})+')} {rest}::_ {complete}" if extra else ""
+        self._lines += [f'{rest}::_: "" {complete} | {" | ".join(follows)}', f"{more}::_: {rest}::_ {extras}"]
+        starts = [f"{each} {more}::{1 << bit:#x}" for bit, each in enumerate(entries)]
+        starts += [f"{extra} {more}::0x0"] if extra and not required else []
+        return f"OPEN_OBJECT {self._define(*starts)}{'' if required else '?'} CLOSE_OBJECT"
+
+    def _key(self, key: str) -> str:
+        if not self._in_call:
+            return self._define(_in_json(key), terminal=True)
+        return self._define(self._quoted(literal(key)), *([literal(key)] if re.fullmatch(_BARE_KEY, key) else []))
+
+    def _other_key(self, taken: list[str]) -> str:
+        if self._in_call:
+            other = f" & ~({' | '.join(map(literal, taken))})" if taken else ""
+            return self._define(self._define(f"BARE_KEY{other}", terminal=True), self._quoted(f"TEXT{other}"))
+        # Without escapes, with which a key that is taken could be spelt anew.
+        return self._define(
+            f"PLAIN_STRING & ~({' | '.join(map(_in_json, taken))})" if taken else "STRING", terminal=True
+        )
+
+
+def _in_json(value: object) -> str:
+    return " | ".join(dict.fromkeys(literal(json.dumps(value, ensure_ascii=escaped)) for escaped in (False, True)))
