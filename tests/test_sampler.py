@@ -3,12 +3,13 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.sampling import vocabulary
+from mlx_dgemma.config.tuning import CHOICES, Variants
+from mlx_dgemma.kernels import summary
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
 from mlx_dgemma.sampling.conditioning import condition
 from mlx_dgemma.sampling.fast import FULL_PASS_INTERVAL, Frozen, choose_rows
@@ -20,7 +21,6 @@ SOFTCAP = 30.0
 seeds = st.integers(0, 2**32 - 1)
 dtypes = st.sampled_from([mx.float32, mx.bfloat16, mx.float16])
 temperatures = st.floats(0.3, 1.5)
-with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=12)
 
 
 def varied_rows(seed, vocab_size):
@@ -45,25 +45,25 @@ def read(logits, temperature, uniforms=None):
     return read_logits(logits, SOFTCAP, mx.array(temperature), mx.array(uniforms.astype(np.float32)))
 
 
-@with_fixtures
+@settings(max_examples=12)
 @given(seeds, dtypes, temperatures, st.sampled_from([262_144, 24_576, 576, 401]))
-def test_entropy_and_the_sampled_distribution_keep_their_bounds(each_path, seed, dtype, temperature, vocab_size):
+def test_entropy_and_the_sampled_distribution_keep_their_bounds(seed, dtype, temperature, vocab_size):
     logits = mx.array(varied_rows(seed, vocab_size)).astype(dtype)
     exact = exact_probabilities(logits, temperature)
     drawn_from = []
     with pytest.MonkeyPatch.context() as patch:
-        draw = vocabulary._draw
-        patch.setattr(vocabulary, "_draw", lambda weights, u: drawn_from.append(weights) or draw(weights, u))
+        draw = summary._draw
+        patch.setattr(summary, "_draw", lambda weights, u: drawn_from.append(weights) or draw(weights, u))
         reading = read(logits, temperature)
 
     entropy = -(exact * np.log(np.maximum(exact, 1e-300))).sum(axis=-1)
-    assert (np.abs(as_numpy(reading.entropy) - entropy) <= 5e-4 + 0.01 * entropy).all()
+    np.testing.assert_allclose(as_numpy(reading.entropy), entropy, atol=1e-4)
     assert reading.argmax.tolist() == exact.argmax(axis=-1).tolist()
 
-    # A block is drawn by these masses. Inside it the weights are float32, which the next test follows token by token.
+    # A block is drawn by these masses. The next test follows the draw inside it, token by token.
     masses = as_numpy(drawn_from[0]).astype(np.float64)
-    exact_masses = exact.reshape(*masses.shape, -1).sum(axis=-1)
-    assert np.abs(masses / masses.sum(axis=-1, keepdims=True) - exact_masses).sum(axis=-1).max() / 2 <= 1e-3
+    exact_masses = np.add.reduceat(exact, np.arange(0, vocab_size, summary.BLOCK), axis=-1)
+    assert np.abs(masses / masses.sum(axis=-1, keepdims=True) - exact_masses).sum(axis=-1).max() / 2 <= 1e-4
 
 
 @settings(max_examples=25)
@@ -76,12 +76,12 @@ def test_sampling_inverts_the_cumulative_distribution(seed, dtype, temperature):
     for row, token, (first, second) in zip(exact_probabilities(logits, temperature), sampled, uniforms, strict=True):
         blocks = row.reshape(-1, 512)
         block, place = divmod(token, 512)
-        assert blocks[:block].sum() - 1e-3 <= first <= blocks[: block + 1].sum() + 1e-3
+        assert blocks[:block].sum() - 1e-4 <= first <= blocks[: block + 1].sum() + 1e-4
         inside = blocks[block] / blocks[block].sum()
         assert inside[:place].sum() - 1e-4 <= second <= inside[: place + 1].sum() + 1e-4
 
 
-@with_fixtures
+@settings(max_examples=12)
 @given(seeds, dtypes, temperatures)
 def test_candidates_are_the_likeliest_and_their_count_knows_the_dropped_mass(seed, dtype, temperature):
     logits = mx.array(varied_rows(seed, 65_536)).astype(dtype)
@@ -98,16 +98,24 @@ def test_conditioning_is_the_expected_embedding_in_every_group(build_pair, each_
     folder = build_pair(vocab_size=32_768, layer_types=["full_attention"]).folder
     model, _ = mlx_dgemma.load(mlx_dgemma.convert(folder, tmp_path / "4bit", quantize=True), dtype=dtype)
     random = np.random.default_rng(0)
-    heads = random.permutation([1, 3, 20, 50, 100, 120, 500, 32_768])
+    heads = random.permutation([1, 3, 20, 50, *range(100, 108), 500, 32_768])
     rows = np.stack([random.permutation(np.where(np.arange(32_768) < head, 10.0, -20.0)) for head in heads])
     logits = mx.array(rows + random.normal(0, 0.3, rows.shape)).astype(model.dtype)
-    reading = read(logits, 0.8)
+    allowed = np.full((14, 1024), -1, np.int32)
+    allowed[heads == 32_768, 8:] = 0  # which leaves 256 tokens, and a dense row still
+    reading = read_logits(logits, SOFTCAP, mx.array(0.8), mx.zeros((14, 2)), mx.array(allowed))
     needed = np.array(reading.needed)
-    assert set(np.searchsorted([8, 64, 128], needed)) == {0, 1, 2, 3}
+    assert np.bincount(np.searchsorted([8, 64, 128], needed)).tolist() == [2, 2, 8, 2]
 
-    table = as_numpy(model.embed(mx.arange(32_768)))
-    error = np.abs(as_numpy(condition(model, reading, needed)) - exact_probabilities(logits, 0.8) @ table).max()
-    assert error <= (MAX_DROPPED_MASS + rounding) * np.abs(table).max()
+    table, exact = (
+        as_numpy(model.embed(mx.arange(32_768))),
+        exact_probabilities(logits, 0.8) * (allowed.repeat(32, 1) != 0),
+    )
+    expected = exact / exact.sum(axis=-1, keepdims=True) @ table
+    for product in CHOICES["conditioning_product"].options:
+        model.variants = Variants(conditioning_product=product)
+        error = np.abs(as_numpy(condition(model, reading, needed)) - expected).max()
+        assert error <= (MAX_DROPPED_MASS + rounding) * np.abs(table).max()
 
 
 entropies = st.lists(st.floats(0, 12, width=32), min_size=1, max_size=64).map(lambda each: np.array(each, "f4"))

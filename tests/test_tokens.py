@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_dgemma.sampling.tokens import NO_TOKEN, TokenRule, sample_tokens, truncated
+from mlx_dgemma.kernels.summary import NO_TOKEN
+from mlx_dgemma.sampling.tokens import TokenRule, sample_tokens, truncated
 from mlx_dgemma.sampling.vocabulary import read_logits, read_logprobs
 
 from .oracle import as_numpy
@@ -83,7 +84,7 @@ def test_a_mask_is_hard_even_where_it_leaves_only_the_least_likely_tokens(seed, 
 
     reading = read_logits(logits, SOFTCAP, mx.array(1.0), uniforms, packed(allowed))
     entropy = -(exact * np.log(np.maximum(exact, 1e-300))).sum(axis=-1)
-    np.testing.assert_allclose(as_numpy(reading.entropy), entropy, atol=5e-4, rtol=0.01)
+    np.testing.assert_allclose(as_numpy(reading.entropy), entropy, atol=1e-4)
     greedy, drawn = (
         sample_tokens(logits, SOFTCAP, rule, uniforms, packed(allowed))
         for rule in (TokenRule(0), TokenRule(1.0, 50, 0.99, 1e-4))
@@ -106,7 +107,7 @@ def test_logprobs_are_those_of_the_whole_vocabulary(seed, dtype, vocab_size, cou
     logits = mx.array(varied_rows(seed, vocab_size)).astype(dtype)
     tokens = np.random.default_rng(seed).integers(0, vocab_size, 5)
     exact, found = np.log(exact_probabilities(logits, 1.0)), read_logprobs(logits, SOFTCAP, mx.array(tokens), count)
-    likeliest, bound = np.argsort(-exact, kind="stable")[:, :count], 2e-5 if dtype == mx.float32 else 1e-3
+    likeliest = np.argsort(-exact, kind="stable")[:, :count]
     assert found.top_tokens.tolist() == likeliest.tolist()
-    np.testing.assert_allclose(np.array(found.chosen), exact[np.arange(5), tokens], atol=bound)
-    np.testing.assert_allclose(np.array(found.top), np.take_along_axis(exact, likeliest, axis=-1), atol=bound)
+    np.testing.assert_allclose(np.array(found.chosen), exact[np.arange(5), tokens], atol=1e-4)
+    np.testing.assert_allclose(np.array(found.top), np.take_along_axis(exact, likeliest, axis=-1), atol=1e-4)

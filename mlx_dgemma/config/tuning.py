@@ -18,6 +18,7 @@ class Variants:
     heads_kernel: bool = True  # the norms and the rotation of queries, keys and values, in one
     attention_kernel: bool = True  # MLX's fused attention wherever it has one, and not only where it would choose it
     attention_block: int = 1 << 21  # without it, the most query-key pairs that a global layer scores at once
+    conditioning_product: str = "batched"  # how dense rows meet a quantized table: see model/mixing.py
     prefill_chunk: int = 1024
 
     def without_kernels(self) -> "Variants":
@@ -39,6 +40,7 @@ CHOICES = {
     "heads_kernel": Choice((True, False), "step"),
     "attention_kernel": Choice((True, False), "step"),
     "attention_block": Choice((1 << 18, 1 << 19, 1 << 20, 1 << 21), "long step"),
+    "conditioning_product": Choice(("batched", "decoded", "whole"), "step"),
     "prefill_chunk": Choice((256, 512, 1024), "prefill"),
 }
 

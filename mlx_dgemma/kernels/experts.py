@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .headers import ORDER_KEY
 from .kernel import MAX_THREADS, SIMD_WIDTH, Kernel, Shader
-from .keys import ORDER_KEY
 
 
 def _choose_plain(scores: mx.array, scales: mx.array, top_k: int) -> tuple[mx.array, mx.array]:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..kernels.summary import NO_TOKEN
 from ..model.attention import Segment
 from ..model.cache import Cache
 from ..model.transformer import Model
 from .logprobs import TokenLogprob, as_token_logprobs
 from .step import require_finite
-from .tokens import NO_TOKEN, TokenRule, sample_tokens
+from .tokens import TokenRule, sample_tokens
 from .vocabulary import Logprobs, read_logprobs
 
 # The most causal rows of one pass that get logits: as many as a canvas has.

@@ -1,33 +1,44 @@
 """The self-conditioning signal: each row's expected embedding under the step's probabilities."""
 
+from itertools import pairwise
+
 import mlx.core as mx
 import numpy as np
 
-from ..device import fused
+from ..device import dtype_name
+from ..kernels.logits import masked
+from ..model.mixing import mix_slabs, slab_count
 from ..model.products import matmul
 from ..model.transformer import PROBABILITY_SCALE, Model
-from .vocabulary import Reading
+from .vocabulary import Distribution, Reading, probabilities
 
 # Rows are grouped by how many candidates they need, so that a sure row does not pay for an unsure one.
-_GROUP_WIDTHS = (8, 64)
+_GROUP_WIDTHS = (64, 8)
+# The dense rows are a multiple of this, since MLX traces and allocates anew for each shape. Metal's tile has 32.
+_DENSE_ROWS = 8
 
 
 def condition(model: Model, reading: Reading, needed: np.ndarray) -> mx.array:
-    """[rows, hidden]. A row whose candidates miss too much probability is multiplied by the whole table."""
-    count = reading.candidates.shape[1]
-    widths = [*(width for width in _GROUP_WIDTHS if width < count), count]
-    groups = np.searchsorted(widths, needed)
-    parts = []
-    for group in np.unique(groups):
-        members = np.flatnonzero(groups == group)
-        rows = slice(None) if len(members) == len(needed) else mx.array(members)
-        if group == len(widths):
-            scaled = _scale(reading.weights[rows], PROBABILITY_SCALE / reading.total[rows], model.dtype == mx.bfloat16)
-            parts.append(model.soft_embed(scaled))
-        else:
-            width = widths[group]
-            parts.append(_mix(model, reading.candidates[rows, :width], reading.probabilities[rows, :width]))
-    return mx.concatenate(parts)[mx.array(np.argsort(np.argsort(groups, kind="stable")))]
+    """[rows, hidden]. A row whose candidates miss too much probability is dense: it multiplies the whole table."""
+    rows, count = reading.candidates.shape
+    widths = [count, *(width for width in _GROUP_WIDTHS if width < count)]
+    starts = [int(np.count_nonzero(needed > width)) for width in widths]
+    dense = starts[0] + -starts[0] % _DENSE_ROWS  # the next neediest rows fill it up
+    if dense >= rows:
+        return _mix_all(model, reading.distribution)
+
+    order = np.argsort(-needed.astype(np.int64), kind="stable")
+    parts = [_mix_all(model, reading.distribution.of_rows(mx.array(order[:dense])))] if dense else []
+    sparse = mx.array(order[dense:])
+    tokens, weights = (
+        reading.candidates[sparse],
+        (reading.probabilities[sparse] * PROBABILITY_SCALE).astype(model.dtype),
+    )
+    for width, (start, stop) in zip(widths, pairwise(max(0, each - dense) for each in (*starts, rows)), strict=True):
+        if start < stop:
+            embeddings = model.decoder.embed_tokens(tokens[start:stop, :width]).astype(model.dtype)
+            parts.append(model.unscale(matmul(weights[start:stop, None, :width], embeddings)[:, 0]))
+    return mx.concatenate(parts)[mx.array(np.argsort(order))]
 
 
 def condition_on_logits(model: Model, logits: mx.array) -> mx.array:
@@ -35,12 +46,10 @@ def condition_on_logits(model: Model, logits: mx.array) -> mx.array:
     return model.soft_embed(mx.softmax(logits.astype(mx.float32), axis=-1) * PROBABILITY_SCALE)
 
 
-@fused
-def _scale(weights: mx.array, factor: mx.array, to_bfloat16: bool) -> mx.array:
-    return (weights * factor).astype(mx.bfloat16 if to_bfloat16 else weights.dtype)
-
-
-def _mix(model: Model, tokens: mx.array, probabilities: mx.array) -> mx.array:
-    embeddings = model.decoder.embed_tokens(tokens).astype(model.dtype)
-    mixed = matmul((probabilities * PROBABILITY_SCALE).astype(model.dtype)[:, None], embeddings)[:, 0]
-    return model.unscale(mixed)
+def _mix_all(model: Model, distribution: Distribution) -> mx.array:
+    logits, allowed, peak, total, temperature, softcap = distribution
+    table, product = model.decoder.embed_tokens, model.variants.conditioning_product
+    slabs = slab_count(table, product)
+    by_slab = mx.unflatten(masked(logits, allowed), 1, (slabs, -1)).swapaxes(0, 1)
+    scaled = probabilities(by_slab, peak, total / PROBABILITY_SCALE, temperature, softcap, dtype_name(model.dtype))
+    return model.soft_embed(scaled[0]) if slabs == 1 else model.unscale(mix_slabs(table, scaled, product))

@@ -4,13 +4,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from ..kernels.logits import masked
+from ..kernels.summary import MIN_TEMPERATURE, summarize
 from ..model.transformer import softcapped
-from .vocabulary import masked, read_logits
 
-# What a row gives whose logits are not finite, or whose mask allows nothing.
-NO_TOKEN = -1
-# Below this a temperature counts as 0, as in vLLM.
-_MIN_TEMPERATURE = 1e-5
 # Probabilities are summed as integers, so the order in which a GPU adds them cannot move the cutoff.
 _WHOLE_MASS = 2.0**31
 _DIGIT_BITS = 16
@@ -34,13 +31,12 @@ def sample_tokens(
     *,
     kernel: bool = False,
 ) -> mx.array:
-    """[rows] int32 tokens, or `NO_TOKEN`. The arguments are those of `read_logits`."""
-    logits = masked(logits, allowed)
-    if rule.temperature < _MIN_TEMPERATURE or rule.top_k == 1:
-        tokens = logits.argmax(axis=-1)
-    else:
-        tokens = read_logits(truncated(logits, softcap, rule), softcap, mx.array(rule.temperature), uniforms).sampled
-    return mx.where(mx.isfinite(logits.max(axis=-1)), tokens.astype(mx.int32), NO_TOKEN)
+    """[rows] int32 tokens, or `summary.NO_TOKEN`. The arguments are those of `read_logits`."""
+    if rule.temperature < MIN_TEMPERATURE or rule.top_k == 1:
+        return summarize(kernel, logits, allowed, softcap, mx.array(1.0), uniforms).argmax
+    if any(limit is not None for limit in (rule.top_k, rule.top_p, rule.min_p)):
+        logits, allowed = truncated(masked(logits, allowed), softcap, rule), None
+    return summarize(kernel, logits, allowed, softcap, mx.array(float(rule.temperature)), uniforms).sampled
 
 
 def truncated(logits: mx.array, softcap: float, rule: TokenRule) -> mx.array:
