@@ -8,19 +8,28 @@ import mlx.nn as nn
 from ..config.model import TextConfig
 from ..config.tuning import Variants
 from ..device import fused
+from ..kernels.experts import choose_experts, combine_pairs, sort_pairs
 from .borrowed import SwitchLinear
-from .products import matmul, project, project_by_expert
+from .products import project, project_by_expert, project_jointly
+
+# Metal's tiled kernel for sorted pairs starts at this many an expert. Below it, sorting gains nothing.
+_MIN_SORTED_PAIRS = 4
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @fused
 def geglu(gate: mx.array, up: mx.array) -> mx.array:
-    """In float32 inside the kernel: the cube overflows float16 from 41 on."""
+    """The tanh form of GELU, written with a sigmoid and in this order so that it is one kernel.
+
+    In float32 inside the kernel: the cube overflows float16 from 41 on.
+    """
     x = gate.astype(mx.float32)
-    gelu = 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return (gelu * up).astype(up.dtype)
+    return ((x * up) * mx.sigmoid(x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * mx.square(x)))).astype(up.dtype)
 
 
 class MLP(nn.Module):
+    joinable = ("gate_proj", "up_proj")
+
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
@@ -28,39 +37,38 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return project(self.down_proj, geglu(project(self.gate_proj, x), project(self.up_proj, x)))
+        return project(self.down_proj, geglu(*mx.split(project_jointly(self, x), 2, axis=-1)))
 
 
 class Router(nn.Module):
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         self.top_k = config.top_k_experts
-        self.eps = config.rms_norm_eps
         self.proj = nn.Linear(config.hidden_size, config.num_experts, bias=False)
         self.scale = mx.ones(config.hidden_size)
         self.per_expert_scale = mx.ones(config.num_experts)
 
     def __call__(self, x: mx.array, variants: Variants) -> tuple[mx.array, mx.array]:
-        """Each row's experts and their weights, both [rows, top_k]."""
-        scores = project(self.proj, mx.fast.rms_norm(x, self.scale * x.shape[-1] ** -0.5, self.eps))
-        chosen = mx.stop_gradient(mx.argpartition(-scores, self.top_k - 1, axis=-1)[:, : self.top_k])
-        weights = mx.softmax(mx.take_along_axis(scores, chosen, axis=-1), axis=-1, precise=True)
-        return chosen, weights * self.per_expert_scale[chosen]
+        """Each row's experts and their weights, both [rows, top_k]. The layer has normed `x` with `scale`."""
+        return choose_experts(variants.routing_kernel, project(self.proj, x), self.per_expert_scale, self.top_k)
 
 
 class Experts(nn.Module):
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, config.moe_intermediate_size
+        self.count = config.num_experts
         self.gate_up_proj = SwitchLinear(hidden, 2 * inner, config.num_experts, bias=False)
         self.down_proj = SwitchLinear(inner, hidden, config.num_experts, bias=False)
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, variants: Variants) -> mx.array:
-        """Two gathered products over all (row, expert) pairs, sorted by expert."""
-        rows, top_k = chosen.shape
-        order = mx.argsort(chosen.flatten())
-        experts = chosen.flatten()[order]
-        gate, up = mx.split(project_by_expert(self.gate_up_proj, x[order // top_k][:, None], experts), 2, axis=-1)
-        outputs = project_by_expert(self.down_proj, geglu(gate, up), experts)
-        by_row = outputs[mx.argsort(order)].reshape(rows, top_k, -1)
-        return matmul(weights[:, None], by_row)[:, 0]
+        """Two gathered products over all (row, expert) pairs."""
+        if chosen.size < _MIN_SORTED_PAIRS * self.count:
+            return (weights[:, None] @ self._project(x[:, None, None], chosen, is_sorted=False).squeeze(-2)).squeeze(1)
+        copies, experts, places = sort_pairs(variants.routing_kernel, x, chosen)
+        results = self._project(copies, experts, is_sorted=True).squeeze(-2)
+        return combine_pairs(variants.combining_kernel, results, places, weights)
+
+    def _project(self, x: mx.array, experts: mx.array, *, is_sorted: bool) -> mx.array:
+        gate, up = mx.split(project_by_expert(self.gate_up_proj, x, experts, is_sorted=is_sorted), 2, axis=-1)
+        return project_by_expert(self.down_proj, geglu(gate, up), experts, is_sorted=is_sorted)
