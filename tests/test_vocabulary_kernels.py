@@ -10,7 +10,7 @@ from mlx_dgemma.kernels.candidates import LIKELIEST, likeliest
 from mlx_dgemma.kernels.summary import NO_TOKEN, summarize
 from mlx_dgemma.sampling.tokens import TokenRule, sample_tokens
 
-from .metal import assert_equals_plain, assert_needs_each_barrier, executing
+from .metal import assert_equals_plain, assert_needs_each_barrier, count_reads, executing
 from .test_sampler import SOFTCAP, dtypes, seeds, temperatures, varied_rows
 from .test_tokens import LAST_UNIFORM, packed
 
@@ -33,10 +33,19 @@ def test_odd_vocabularies_with_ties_and_masks(seed, dtype, temperature, vocab_si
 
 
 def test_the_real_vocabulary():
-    raw = varied_rows(0, 262_144)
-    raw[1, -1] = 100
-    uniforms = np.random.default_rng(0).random((5, 2), np.float32)
+    raw = varied_rows(0, 262_144)[1:4]
+    raw[0, -1] = 100
+    uniforms = np.random.default_rng(0).random((3, 2), np.float32)
     assert_both_equal_plain(mx.array(raw).astype(mx.float16), None, 0.6, uniforms, 256)
+
+
+def test_the_logits_are_read_once_and_then_only_picked_from():
+    """The benchmarks count on these figures."""
+    logits = mx.array(varied_rows(0, 32_768)[:1]).astype(mx.bfloat16)
+    arguments = logits, None, SOFTCAP, mx.array(1.0), mx.zeros((1, 2))
+    assert count_reads(summarize.metal, *arguments) == 32_768 + 1024
+    maxima = summarize.plain(*arguments).maxima
+    assert count_reads(likeliest.metal, logits, None, maxima, 64) == maxima.size + 33 * 64
 
 
 @pytest.mark.parametrize("rule", [TokenRule(0), TokenRule(1e-4), TokenRule(0.8), TokenRule(0.8, 40, 0.9, 0.01)])

@@ -83,6 +83,17 @@ def assert_needs_each_barrier(subject, shader, *arguments, tolerance):
             assert_equals_plain(subject, *arguments, tolerance=tolerance, skip=(shader.name, barrier))
 
 
+def count_reads(function, *arguments):
+    """How many 16-bit floats the shaders of `function` read."""
+    if HAS_METAL:
+        pytest.skip("A GPU does not count them.")
+    reads = ctypes.c_long.in_dll(_fibers(), "short_reads")
+    reads.value = 0
+    with executing():
+        function(*arguments)
+    return reads.value // 2  # each shader ran in two orders
+
+
 def _emulate(shader, inputs, options, skip):
     events = []
     mx.export_function(events.append, lambda *given: _launch(shader, *given, **options), *inputs)
@@ -105,7 +116,7 @@ def _run(source, inputs, options, backwards, skip):
     buffers = [*inputs, *outputs]
     pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data + GUARD_BYTES for buffer in buffers))
     with _one_at_a_time:
-        dispatch, entry = _dispatcher(), _library(_as_cpp(source), ctypes.RTLD_LOCAL).entry
+        dispatch, entry = _fibers().dispatch, _library(_as_cpp(source), ctypes.RTLD_LOCAL).entry
         fault = dispatch(entry, pointers, *options["groups"], options["threads"], backwards, skip)
     assert fault is None, fault
     guards = [guard for each in outputs for guard in (each[:GUARD_BYTES], each[-GUARD_BYTES:])]
@@ -136,10 +147,10 @@ def _as_cpp(source):
 
 
 @functools.cache
-def _dispatcher():
-    dispatch = _library((HERE / "fibers.cpp").read_text(), ctypes.RTLD_GLOBAL).dispatch
-    dispatch.restype = ctypes.c_char_p
-    return dispatch
+def _fibers():
+    library = _library((HERE / "fibers.cpp").read_text(), ctypes.RTLD_GLOBAL)
+    library.dispatch.restype = ctypes.c_char_p
+    return library
 
 
 @functools.cache

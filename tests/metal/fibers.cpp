@@ -79,6 +79,8 @@ static void run_threadgroup(Place place, bool backwards) {
 }
 
 extern "C" {
+long short_reads;
+
 const Place* place() { return &running->place; }
 
 void* take_shared(size_t bytes) {

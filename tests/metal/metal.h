@@ -10,6 +10,7 @@ struct uint3 { uint x, y, z; };
 // What fibers.cpp provides to the running thread.
 struct Place { uint3 group, groups; uint index, threads; };
 extern "C" {
+extern long short_reads;  // of 16-bit floats
 const Place* place();
 void* take_shared(size_t bytes);
 void wait_for_threadgroup(int barrier);
@@ -38,7 +39,10 @@ template <bool is_bfloat> struct Short {
     if (!is_bfloat) bits = as_type<ushort>(_Float16(value));
     else bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
   }
-  operator float() const volatile { return is_bfloat ? as_type<float>(uint(bits) << 16) : as_type<_Float16>(bits); }
+  operator float() const volatile {
+    short_reads++;
+    return is_bfloat ? as_type<float>(uint(bits) << 16) : as_type<_Float16>(bits);
+  }
 };
 using float16_t = Short<false>;
 using bfloat16_t = Short<true>;
