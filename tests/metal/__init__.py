@@ -6,6 +6,8 @@ The second shows that a kernel's logic is right. It says nothing of its speed, n
 import ctypes
 import functools
 import hashlib
+import importlib
+import pkgutil
 import re
 import subprocess
 import threading
@@ -19,6 +21,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from mlx_dgemma import kernels
 from mlx_dgemma.files import replacing
 from mlx_dgemma.kernels import kernel
 
@@ -56,6 +59,13 @@ def executing(skip=None):
 
     with mock.patch.object(kernel.Shader, "__call__", launch), mock.patch.object(kernel, "runs_metal", lambda: True):
         yield calls
+
+
+def shader_names():
+    modules = [
+        importlib.import_module(each.name) for each in pkgutil.iter_modules(kernels.__path__, "mlx_dgemma.kernels.")
+    ]
+    return {value.name for module in modules for value in vars(module).values() if isinstance(value, kernel.Shader)}
 
 
 def assert_equals_plain(subject, *arguments, tolerance, skip=None):
