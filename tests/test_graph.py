@@ -16,15 +16,13 @@ from benchmarks.graph import as_compiled, compiled_functions, trace
 from benchmarks.launches import VOCAB, Cost, cost, cost_by_part, launches
 from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
-from mlx_dgemma import SamplerConfig, complete, cpu
+from mlx_dgemma import complete, cpu
 from mlx_dgemma.config.tuning import Variants
 from mlx_dgemma.generation.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.text.prompt import Prompt
 
 NEEDED = np.array([1] * 200 + [200] * 16 + [257] * 40)  # candidates by row; the last 40 rows are dense
-# Chains that MLX still splits.
-SPLIT = {"geglu", "_weigh"}
 
 
 def two_layers(dtype=mx.float16):
@@ -100,7 +98,7 @@ def test_a_chain_that_mlx_splits_is_counted_as_split():
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
 def test_every_fused_chain_is_one_kernel(dtype):
     """With the arguments that the passes give it, or where they do not call it, with 16-bit rows."""
-    for package in map(importlib.import_module, ("mlx_dgemma.model", "mlx_dgemma.sampling")):
+    for package in map(importlib.import_module, ("mlx_dgemma.kernels", "mlx_dgemma.model", "mlx_dgemma.sampling")):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     found = [each for each in compiled_functions() if each[0].__name__.startswith("mlx_dgemma")]
@@ -123,7 +121,7 @@ def test_every_fused_chain_is_one_kernel(dtype):
             str(tree_map(lambda x: (getattr(x, "ndim", x), getattr(x, "dtype", x)), args)): args for args in made
         }
         counts = {kernels_of(function, *args) for args in distinct.values() or [rows]}
-        assert counts == {1} or function.__name__ in SPLIT, function.__name__
+        assert counts == {1}, function.__name__
 
 
 def test_every_part_is_counted(step):
@@ -148,12 +146,20 @@ def test_the_experts_meet_every_condition_of_the_fast_sorted_kernel(model, width
         assert x.dtype == scales.dtype == gather.outputs[0].dtype == mx.float16
 
 
-def test_indices_marked_as_sorted_are_sorted(pair, monkeypatch):
+def test_indices_are_sorted_where_they_are_marked_so_which_is_where_metal_gains(pair, monkeypatch):
     seen, project = [], feed_forward.project_by_expert
-    monkeypatch.setattr(feed_forward, "project_by_expert", lambda *given: seen.append(given[2]) or project(*given))
-    complete(*pair[2:], "hi", max_tokens=16, sampler=SamplerConfig(fast=True))
-    assert len(seen) == 2 * 3 * 5
-    assert all(indices.tolist() == sorted(indices.tolist()) and len(set(indices.tolist())) > 1 for indices in seen)
+
+    def recorded(experts, x, indices, *, is_sorted):
+        seen.append((indices.flatten().tolist(), is_sorted))
+        return project(experts, x, indices, is_sorted=is_sorted)
+
+    monkeypatch.setattr(feed_forward, "project_by_expert", recorded)
+    for decoding in ("diffusion", "causal"):
+        complete(*pair[2:], "hi", max_tokens=3, decoding=decoding, seed=0)
+    assert {is_sorted for _, is_sorted in seen} == {False, True}
+    for indices, is_sorted in seen:
+        assert is_sorted == (len(indices) >= 4 * pair.model.config.text.num_experts)
+        assert not is_sorted or (indices == sorted(indices) and len(set(indices)) > 1)
 
 
 def test_nothing_sorts_scans_or_draws_over_the_vocabulary(model):

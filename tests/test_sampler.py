@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import mlx_dgemma
@@ -45,9 +45,9 @@ def read(logits, temperature, uniforms=None):
     return read_logits(logits, SOFTCAP, mx.array(temperature), mx.array(uniforms.astype(np.float32)))
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(seeds, dtypes, temperatures, st.sampled_from([262_144, 24_576, 576, 401]))
-def test_entropy_and_the_sampled_distribution_keep_their_bounds(seed, dtype, temperature, vocab_size):
+def test_entropy_and_the_sampled_distribution_keep_their_bounds(each_path, seed, dtype, temperature, vocab_size):
     logits = mx.array(varied_rows(seed, vocab_size)).astype(dtype)
     exact = exact_probabilities(logits, temperature)
     drawn_from = []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .. import device
+from .. import cpu
 from ..device import fused, fused_by_shape
 from .headers import READ_LOGIT
 from .kernel import MAX_THREADS, SIMD_WIDTH, Kernel, Shader
@@ -30,6 +30,8 @@ class Summary(NamedTuple):
     peak: mx.array  # [rows, 1]
     total: mx.array  # [rows, 1], the sum of the weights
     maxima: mx.array  # [rows, groups], of the logits
+    # [rows, vocab], kept under the CPU shortcut alone: there, tanh and exp cost far more than memory does.
+    weights: mx.array | None = None
 
 
 def log_weights(logits: mx.array, peak: mx.array, temperature: mx.array, softcap: float) -> mx.array:
@@ -40,19 +42,18 @@ def log_weights(logits: mx.array, peak: mx.array, temperature: mx.array, softcap
 def weigh(logits: mx.array, *scaling: Any) -> tuple[mx.array, mx.array]:
     """Each token's weight, and that times its logarithm. The arguments are those of `log_weights`."""
     logarithms = log_weights(logits, *scaling)
-    weights = mx.where(logits == -mx.inf, 0.0, mx.exp(logarithms))
+    weights = mx.exp(logarithms) * (logits > -mx.inf)
     return weights, weights * logarithms
 
 
-def _add_quarters(quarters: list[mx.array], *scaling: Any) -> list[mx.array]:
-    """MLX stores a chain's result before it sums it. With four terms added in the chain, that is a quarter as much."""
-    return [(a + b) + (c + d) for a, b, c, d in zip(*(weigh(each, *scaling) for each in quarters), strict=True)]
-
-
-# A chain with two results would store what they share, so on the GPU each is computed apart.
 @fused_by_shape
-def _add_quarters_for(result: int, quarters: list[mx.array], *scaling: Any) -> mx.array:
-    return _add_quarters(quarters, *scaling)[result]
+def _add_quarters(result: int, quarters: list[mx.array], *scaling: Any) -> mx.array:
+    """MLX stores a chain's result before it sums it. With four terms added in the chain, that is a quarter as much.
+
+    It gives one result of `weigh`: a chain with both would store what they share.
+    """
+    a, b, c, d = (weigh(each, *scaling)[result] for each in quarters)
+    return (a + b) + (c + d)
 
 
 @fused_by_shape
@@ -95,19 +96,21 @@ def _summarize_plain(
     argmax = _token(top, top_group, GROUP, take_parts(groups, top_group).argmax(axis=-1, keepdims=True))
 
     peak = _peak(top, softcap)
-    arguments = mx.split(blocks, 4, axis=-1), peak[..., None], temperature[..., None], softcap
-    added = (
-        [_add_quarters_for(each, *arguments) for each in (0, 1)]
-        if device.fuses_kernels()
-        else _add_quarters(*arguments)
-    )
-    masses, weighted_logs = (each.sum(axis=-1) for each in added)
+    scaling, weights = (peak[..., None], temperature[..., None], softcap), None
+    if cpu.takes_shortcut():
+        terms = weigh(blocks, *scaling)
+        weights = terms[0].flatten(1)[:, : logits.shape[1]]
+    else:
+        quarters = mx.split(blocks, 4, axis=-1)
+        terms = _add_quarters(0, quarters, *scaling), _add_quarters(1, quarters, *scaling)
+    masses, weighted_logs = (each.sum(axis=-1) for each in terms)
     total = masses.sum(axis=-1, keepdims=True) + (peak - peak)
     entropy = mx.log(total) - weighted_logs.sum(axis=-1, keepdims=True) / total
 
     block = _draw(masses, uniforms[:, :1])
     place = _draw(_weights(take_parts(blocks, block), peak, temperature, softcap), uniforms[:, 1:])
-    return Summary(argmax[:, 0], _token(top, block, blocks.shape[2], place)[:, 0], entropy[:, 0], peak, total, maxima)
+    sampled = _token(top, block, blocks.shape[2], place)
+    return Summary(argmax[:, 0], sampled[:, 0], entropy[:, 0], peak, total, maxima, weights)
 
 
 _HEADER = f"""{READ_LOGIT}
@@ -246,9 +249,8 @@ def _summarize_metal(
         threads=min(MAX_THREADS, blocks * SIMD_WIDTH),
     )
     outputs = [*[((rows,), mx.int32)] * 2, ((rows,), mx.float32), *[((rows, 1), mx.float32)] * 2]
-    return Summary._make(
-        [*_SUM_ROWS(*inputs, uniforms, sums, outputs=outputs, groups=(rows, 1), threads=SIMD_WIDTH), maxima]
-    )
+    results = _SUM_ROWS(*inputs, uniforms, sums, outputs=outputs, groups=(rows, 1), threads=SIMD_WIDTH)
+    return Summary._make([*results, maxima, None])
 
 
 def _examples(dtype: mx.Dtype) -> Iterator[tuple[Any, ...]]:

@@ -72,7 +72,8 @@ class Layer(nn.Module):
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         x = x + self.post_attention_layernorm(attended)
         shared = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(x)))
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x, variants), variants)
+        for_router = mx.fast.rms_norm(x, self.router.scale * x.shape[-1] ** -0.5, self.input_layernorm.eps)
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(for_router, variants), variants)
         routed = self.post_feedforward_layernorm_2(routed)
         return _add_and_scale(x, self.post_feedforward_layernorm(shared + routed), scalar), blocks
 

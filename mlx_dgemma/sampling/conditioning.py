@@ -47,7 +47,9 @@ def condition_on_logits(model: Model, logits: mx.array) -> mx.array:
 
 
 def _mix_all(model: Model, distribution: Distribution) -> mx.array:
-    logits, allowed, peak, total, temperature, softcap = distribution
+    logits, allowed, peak, total, temperature, softcap, weights = distribution
+    if weights is not None:
+        return model.soft_embed(weights * (PROBABILITY_SCALE / total))
     table, product = model.decoder.embed_tokens, model.variants.conditioning_product
     slabs = slab_count(table, product)
     by_slab = mx.unflatten(masked(logits, allowed), 1, (slabs, -1)).swapaxes(0, 1)

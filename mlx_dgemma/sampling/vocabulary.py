@@ -14,14 +14,15 @@ MAX_DROPPED_MASS = 1e-3
 
 
 class Distribution(NamedTuple):
-    """What gives any token's probability again, so that none needs to be stored."""
+    """What gives any token's probability again. The fields are those of `summarize` and its result."""
 
     logits: mx.array
     allowed: mx.array | None
-    peak: mx.array  # [rows, 1], as in `Summary`
-    total: mx.array  # [rows, 1]
+    peak: mx.array
+    total: mx.array
     temperature: mx.array
     softcap: float
+    weights: mx.array | None
 
     def of_rows(self, rows: mx.array) -> "Distribution":
         return self._make(each[rows] if isinstance(each, mx.array) and each.ndim == 2 else each for each in self)
@@ -56,11 +57,12 @@ def read_logits(
 
     `allowed` is a mask as `masked` takes it. The other tokens, and those at -inf, have no probability at all.
     """
-    argmax, sampled, entropy, peak, total, maxima = summarize(kernel, logits, allowed, softcap, temperature, uniforms)
+    summary = summarize(kernel, logits, allowed, softcap, temperature, uniforms)
+    argmax, sampled, entropy, peak, total, maxima, weights = summary
     candidates, values = likeliest(kernel, logits, allowed, maxima, max(1, candidate_count(logits.shape[1])))
     chances = probabilities(values, peak, total, temperature, softcap, "float32")
     needed = 1 + (chances.cumsum(axis=-1) < 1 - MAX_DROPPED_MASS).sum(axis=-1)
-    distribution = Distribution(logits, allowed, peak, total, temperature, softcap)
+    distribution = Distribution(logits, allowed, peak, total, temperature, softcap, weights)
     return Reading(argmax, sampled, entropy, candidates, chances, needed, distribution)
 
 

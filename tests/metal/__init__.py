@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import importlib
+import os
 import pkgutil
 import re
 import subprocess
@@ -57,7 +58,11 @@ def executing(skip=None):
             return _launch(shader, *inputs, **options)
         return _emulate(shader, inputs, options, skip[1] if skip and skip[0] == shader.name else -1)
 
-    with mock.patch.object(kernel.Shader, "__call__", launch), mock.patch.object(kernel, "runs_metal", lambda: True):
+    with (
+        mock.patch.object(kernel.Shader, "__call__", launch),
+        mock.patch.object(kernel, "runs_metal", lambda: True),
+        mock.patch.dict(os.environ, MLX_DGEMMA_CPU_SHORTCUT="0"),
+    ):
         yield calls
 
 
@@ -71,9 +76,11 @@ def shader_names():
 def assert_equals_plain(subject, *arguments, tolerance, skip=None):
     """Integers are equal, and floats are within `tolerance`, both absolute and relative."""
     with executing(skip) as calls:
-        found = subject.metal(*arguments)
+        found, expected = subject.metal(*arguments), subject.plain(*arguments)
     assert calls
-    for (name, ours), (_, theirs) in zip(tree_flatten(found), tree_flatten(subject.plain(*arguments)), strict=True):
+    for (name, ours), (_, theirs) in zip(tree_flatten(found), tree_flatten(expected), strict=True):
+        if ours is None and theirs is None:
+            continue
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
         if mx.issubdtype(ours.dtype, mx.floating):
             ours, theirs = np.array(ours.astype(mx.float32)), np.array(theirs.astype(mx.float32))
