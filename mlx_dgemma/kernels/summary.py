@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import cpu
-from ..device import fused, fused_by_shape
+from ..device import fused_by_shape
 from .headers import READ_LOGIT
 from .kernel import MAX_THREADS, SIMD_WIDTH, Kernel, Shader
 from .logits import GROUP, MAX_VOCAB, example_logits, in_parts, mask_inputs, masked, take_parts
@@ -56,31 +56,11 @@ def _add_quarters(result: int, quarters: list[mx.array], *scaling: Any) -> mx.ar
     return (a + b) + (c + d)
 
 
-@fused_by_shape
-def _weights(logits: mx.array, *scaling: Any) -> mx.array:
-    return weigh(logits, *scaling)[0]
-
-
 def _draw(weights: mx.array, uniforms: mx.array) -> mx.array:
-    """The inverse of the cumulative distribution, [rows, 1]."""
+    """The inverse of the cumulative distribution, [rows, 1]. No rounding makes it draw a weight of 0."""
     cumulative = weights.cumsum(axis=-1)
-    return _preference(weights, cumulative, uniforms * cumulative[:, -1:]).argmax(axis=-1, keepdims=True)
-
-
-@fused
-def _preference(weights: mx.array, cumulative: mx.array, target: mx.array) -> mx.array:
-    """Those past the target, else the last; and whatever the rounding, never a weight of 0."""
-    return mx.where(weights > 0, mx.where(cumulative > target, mx.inf, cumulative), -1.0)
-
-
-@fused
-def _token(top: mx.array, part: mx.array, size: int, place: mx.array) -> mx.array:
-    return mx.where(mx.abs(top) < mx.inf, (part * size + place).astype(mx.int32), NO_TOKEN)
-
-
-@fused
-def _peak(top: mx.array, softcap: float) -> mx.array:
-    return mx.tanh(top.astype(mx.float32) / softcap) + (top - top)  # NaN unless it is finite
+    first_past_or_last = mx.where(cumulative > uniforms * cumulative[:, -1:], mx.inf, cumulative)
+    return mx.where(weights > 0, first_past_or_last, -1.0).argmax(axis=-1, keepdims=True)
 
 
 def _summarize_plain(
@@ -93,9 +73,10 @@ def _summarize_plain(
     # Softcap and temperature keep the order, so maxima are taken on the raw logits.
     maxima = groups.max(axis=-1)
     top, top_group = maxima.max(axis=-1, keepdims=True), maxima.argmax(axis=-1, keepdims=True)
-    argmax = _token(top, top_group, GROUP, take_parts(groups, top_group).argmax(axis=-1, keepdims=True))
+    argmax = top_group * GROUP + take_parts(groups, top_group).argmax(axis=-1, keepdims=True)
 
-    peak = _peak(top, softcap)
+    sound = mx.abs(top) < mx.inf
+    peak = mx.where(sound, mx.tanh(top.astype(mx.float32) / softcap), mx.nan)
     scaling, weights = (peak[..., None], temperature[..., None], softcap), None
     if cpu.takes_shortcut():
         terms = weigh(blocks, *scaling)
@@ -104,12 +85,12 @@ def _summarize_plain(
         quarters = mx.split(blocks, 4, axis=-1)
         terms = _add_quarters(0, quarters, *scaling), _add_quarters(1, quarters, *scaling)
     masses, weighted_logs = (each.sum(axis=-1) for each in terms)
-    total = masses.sum(axis=-1, keepdims=True) + (peak - peak)
+    total = masses.sum(axis=-1, keepdims=True)
     entropy = mx.log(total) - weighted_logs.sum(axis=-1, keepdims=True) / total
 
     block = _draw(masses, uniforms[:, :1])
-    place = _draw(_weights(take_parts(blocks, block), peak, temperature, softcap), uniforms[:, 1:])
-    sampled = _token(top, block, blocks.shape[2], place)
+    place = _draw(weigh(take_parts(blocks, block), peak, temperature, softcap)[0], uniforms[:, 1:])
+    argmax, sampled = (mx.where(sound, each.astype(mx.int32), NO_TOKEN) for each in (argmax, block * BLOCK + place))
     return Summary(argmax[:, 0], sampled[:, 0], entropy[:, 0], peak, total, maxima, weights)
 
 

@@ -74,7 +74,7 @@ def read_logprobs(logits: mx.array, softcap: float, tokens: mx.array, count: int
     if count:
         top_tokens, values = likeliest(kernel, logits, None, summary.maxima, min(count, vocab))
     values = mx.concatenate([mx.take_along_axis(logits, tokens[:, None], axis=1), values], axis=1)
-    logprobs = _logprobs(values, summary.peak, summary.total, one, softcap)
+    logprobs = log_weights(values, summary.peak, one, softcap) - mx.log(summary.total)
     return Logprobs(logprobs[:, 0], top_tokens, logprobs[:, 1:])
 
 
@@ -83,8 +83,3 @@ def probabilities(
     logits: mx.array, peak: mx.array, total: mx.array, temperature: mx.array, softcap: float, dtype: str
 ) -> mx.array:
     return (weigh(logits, peak, temperature, softcap)[0] / total).astype(getattr(mx, dtype))
-
-
-@fused_by_shape
-def _logprobs(logits: mx.array, peak: mx.array, total: mx.array, temperature: mx.array, softcap: float) -> mx.array:
-    return log_weights(logits, peak, temperature, softcap) - mx.log(total)
