@@ -19,6 +19,8 @@ VOCAB = 262_144
 KINDS = ("weights", "cache", "wide", "other")  # of arrays; wide ones hold whole rows of the vocabulary
 
 _PICKS = {"DynamicSlice", "Gather", "GatherAxis"}
+# Shaders that only pick from the logits: how many they read for each element of their first output. A test counts it.
+_PICKING_SHADERS = {"sum_rows": 1024, "likeliest": 33}
 _UPDATES = {"DynamicSliceUpdate": 1, "SliceUpdate": 1, "Scatter": -1, "ScatterAxis": -1}  # which input is written
 _SORTS = {"ArgPartition", "ArgSort", "Partition", "Sort"}
 _BY_ROW = {"Dequantize", "LogSumExp", "RMSNorm", "Softmax"}  # these copy an input that has gaps
@@ -137,6 +139,9 @@ class _Memory:
                 yield launch(node.name, source, (result.kind, array.nbytes))
         elif node.name in _PICKS:
             yield launch(node.name, (inputs[0].kind, min(inputs[0].nbytes, result.nbytes)), *inputs[1:], result)
+        elif each_reads := _picked_logits(node):
+            picked = (inputs[0].kind, each_reads * node.outputs[0].size * node.inputs[0].dtype.size)
+            yield launch(node.name, picked, *inputs[1:], *outputs)
         elif node.name in _UPDATES:
             if self.may_overwrite(node.inputs[0]):
                 result = self.views[result.buffer.name] = result._replace(kind=inputs[0].kind)
@@ -212,6 +217,11 @@ def _copied_inputs(node: Node, inputs: list[_View]) -> list[int]:
     if node.name == "CustomKernel" and node.arguments[10]:  # ensure_row_contiguous
         return [index for index, each in enumerate(inputs) if not each.layout.flags.c_contiguous]
     return []
+
+
+def _picked_logits(node: Node) -> int:
+    name = node.arguments[0] if node.name == "CustomKernel" else ""
+    return next((count for shader, count in _PICKING_SHADERS.items() if name.startswith(f"custom_kernel_{shader}_")), 0)
 
 
 def _flop(node: Node) -> int:

@@ -19,6 +19,7 @@ from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, ste
 from mlx_dgemma import complete, cpu
 from mlx_dgemma.config.tuning import Variants
 from mlx_dgemma.generation.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
+from mlx_dgemma.kernels.logits import masked
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.text.prompt import Prompt
 
@@ -114,6 +115,7 @@ def test_every_fused_chain_is_one_kernel(dtype):
         for variants in (model.variants, model.variants.without_kernels()):
             model.variants = variants
             step_graph(model, 4096), sampler_graph(model, NEEDED), token_graph(model, 4096)
+        on_metal(masked, mx.zeros((2, VOCAB), dtype), mx.zeros((2, VOCAB // 32), mx.int32))
     assert sum(map(bool, calls.values())) >= 3
     for function, made in calls.items():
         rows = [mx.zeros((4, 64), dtype)] * len(inspect.signature(function).parameters)
