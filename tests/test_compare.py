@@ -17,8 +17,10 @@ from mlx_dgemma.cli.compare import compare
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.model import attention, cache, feed_forward, transformer
 from mlx_dgemma.sampling import canvas, step
+from mlx_dgemma.text.tables import number
 
 from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
+from .samples.make import SAMPLES
 from .test_adapters import write_adapter
 
 COUNTER = SHARED / "counter"
@@ -111,9 +113,9 @@ def test_sampler_flags_reach_both_sides(pair, tmp_path):
     assert len(only["steps"]) == 3 and 1 < only["steps"][0]["accepted"] <= 9
 
 
-def scale_scalar(name):
+def scale(name, factor):
     def plant(folder, monkeypatch):
-        rewrite_tensors(folder, lambda tensors: tensors.update({name: tensors[name] * 1.05}))
+        rewrite_tensors(folder, lambda tensors: tensors.update({name: tensors[name] * factor}))
 
     return plant
 
@@ -135,16 +137,16 @@ def other_base(periods):
 
 
 def fed_a_higher_temperature(read):
-    return lambda logits, softcap, temperature, uniforms: read(logits, softcap, temperature * 2, uniforms)
+    return lambda logits, softcap, heat, *rest, **named: read(logits, softcap, heat * 2, *rest, **named)
 
 
 FAULTS = {
     "causal scalar": (
-        scale_scalar("model.encoder.language_model.layers.1.layer_scalar"),
+        scale("model.encoder.language_model.layers.1.layer_scalar", 1.05),
         "layer 1 of the causal pass",
     ),
-    "canvas scalar": (scale_scalar("model.decoder.layers.2.layer_scalar"), "layer 2 of the canvas pass"),
     "window": (patch(cache.Cache, "followed_by", one_less_in_the_window), "layer 0 of the canvas pass"),
+    "canvas scalar": (scale("model.decoder.layers.2.layer_scalar", 1.05), "layer 2 of the canvas pass"),
     "gate and up": (patch(feed_forward, "geglu", lambda geglu: lambda a, b: geglu(b, a)), "layer 0 of the causal pass"),
     "RoPE base": (patch(attention, "rope_periods", other_base), "layer 0 of the causal pass"),
     "self-conditioning unused": (
@@ -180,6 +182,83 @@ def test_a_planted_fault_is_found_and_placed(subject, tmp_path, monkeypatch, fau
     assert any(place in line for line in findings), findings
     if "layer" in place:
         assert f"First layer that diverges: {place}" in result.stdout
+
+
+def swap_gate_and_up(folder, monkeypatch):
+    gate, up = (f"model.decoder.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up"))
+    rewrite_tensors(folder, lambda tensors: tensors.update({gate: tensors[up], up: tensors[gate]}))
+
+
+ONE_LAYER_FAULTS = {
+    "causal scalar": FAULTS["causal scalar"],
+    "canvas scalar": FAULTS["canvas scalar"],
+    "gate and up": (swap_gate_and_up, "layer 1 of the causal pass"),
+    "attention's norm": (
+        scale("model.decoder.layers.2.post_attention_layernorm.weight", 1.2),
+        "layer 2 of the causal pass",
+    ),
+    "final norm": (scale("model.decoder.norm.weight", 1.05), "the final norm of the causal pass"),
+}
+
+
+@pytest.fixture(scope="module")
+def coarse_trace(pair, tmp_path_factory):
+    path = tmp_path_factory.mktemp("trace") / "trace.safetensors"
+    run("--reference", pair.folder, "--record", path, "--dtype", "bfloat16", *ONE_CANVAS, "--max-denoising-steps", 2)
+    return path
+
+
+@pytest.mark.parametrize("fault", ONE_LAYER_FAULTS)
+def test_bfloat16_finds_a_fault_in_one_layer(coarse_trace, folder, tmp_path, monkeypatch, fault):
+    plant, place = ONE_LAYER_FAULTS[fault]
+    plant(folder, monkeypatch)
+    report = report_of(tmp_path, "--trace", coarse_trace, "--model", folder, "--dtype", "bfloat16", code=1)
+    (model,) = report["models"]
+    assert report["headline"].startswith("Differs") and model["summary"]["first_divergent_layer"] == place
+    failing = {index for errors in model["own_layer_errors"].values() for index, e in enumerate(errors) if e > 0.03}
+    assert len(failing) == 1  # the error does not pass on to later layers
+
+
+def test_the_headline_says_what_bfloat16_cannot_find(coarse_trace, folder, monkeypatch):
+    scale("model.decoder.layers.2.layer_scalar", 1.01)(folder, monkeypatch)
+    output = run("--trace", coarse_trace, "--model", folder, "--dtype", "bfloat16").stdout
+    assert output.splitlines()[-1].startswith("Agrees with the reference, but a fault under 3% of a layer's output")
+
+
+def test_a_fault_in_passes_of_one_token_alone_is_found(pair, trace, tmp_path, monkeypatch):
+    head = transformer.Model.head
+    monkeypatch.setattr(transformer.Model, "head", lambda self, x: head(self, x) * (1.01 if len(x) == 1 else 1))
+    (model,) = report_of(tmp_path, "--trace", trace, "--model", pair.folder, "--dtype", "float32", code=1)["models"]
+    assert [(each["check"], each["place"]) for each in model["findings"]] == [
+        ("causal_median_logit_difference", "'prompt 1', a token a pass")
+    ]
+
+
+def test_each_judged_figure_stands_beside_its_limit_and_failing_steps_are_marked(pair, coarse_trace, tmp_path):
+    arguments = ("--trace", coarse_trace, "--model", pair.folder, "--dtype", "bfloat16")
+    (canvas,) = report_of(tmp_path, *arguments)["models"][0]["prompts"][0]["canvases"]
+    low, high = sorted(canvas["steps"], key=lambda step: step["kl"])
+    output = run(*arguments, "--max-kl", low["kl"], "--html", tmp_path / "page.html", code=1).stdout
+    rows = {line.split("  ")[0]: line.split() for line in output.splitlines()}
+    assert "FAILS" in rows[str(high["step"])] and "FAILS" not in rows[str(low["step"])]
+    assert " ".join(rows["KL divergence"][2:]) == f"{number(high['kl'])} <= {low['kl']:g} FAILS 1 of 2"
+    page = (tmp_path / "page.html").read_text()
+    assert f'<tr class="failing"><td>prompt 1, canvas 1, step {high["step"]}<' in page
+    assert f"<tr><td>prompt 1, canvas 1, step {low['step']}<" in page
+
+
+def test_a_trace_from_the_first_release_replays_and_says_what_it_lacks(tmp_path):
+    arguments = ("--trace", SAMPLES / "trace-1.safetensors", "--model", SAMPLES / "format-1", "--dtype")
+    report = report_of(tmp_path, *arguments, "float32")
+    assert report["headline"] == "Agrees with the reference" and "causal logits are not checked" in report["notes"][-1]
+    assert 0 < report["models"][0]["summary"]["logit_difference"] < 2e-4
+    assert "only gross faults" in run(*arguments, "bfloat16", "--html", tmp_path / "page.html").stdout
+
+
+def test_with_no_model_the_reference_runs_on_both_sides(pair, monkeypatch):
+    monkeypatch.delenv("MLX_DGEMMA_MODEL", raising=False)
+    result = run("--reference", pair.folder, "--dtype", "float32", *ONE_CANVAS, "--max-denoising-steps", 1)
+    assert f"MLX runs {pair.folder}, the reference's own" in result.stderr and f"Model: {pair.folder}" in result.stdout
 
 
 def test_a_wrong_config_is_named_even_where_thresholds_are_wide(trace, folder):

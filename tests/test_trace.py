@@ -63,6 +63,8 @@ def test_a_changed_byte_in_any_tensor_is_refused(path, data):
         (lambda header, _: header["prompts"][0]["tokens"].append(512), "the prompt is out of range"),
         (lambda header, _: header["shapes"].update(vocab_size=[100]), "canvas is out of range"),
         (lambda header, _: header["shapes"].update(hidden_size=[8]), "self_conditioning has the shape"),
+        (lambda _, tensors: tensors.pop("0.causal.tokens"), "the causal logits of 'prompt 1'"),
+        (lambda _, tensors: tensors.pop("layers.canvas_pass"), "(the layers: "),
         (lambda _, tensors: tensors.pop("0.0.noise"), "canvas 1 of 'prompt 1'"),
     ],
 )
@@ -96,11 +98,8 @@ def test_kl_is_that_of_the_top_tokens_and_the_rest_as_one(seed, spread):
     theirs, ours = np.random.default_rng(seed).normal(0, spread, (2, 1, 20))
     p, q = (np.exp(each / 0.5 - np.logaddexp.reduce(each / 0.5, axis=-1)) for each in (theirs, ours))
     theirs, ours, p, q = (each[:, np.argsort(-p[0])] for each in (theirs, ours, p, q))
-    record = trace.CanvasRecord(*[None] * len(trace.CanvasRecord._fields))._replace(
-        temperature=[0.5], top_logits=[theirs[:, :5]], log_outside_mass=[np.log(p[:, 5:].sum(axis=-1))]
-    )
     cut = metrics.Distribution(0.5, ours[:, :5], np.logaddexp.reduce(ours[:, 5:] / 0.5, axis=-1), None)
     lumped_p, lumped_q = (np.append(each[0, :5], each[0, 5:].sum()) for each in (p, q))
-    (found,) = metrics.kl_divergence(record, 0, cut)
+    (found,) = metrics.kl_divergence(metrics.Logits(0.5, None, theirs[:, :5], np.log(p[:, 5:].sum(axis=-1))), cut)
     assert found == pytest.approx((lumped_p * np.log(lumped_p / lumped_q)).sum(), abs=1e-9)
     assert found <= (p * np.log(p / q)).sum() + 1e-9

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from ..measuring.shared.trace import Trace
 
 _THRESHOLD_HELP = {
-    "max_layer_error": "A layer output's relative error, the median over positions.",
+    "max_own_layer_error": "A layer's relative error from the reference's input, the median over positions.",
+    "max_layer_error": "The same with the errors of the layers before it.",
     "max_conditioning_error": "The same for the self-conditioning signal.",
     "max_median_logit_difference": "The median over positions of the largest logit difference.",
     "max_logit_difference": "The largest logit difference. [default: not judged]",
@@ -76,7 +77,8 @@ def _flag(name: str) -> str:
     "--model",
     "model_paths",
     multiple=True,
-    help=f"A folder or a Hub id to run in MLX. Repeat it for several. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}]",
+    help="A folder or a Hub id to run in MLX. Repeat it for several. "
+    f"[default: $MLX_DGEMMA_MODEL, or --reference, or with --trace {DEFAULT_MODEL}]",
 )
 @click.option("--revision", help="A branch, tag or commit of --model on the Hub.")
 @click.option("--adapter-path", help="A LoRA adapter for each --model. Give the reference its fused weights.")
@@ -135,7 +137,7 @@ def _checked(job: _Job) -> _Job:
         )
     else:
         measuring.require_mlx("leave --model out and save a trace with --record")
-        job = replace(job, model_paths=job.model_paths or (os.environ.get("MLX_DGEMMA_MODEL") or DEFAULT_MODEL,))
+        job = job if job.model_paths else _with_default_model(job)
     for name, value in job.thresholds.items():
         if value is not None and require_number(_flag(name), value, allow_zero=True) > 1 and name.startswith("min"):
             raise ValueError(f"{_flag(name)} is a share from 0 to 1, not {value:g}.")
@@ -144,6 +146,17 @@ def _checked(job: _Job) -> _Job:
     if job.record_path and job.record_path.exists() and not holds_trace(job.record_path):
         raise FileExistsError(f"--record would overwrite {job.record_path}, which is no trace. Choose another name.")
     return job
+
+
+def _with_default_model(job: _Job) -> _Job:
+    if name := os.environ.get("MLX_DGEMMA_MODEL"):
+        reason = "which MLX_DGEMMA_MODEL names"
+    elif name := job.reference_path:
+        reason, job = "the reference's own checkpoint", replace(job, revision=job.revision or job.reference_revision)
+    else:
+        name, reason = DEFAULT_MODEL, "the default, which is a 16.5 GB download unless it is here already"
+    say(f"With no --model, MLX runs {name}, {reason}.")
+    return replace(job, model_paths=(name,))
 
 
 def _open_models(job: _Job, shapes: dict[str, list[int]], vocabulary: dict[str, str]) -> list[Candidate]:

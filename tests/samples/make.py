@@ -2,6 +2,11 @@
 
 `python -m tests.samples.make modelopt` needs the `modelopt` extra, which is too heavy for every run of the tests.
 `python -m tests.samples.make format-1` was run once, with the first release, and must not be run with a later one.
+That release also made these two, in this folder:
+
+    mlx-dgemma compare --reference format-1 --record trace-1.safetensors --dtype float32 -p Hi \\
+        --canvas-length 4 --max-denoising-steps 2
+    mlx-dgemma bench --model format-1 -p Hi -m 16 --json bench-1.json
 """
 
 import copy

@@ -14,6 +14,7 @@ from ..shared.engine import describe_engine
 from ..shared.matching import config_differences, require_same_model
 from ..shared.system import describe_quantization
 from ..shared.trace import Trace
+from .passes import replay_layers
 from .replay import replay
 from .report import ModelReport, judge
 from .thresholds import choose_thresholds
@@ -57,7 +58,8 @@ class Candidate:
         reference = trace.header.reference
         thresholds = choose_thresholds(setup, reference, flags)
         differences = config_differences(trace.header, model.config)
+        layers = replay_layers(model, record) if (record := trace.layers()) else None
         for mode in ("default", "fast") if with_fast else ("default",):
             progress(f"Replaying in {self.name}, {mode} mode")
             prompts = replay(model, tokenizer, trace, mode == "fast", progress)
-            yield judge(setup, mode, model.weight_bytes(), thresholds, differences, prompts)
+            yield judge(setup, mode, model.weight_bytes(), thresholds, differences, layers, prompts)

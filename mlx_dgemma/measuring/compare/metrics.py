@@ -1,4 +1,4 @@
-"""How far one step of ours is from the reference's. Plain numpy, on the few numbers that a trace keeps."""
+"""How far our steps and passes are from the reference's. Plain numpy, on the few numbers that a trace keeps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,15 @@ from ..shared.trace import CanvasRecord
 _ENTROPY_NATS, _ENTROPY_SHARE = 5e-4, 0.01
 # The reference sums entropies in float32, so a sum this close to a threshold may fall on either side.
 _RULE_SLACKS = (1.0, 0.999, 1.001)
+
+
+class Logits(NamedTuple):
+    """The reference's, as a trace keeps them."""
+
+    temperature: float
+    top_tokens: np.ndarray  # [rows, top]
+    top_logits: np.ndarray  # [rows, top]
+    log_outside_mass: np.ndarray  # [rows]
 
 
 class Distribution(NamedTuple):
@@ -43,6 +52,47 @@ class StepFigures:
     follows_rules: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class CausalFigures:
+    passes: str  # how the tokens were passed
+    logit_difference: float
+    median_logit_difference: float
+    kl: float  # at temperature 1
+
+
+@dataclass(frozen=True)
+class LayerErrors:
+    """Relative errors of each layer's output and then of the final norm's, each from the reference's input."""
+
+    causal: list[float]
+    canvas: list[float]
+
+
+@dataclass(frozen=True)
+class CanvasReport:
+    canvas: int
+    # Relative errors of the stack's input, then of each layer's output.
+    causal_layer_errors: list[float]
+    canvas_layer_errors: list[float]
+    steps: list[StepFigures]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreeRun:
+    text: str
+    steps: int
+    same: bool  # as the reference's recorded reply
+    similarity: float
+
+
+@dataclass(frozen=True)
+class PromptReport:
+    name: str
+    canvases: list[CanvasReport]
+    causal: list[CausalFigures]
+    free_run: FreeRun
+
+
 def measure_step(
     record: CanvasRecord,
     step: int,
@@ -67,7 +117,7 @@ def measure_step(
         reference_temperature=float(record.temperature[step]),
         logit_difference=float(differences.max()),
         median_logit_difference=float(np.median(differences)),
-        kl=float(kl_divergence(record, step, ours).mean()),
+        kl=float(kl_divergence(logits_of(record, step), ours).mean()),
         top1_agreement=float(np.mean(after.prediction.argmax == record.argmax[step])),
         accepted_overlap=float((accepted & expected).sum() / (accepted | expected).sum()),
         accepted=int(accepted.sum()),
@@ -78,10 +128,25 @@ def measure_step(
     )
 
 
-def kl_divergence(record: CanvasRecord, step: int, ours: Distribution) -> np.ndarray:
+def measure_causal(passes: str, theirs: Logits, ours: Distribution, rows: list[int]) -> CausalFigures:
+    differences = np.abs(ours.top_logits - theirs.top_logits).max(axis=-1)[rows]
+    return CausalFigures(
+        passes=passes,
+        logit_difference=float(_finite(differences.max())),
+        median_logit_difference=float(_finite(np.median(differences))),
+        kl=float(_finite(kl_divergence(theirs, ours)[rows].mean())),
+    )
+
+
+def logits_of(record: CanvasRecord, step: int) -> Logits:
+    kept = record.top_tokens[step], record.top_logits[step], record.log_outside_mass[step]
+    return Logits(float(record.temperature[step]), *kept)
+
+
+def kl_divergence(logits: Logits, ours: Distribution) -> np.ndarray:
     """From the reference to ours, by position. All other tokens count as one, which can only lower it."""
-    temperature, outside = float(record.temperature[step]), record.log_outside_mass[step][:, None]
-    inside = _log_softmax(record.top_logits[step].astype(np.float64) / temperature) + np.log(-np.expm1(outside))
+    temperature, outside = logits.temperature, logits.log_outside_mass[:, None]
+    inside = _log_softmax(logits.top_logits.astype(np.float64) / temperature) + np.log(-np.expm1(outside))
     theirs = np.hstack([inside, outside])
     own = _log_softmax(np.hstack([ours.top_logits.astype(np.float64) / temperature, ours.outside[:, None]]))
     return np.maximum((np.exp(theirs) * (theirs - own)).sum(axis=-1), 0)
@@ -90,7 +155,7 @@ def kl_divergence(record: CanvasRecord, step: int, ours: Distribution) -> np.nda
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """The median over positions: where rounding sends a token to another expert, that one position jumps."""
     scale = np.maximum(np.linalg.norm(theirs, axis=-1), 1e-30)
-    return np.median(np.linalg.norm(ours - theirs, axis=-1) / scale, axis=-1)
+    return _finite(np.median(np.linalg.norm(ours - theirs, axis=-1) / scale, axis=-1))
 
 
 def similarity(first: Sequence[int], second: Sequence[int]) -> float:
@@ -131,6 +196,11 @@ def follows_rules(record: CanvasRecord, step: int, settings: SamplerSettings) ->
         if accepts and renoises and after.finished == last:
             return True
     return False
+
+
+def _finite(figures: np.ndarray) -> np.ndarray:
+    """An overflow must pass no threshold, and JSON has no NaN."""
+    return np.nan_to_num(figures, nan=1e30, posinf=1e30)
 
 
 def _prediction(record: CanvasRecord, step: int) -> Prediction:

@@ -12,6 +12,7 @@ from .report import Report
 
 def write_page(report: Report, path: Path) -> None:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.tests["failing"] = lambda cell: cell.startswith(tables.FAILS)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     page = template.render(report=report, tables=tables, plots=plots)
     with replacing(path) as partial:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from functools import partial
 from typing import NamedTuple
 
+from .checks import is_floor, limit_of, worst
 from .report import ModelReport, Report
 from .tables import steps_by_number
 
@@ -20,26 +21,37 @@ class Plot(NamedTuple):
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[list[tuple[float, float]]]  # one for each model
+    limits: list[float | None]  # the height of each model's
 
 
 def make_plots(report: Report) -> list[Plot]:
-    def by_step(name: str, combine: Callable[[list[float]], float]) -> list[Series]:
-        return [
-            {index: combine([getattr(step, name) for step in steps]) for index, steps in steps_by_number(model).items()}
-            for model in report.models
-        ]
+    def plot(title: str, x_label: str, check: str, series: Callable[[ModelReport], Series]) -> Plot:
+        limits = [None if model.mode == "fast" else limit_of(check, model.thresholds) for model in report.models]
+        return _plot(title, x_label, list(map(series, report.models)), limits, logarithmic=not is_floor(check))
 
-    def by_layer(name: str) -> list[Series]:
-        return [_worst_by_layer(model, name) for model in report.models]
-
-    return [
-        _plot("Largest difference among the top logits", "step", by_step("logit_difference", max), logarithmic=True),
-        _plot("KL divergence over the top logits, nats", "step", by_step("kl", fmean), logarithmic=True),
-        _plot("Top-1 agreement", "step", by_step("top1_agreement", fmean), logarithmic=False),
-        _plot("Overlap of the accepted sets", "step", by_step("accepted_overlap", fmean), logarithmic=False),
-        _plot("Relative error, causal pass", "layer", by_layer("causal_layer_errors"), logarithmic=True),
-        _plot("Relative error, canvas pass", "layer", by_layer("canvas_layer_errors"), logarithmic=True),
+    plots = [
+        plot("Median logit difference", "step", "median_logit_difference", _by_step("median_logit_difference")),
+        plot("KL divergence, nats", "step", "kl", _by_step("kl")),
+        plot("Top-1 agreement", "step", "top1_agreement", _by_step("top1_agreement")),
     ]
+    if report.models[0].own_layer_errors:
+        plots.append(plot("Error of a layer alone", "layer", "own_layer_error", _own_errors))
+    for kind in ("causal", "canvas"):
+        series = partial(_worst_by_layer, name=f"{kind}_layer_errors")
+        plots.append(plot(f"Error up to a layer, {kind} pass", "layer", "layer_error", series))
+    return plots
+
+
+def _by_step(check: str) -> Callable[[ModelReport], Series]:
+    return lambda model: {
+        index: worst(check, [getattr(step, check) for step in steps]) for index, steps in steps_by_number(model).items()
+    }
+
+
+def _own_errors(model: ModelReport) -> Series:
+    """The worse of the two passes, without the final norm."""
+    assert model.own_layer_errors is not None
+    return dict(enumerate(map(max, model.own_layer_errors.causal[:-1], model.own_layer_errors.canvas)))
 
 
 def _worst_by_layer(model: ModelReport, name: str) -> Series:
@@ -48,9 +60,11 @@ def _worst_by_layer(model: ModelReport, name: str) -> Series:
     return dict(enumerate(map(max, zip(*filter(None, rows), strict=True)), -1))
 
 
-def _plot(title: str, x_label: str, series: Sequence[Series], *, logarithmic: bool) -> Plot:
+def _plot(
+    title: str, x_label: str, series: Sequence[Series], limits: Sequence[float | None], *, logarithmic: bool
+) -> Plot:
     xs = sorted({x for line in series for x in line})
-    values = [y for line in series for y in line.values()]
+    values = [y for line in series for y in line.values()] + [limit for limit in limits if limit is not None]
     if logarithmic:
         positive = [math.log10(max(value, _SMALLEST)) for value in values if value > 0] or [math.log10(_SMALLEST)]
         low, high = math.floor(min(positive)), math.floor(max(positive)) + 1
@@ -74,4 +88,5 @@ def _plot(title: str, x_label: str, series: Sequence[Series], *, logarithmic: bo
         x_ticks=[(across(x), "input" if x < 0 else str(x)) for x in xs[:: math.ceil(len(xs) / 8) or 1]],
         y_ticks=[(down(at), label) for at, label in ticks],
         lines=[[(across(x), down(level(y))) for x, y in line.items()] for line in series],
+        limits=[None if limit is None else down(level(limit)) for limit in limits],
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,14 +16,27 @@ from ...model.attention import Segment
 from ...model.cache import Cache
 from ...model.transformer import Model, Pass, softcapped
 from ...sampling import step as sampler
-from ...sampling.step import Denoising, Step, denoise
+from ...sampling.passes import run_pass
+from ...sampling.step import Denoising, Step
 from ...sampling.vocabulary import Reading
 from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
 from ..shared.shadowing import shadowed
 from ..shared.trace import CanvasRecord, Header, PromptRecord, Trace, probed_step
-from .metrics import Distribution, StepFigures, measure_step, noise_of, relative_error, similarity, state_before
-from .report import CanvasReport, FreeRun, PromptReport
+from .metrics import (
+    CanvasReport,
+    CausalFigures,
+    FreeRun,
+    PromptReport,
+    StepFigures,
+    logits_of,
+    measure_step,
+    noise_of,
+    relative_error,
+    similarity,
+    state_before,
+)
+from .passes import cut_down, replay_causal, to_numpy
 
 
 def replay(
@@ -35,24 +49,26 @@ def replay(
         progress(f"  {described.name}")
         prompt = prompt_from_ids(model.config, described.tokens)
         admit(model, prompt, settings.canvas_length)
-        records = (trace.canvas(index, canvas) for canvas in range(len(described.checksums)))
-        canvases = list(_replay_prompt(model, prompt, records, settings))
-        reports.append(
-            PromptReport(described.name, canvases, _run_freely(model, tokenizer, trace.header, described, fast))
-        )
+        canvases, causal = _replay_prompt(model, prompt, trace, index, settings)
+        free_run = _run_freely(model, tokenizer, trace.header, described, fast)
+        reports.append(PromptReport(described.name, canvases, causal, free_run))
     return reports
 
 
 def _replay_prompt(
-    model: Model, prompt: Prompt, records: Iterator[CanvasRecord], settings: SamplerSettings
-) -> Iterator[CanvasReport]:
-    cache, written = Cache.empty(model.config.text), None
-    for number, record in enumerate(records, 1):
+    model: Model, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
+) -> tuple[list[CanvasReport], list[CausalFigures]]:
+    cache, written, canvases, causal = Cache.empty(model.config.text), None, [], []
+    for number in range(len(trace.header.prompts[index].checksums)):
+        record = trace.canvas(index, number)
         with _watching(model, cache.length + record.causal_positions) as seen:
             cache = prefill(model, prompt) if written is None else commit(model, cache, written)
+        if written is None and not settings.fast and (tokens := trace.causal(index)):
+            causal = replay_causal(model, cache, tokens)
         steps, canvas_errors = _replay_canvas(model, cache, record, settings)
-        yield CanvasReport(number, seen.layer_errors(record.causal_layers), canvas_errors, steps)
+        canvases.append(CanvasReport(number + 1, seen.layer_errors(record.causal_layers), canvas_errors, steps))
         written = record.argmax[-1]
+    return canvases, causal
 
 
 def _replay_canvas(
@@ -65,7 +81,9 @@ def _replay_canvas(
         probed = step == probed_step(steps)
         with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
             before = _from_reference(model, record, step, state)
-            (state,) = denoise(model, [Step(cache, before, noise_of(record, step), settings)])
+            (after,) = run_pass(model, [Step(cache, before, noise_of(record, step), settings)])
+        assert isinstance(after, Denoising)
+        state = after
         if probed:
             layer_errors = seen.layer_errors(record.canvas_layers)
         assert seen.logits is not None
@@ -75,8 +93,8 @@ def _replay_canvas(
         else:  # fast mode: the other positions keep what they last had
             assert logits is not None
             logits[mx.array(fresh)] = seen.logits
-        ours = _cut_down(softcapped(logits, model.config.text.softcap), seen.temperature, record, step)
-        conditioning = None if state.conditioning is None else _to_numpy(state.conditioning)
+        ours = cut_down(softcapped(logits, model.config.text.softcap), seen.temperature, logits_of(record, step))
+        conditioning = None if state.conditioning is None else to_numpy(state.conditioning)
         figures.append(measure_step(record, step, ours, state.canvas, conditioning, settings, fresh))
     return figures, layer_errors
 
@@ -88,20 +106,6 @@ def _from_reference(model: Model, record: CanvasRecord, step: int, ours: Denoisi
         canvas = replace(canvas, prediction=ours.canvas.prediction)
     conditioning = mx.array(record.self_conditioning[step - 1]).astype(model.dtype) if step else None
     return Denoising(canvas, conditioning, ours.frozen)
-
-
-def _cut_down(logits: mx.array, applied: float, record: CanvasRecord, step: int) -> Distribution:
-    """In the plainest way, since it is also the check on the sampler's own reading of these logits."""
-    top_tokens = mx.array(record.top_tokens[step])
-    tempered = logits / float(record.temperature[step])
-    others = mx.put_along_axis(tempered, top_tokens, mx.array(-mx.inf), axis=-1)
-    log_probabilities = tempered - mx.logsumexp(tempered, axis=-1, keepdims=True)
-    return Distribution(
-        temperature=applied,
-        top_logits=_to_numpy(mx.take_along_axis(logits, top_tokens, axis=-1)),
-        outside=_to_numpy(mx.logsumexp(others, axis=-1)),
-        entropy=_to_numpy(-(mx.exp(log_probabilities) * log_probabilities).sum(axis=-1)),
-    )
 
 
 def _run_freely(model: Model, tokenizer: Tokenizer, header: Header, described: PromptRecord, fast: bool) -> FreeRun:
@@ -139,14 +143,13 @@ class _Seen:
         if self._probes is not None:
             _, rows, probes = np.intersect1d(self.rows, self._probes, return_indices=True)
             self._found.append(probes)
-            self._outputs.append(_to_numpy(mx.stack([output[mx.array(rows)] for output in outputs])))
+            self._outputs.append(to_numpy(mx.stack([output[mx.array(rows)] for output in outputs])))
 
     def layer_errors(self, expected: np.ndarray) -> list[float]:
         found = np.concatenate(self._found)
         if not found.size:  # a partial pass can miss every probe
             return []
-        errors = relative_error(np.concatenate(self._outputs, axis=1), expected[:, found])
-        return np.nan_to_num(errors, nan=1e30).tolist()  # an overflow must pass no threshold
+        return relative_error(np.concatenate(self._outputs, axis=1), expected[:, found]).tolist()
 
 
 @contextmanager
@@ -158,13 +161,9 @@ def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
         seen.note(segments[0], [x, *result.layer_outputs])
         return result
 
-    def watched_reading(logits: mx.array, softcap: float, temperature: mx.array, uniforms: mx.array) -> Reading:
-        seen.logits, seen.temperature = logits, float(_to_numpy(temperature))
-        return read_logits(logits, softcap, temperature, uniforms)
+    def watched_reading(logits: mx.array, softcap: float, temperature: mx.array, *rest: Any, **named: Any) -> Reading:
+        seen.logits, seen.temperature = logits, float(to_numpy(temperature))
+        return read_logits(logits, softcap, temperature, *rest, **named)
 
     with model.lock, shadowed(model, "forward", watched_forward), shadowed(sampler, "read_logits", watched_reading):
         yield seen
-
-
-def _to_numpy(array: mx.array) -> np.ndarray:
-    return np.array(array.astype(mx.float32))

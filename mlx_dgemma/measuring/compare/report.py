@@ -1,64 +1,17 @@
 """What a comparison found, as it is saved in JSON, and the verdict."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ...text.tables import number
 from ...versioned import Format
 from ..shared.results import Figures, Setup, summarize
 from ..shared.trace import Header, top_count
-from .metrics import StepFigures, similarity
+from .checks import Finding, Outcome, run_checks
+from .metrics import FreeRun, LayerErrors, PromptReport, similarity
 from .thresholds import Thresholds
 
 REPORT = Format("mlx-dgemma comparison", 1, "Give a file that mlx-dgemma compare --json wrote.")
-
-# A step's figure, its threshold, and its name for people.
-_JUDGED = (
-    ("median_logit_difference", "max_median_logit_difference", "the median logit difference"),
-    ("logit_difference", "max_logit_difference", "the largest logit difference"),
-    ("kl", "max_kl", "the KL divergence"),
-    ("top1_agreement", "min_top1_agreement", "top-1 agreement"),
-    ("accepted_overlap", "min_accepted_overlap", "the overlap of the accepted sets"),
-    ("conditioning_error", "max_conditioning_error", "the error of the self-conditioning signal"),
-)
-
-
-@dataclass(frozen=True)
-class CanvasReport:
-    canvas: int
-    # Relative errors of the stack's input, then of each layer's output.
-    causal_layer_errors: list[float]
-    canvas_layer_errors: list[float]
-    steps: list[StepFigures]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FreeRun:
-    text: str
-    steps: int
-    same: bool  # as the reference's recorded reply
-    similarity: float
-
-
-@dataclass(frozen=True)
-class PromptReport:
-    name: str
-    canvases: list[CanvasReport]
-    free_run: FreeRun
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finding:
-    """The first place where one check fails."""
-
-    check: str
-    place: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.detail}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +32,9 @@ class ModelReport:
     thresholds: Thresholds
     agrees: bool
     findings: list[Finding]
+    checks: list[Outcome]
     summary: Summary
+    own_layer_errors: LayerErrors | None
     prompts: list[PromptReport]
 
     @property
@@ -99,6 +54,8 @@ class ReferenceRun:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     agrees: bool  # fast mode changes the algorithm, so it has no say
+    headline: str
+    caveat: str | None
     notes: list[str]
     reference: Setup
     reference_speed: Figures
@@ -112,22 +69,19 @@ def judge(
     weight_bytes: int,
     thresholds: tuple[str, Thresholds],
     config_differences: Sequence[str],
+    layers: LayerErrors | None,
     prompts: list[PromptReport],
 ) -> ModelReport:
-    first: dict[str, Finding] = {}
-    for prompt in prompts:
-        for canvas in prompt.canvases:
-            for finding in _findings(prompt.name, canvas, thresholds[1]):
-                first.setdefault(finding.check, finding)
+    outcomes, found = run_checks(layers, prompts, thresholds[1])
     findings = [Finding(check="configuration", place="the configuration", detail=each) for each in config_differences]
-    findings += first.values()
+    findings += found
     steps = [step for prompt in prompts for canvas in prompt.canvases for step in canvas.steps]
     summary = Summary(
         logit_difference=max(step.logit_difference for step in steps),
         kl=fmean(step.kl for step in steps),
         top1_agreement=fmean(step.top1_agreement for step in steps),
         accepted_overlap=fmean(step.accepted_overlap for step in steps),
-        first_divergent_layer=first["layer_error"].place if "layer_error" in first else None,
+        first_divergent_layer=next((each.place for each in found if each.check.endswith("layer_error")), None),
     )
     return ModelReport(
         setup=setup,
@@ -137,54 +91,29 @@ def judge(
         thresholds=thresholds[1],
         agrees=not findings,
         findings=findings,
+        checks=outcomes,
         summary=summary,
+        own_layer_errors=layers,
         prompts=prompts,
     )
 
 
-def _findings(prompt: str, canvas: CanvasReport, limits: Thresholds) -> Iterator[Finding]:
-    """In the order of computation, so that the first is the nearest to the cause."""
-    where = f"'{prompt}', canvas {canvas.canvas}"
-    causal = "the prefill" if canvas.canvas == 1 else "the commit before it"
-    for errors, entry, kind, when in (
-        (canvas.causal_layer_errors, "the embedding", "causal", causal),
-        (canvas.canvas_layer_errors, "the self-conditioning block", "canvas", f"step {min(2, len(canvas.steps))}"),
-    ):
-        for index, error in enumerate(errors):
-            if error > limits.max_layer_error:
-                yield Finding(
-                    check="layer_error",
-                    place=f"{f'layer {index - 1}' if index else entry} of the {kind} pass ({where}, {when})",
-                    detail=f"its output is off by {number(error)} of its size, above {limits.max_layer_error:g}",
-                )
-    for step in canvas.steps:
-        yield from _step_findings(f"{where}, step {step.step}", step, limits)
-
-
-def _step_findings(place: str, step: StepFigures, limits: Thresholds) -> Iterator[Finding]:
-    for check, flag, name in _JUDGED:
-        value, limit, is_floor = getattr(step, check), getattr(limits, flag), flag.startswith("min")
-        if value is not None and limit is not None and not (value >= limit if is_floor else value <= limit):
-            detail = f"{name} is {number(value)}, {'below' if is_floor else 'above'} {limit:g}"
-            yield Finding(check=check, place=place, detail=detail)
-    if not math.isclose(step.temperature, step.reference_temperature, rel_tol=1e-5):
-        yield Finding(
-            check="temperature",
-            place=f"the temperature schedule ({place})",
-            detail=f"the temperature is {step.temperature:.5g}, not {step.reference_temperature:.5g}",
+def _headline(models: Sequence[ModelReport]) -> tuple[str, str | None]:
+    """The verdict, and what an agreement does not rule out."""
+    differing = sum(not model.agrees for model in models)
+    if differing:
+        return "Differs from the reference" + f": {differing} of {len(models)} models" * (len(models) > 1), None
+    if all(model.thresholds_for == "float32" for model in models):
+        return "Agrees with the reference", None
+    if any(model.own_layer_errors is None for model in models):
+        return "Agrees with the reference, but only gross faults can show", (
+            "This trace is from an earlier release, and cannot replay each layer alone. Record it again."
         )
-    if step.entropy_error > 1:
-        yield Finding(
-            check="entropy_error",
-            place=f"the sampler's entropy ({place})",
-            detail="its entropies are not those of its own logits at the reference's temperature",
-        )
-    if not step.follows_rules:
-        yield Finding(
-            check="follows_rules",
-            place=f"the sampler's rules ({place})",
-            detail="given the reference's prediction, it does not accept, renoise and stop as the reference did",
-        )
+    limit = max(model.thresholds.max_own_layer_error for model in models)
+    return f"Agrees with the reference, but a fault under {100 * limit:g}% of a layer's output cannot show", (
+        "Nor may one that touches few positions, such as a single wrong expert or a window off by one. The sharp test "
+        "is --dtype float32 with the model's own folder as --reference."
+    )
 
 
 def make_report(header: Header, models: list[ModelReport]) -> Report:
@@ -194,11 +123,8 @@ def make_report(header: Header, models: list[ModelReport]) -> Report:
         "The thresholds come from small models. They are not calibrated on the real weights.",
         "Free runs only inform: the two sides draw different random numbers, as two seeds of the reference do.",
     ]
-    if any(not model.thresholds_for.startswith("float32") for model in models):
-        notes.append(
-            "Thresholds for 16-bit types and quantized weights are wide, and let a small fault through. The sharp test "
-            "is --dtype float32 with the model's own folder as --reference."
-        )
+    if any(prompt.causal_checksum is None for prompt in header.prompts):
+        notes.append("This trace is from an earlier release, so the causal logits are not checked.")
     if any(model.mode == "fast" for model in models):
         notes.append("fast changes the algorithm, so it is not judged and does not change the exit code.")
     runs = [
@@ -216,8 +142,12 @@ def make_report(header: Header, models: list[ModelReport]) -> Report:
         )
         for prompt in header.prompts
     ]
+    judged = [model for model in models if model.mode != "fast"]
+    headline, caveat = _headline(judged)
     return Report(
-        agrees=all(model.agrees for model in models if model.mode != "fast"),
+        agrees=all(model.agrees for model in judged),
+        headline=headline,
+        caveat=caveat,
         notes=notes,
         reference=header.reference,
         reference_speed=summarize([prompt.timing for prompt in header.prompts]),

@@ -1,17 +1,25 @@
 """A report as tables, for the terminal and for the page."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from statistics import fmean
 
 from ...config.checks import format_size
-from ...text.tables import layout, number, one_line, pairs
+from ...text.tables import layout, number, one_line
 from ..shared.results import describe
-from .metrics import StepFigures
-from .report import FreeRun, ModelReport, Report
+from .checks import JUDGED, STEP_CHECKS, fails, is_floor, limit_of, sampler_findings, worst
+from .metrics import FreeRun, StepFigures
+from .report import ModelReport, Report
 
 Table = list[list[str]]
-_FIGURES = ("Largest logit diff.", "KL", "Top-1", "Accepted set")
+FAILS = "FAILS"
+_COLUMNS = {
+    "median_logit_difference": "Median logit diff.",
+    "logit_difference": "Largest logit diff.",
+    "kl": "KL",
+    "top1_agreement": "Top-1",
+    "accepted_overlap": "Accepted set",
+    "conditioning_error": "Self-cond. error",
+}
 
 
 def describe_speed(report: Report) -> str:
@@ -19,25 +27,32 @@ def describe_speed(report: Report) -> str:
     return f"{number(speed.ms_per_step)} ms per step, {number(speed.steps_per_canvas)} steps per canvas"
 
 
-def describe_thresholds(model: ModelReport) -> str:
-    limits = {
-        name.replace("_", " "): f"{value:g}" for name, value in asdict(model.thresholds).items() if value is not None
-    }
-    return f"Thresholds for {model.thresholds_for}: {pairs(limits)}"
-
-
 def verdict(model: ModelReport) -> str:
-    return "not judged" if model.mode == "fast" else "agrees" if model.agrees else "differs"
+    return "agrees" if model.agrees else "differs"
 
 
 def fidelity(report: Report) -> Table:
-    rows = [["Model", "Weights", "Size", *_FIGURES, "Verdict"]]
+    """Means over all steps, for choosing a size. They are not what is judged."""
+    rows = [["Size against fidelity", "Weights", "Size", "Mean KL", "Mean top-1", "Mean accepted set"]]
     for model in report.models:
         setup, summary = model.setup, model.summary
         weights = setup.quantization.partition(" + ")[0] if setup.quantization else setup.dtype
-        figures = _cells(summary.logit_difference, summary.kl, summary.top1_agreement, summary.accepted_overlap)
-        rows.append([model.label, weights, format_size(model.weight_bytes), *figures, verdict(model)])
+        figures = [_figure(name, getattr(summary, name)) for name in ("kl", "top1_agreement", "accepted_overlap")]
+        rows.append([model.label, weights, format_size(model.weight_bytes), *figures])
     return rows
+
+
+def outcomes(model: ModelReport) -> Table:
+    """Every figure that is judged, at its worst."""
+    rows = [["Check", "Worst", "Limit", "Result"]]
+    for each in model.checks:
+        name = JUDGED[each.check][1]
+        figures = [_figure(each.check, each.worst), _limit(each.check, model)]
+        rows.append([name[0].upper() + name[1:], *figures, _result(each.failures, each.places)])
+    steps = [step for steps in steps_by_number(model).values() for step in steps]
+    rows.append(["The sampler", "", "", _result(sum(any(sampler_findings(step)) for step in steps), len(steps))])
+    differs = any(finding.check == "configuration" for finding in model.findings)
+    return [*rows, ["The configuration", "", "", FAILS if differs else "passes"]]
 
 
 def steps_by_number(model: ModelReport) -> dict[int, list[StepFigures]]:
@@ -48,23 +63,41 @@ def steps_by_number(model: ModelReport) -> dict[int, list[StepFigures]]:
 
 
 def per_step(model: ModelReport) -> Table:
-    """Over the canvases that have such a step: the largest logit difference, and the means of the rest."""
-    rows = [["Step", "Canvases", *_FIGURES]]
-    for index, steps in steps_by_number(model).items():
-        means = (fmean(getattr(step, name) for step in steps) for name in ("kl", "top1_agreement", "accepted_overlap"))
-        rows.append([str(index), str(len(steps)), *_cells(max(step.logit_difference for step in steps), *means)])
-    return rows
+    """The worst over the canvases that have such a step."""
+    rows = [([str(index), str(len(steps))], steps) for index, steps in steps_by_number(model).items()]
+    return _steps_table(model, ["Step", "Canvases"], rows)
 
 
 def every_step(model: ModelReport) -> Table:
-    rows = [["Prompt", "Canvas", "Step", *_FIGURES, "Accepted", "By the reference"]]
-    for prompt in model.prompts:
-        for canvas in prompt.canvases:
-            for step in canvas.steps:
-                figures = _cells(step.logit_difference, step.kl, step.top1_agreement, step.accepted_overlap)
-                counts = [str(step.accepted), str(step.reference_accepted)]
-                rows.append([prompt.name, str(canvas.canvas), str(step.step), *figures, *counts])
-    return rows
+    rows = [
+        ([f"{prompt.name}, canvas {canvas.canvas}, step {step.step}"], [step])
+        for prompt in model.prompts
+        for canvas in prompt.canvases
+        for step in canvas.steps
+    ]
+    counts = [["Accepted", "By the reference"], *[["", ""]] * (model.mode != "fast")]
+    counts += [[str(step.accepted), str(step.reference_accepted)] for _, (step,) in rows]
+    return [row + more for row, more in zip(_steps_table(model, ["Step"], rows), counts, strict=True)]
+
+
+def _steps_table(model: ModelReport, heads: list[str], rows: Sequence[tuple[list[str], list[StepFigures]]]) -> Table:
+    judged = model.mode != "fast"
+    checks = [check for check in STEP_CHECKS if limit_of(check, model.thresholds) is not None]
+
+    def cell(check: str, steps: Sequence[StepFigures]) -> str:
+        values = [value for step in steps if (value := getattr(step, check)) is not None]
+        if not values:
+            return "-"
+        value = worst(check, values)
+        return f"{FAILS} " * (judged and fails(check, value, model.thresholds)) + _figure(check, value)
+
+    table = [[*heads, *(_COLUMNS[check] for check in checks), *["Sampler"] * judged]]
+    if judged:
+        table.append(["Limit", *[""] * len(heads[1:]), *(_limit(check, model) for check in checks), ""])
+    for labels, steps in rows:
+        sampler = FAILS if any(any(sampler_findings(step)) for step in steps) else "passes"
+        table.append([*labels, *(cell(check, steps) for check in checks), *[sampler] * judged])
+    return table
 
 
 def free_runs(report: Report) -> Table:
@@ -81,17 +114,30 @@ def free_runs(report: Report) -> Table:
 
 
 def as_text(report: Report) -> str:
+    """The verdict comes last, where the terminal stops."""
     blocks = [f"Reference: {describe(report.reference, describe_speed(report))}"]
     for model in report.models:
         heading = one_line(f"Model: {model.label}") if model.mode == "fast" else f"Model: {describe(model.setup)}"
-        lines = [heading, layout(per_step(model))]
+        blocks.append(f"{heading}\n{layout(per_step(model))}")
+    blocks += [layout(free_runs(report)), layout(fidelity(report)), "\n".join(report.notes)]
+    for model in report.models:
         if model.mode != "fast":
-            lines.append(describe_thresholds(model))
-            lines.append(one_line(f"First layer that diverges: {model.summary.first_divergent_layer or 'none'}"))
-            lines += [one_line(f"Differs at {finding}.") for finding in model.findings]
-        blocks.append("\n".join(lines))
-    return "\n\n".join([*blocks, layout(free_runs(report)), layout(fidelity(report)), "\n".join(report.notes)])
+            lines = [f"First layer that diverges: {model.summary.first_divergent_layer or 'none'}"]
+            lines += [f"Differs at {finding}." for finding in model.findings]
+            heading = one_line(f"{model.label} {verdict(model)}, by the limits for {model.thresholds_for}")
+            blocks.append("\n".join([heading, layout(outcomes(model)), *map(one_line, lines)]))
+    return "\n\n".join([*blocks, f"{report.headline}. {report.caveat or ''}".strip()])
 
 
-def _cells(logit_difference: float, kl: float, top1: float, accepted: float) -> list[str]:
-    return [number(logit_difference), number(kl), f"{top1:.1%}", f"{accepted:.1%}"]
+def _figure(check: str, value: float) -> str:
+    return f"{value:.1%}" if is_floor(check) else number(value)
+
+
+def _limit(check: str, model: ModelReport) -> str:
+    limit = limit_of(check, model.thresholds)
+    assert limit is not None
+    return f">= {100 * limit:g}%" if is_floor(check) else f"<= {limit:g}"
+
+
+def _result(failures: int, places: int) -> str:
+    return f"{FAILS} {failures} of {places}" if failures else "passes"

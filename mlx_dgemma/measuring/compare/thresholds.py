@@ -10,6 +10,7 @@ from ..shared.results import Setup
 class Thresholds:
     """Each is a flag of `compare`. None is not judged."""
 
+    max_own_layer_error: float
     max_layer_error: float
     max_conditioning_error: float
     max_median_logit_difference: float
@@ -20,8 +21,9 @@ class Thresholds:
     min_accepted_overlap: float | None = None
 
 
-def _row(layer: float, conditioning: float, logits: float, kl: float, top1: float) -> Thresholds:
+def _row(own: float, layer: float, conditioning: float, logits: float, kl: float, top1: float) -> Thresholds:
     return Thresholds(
+        max_own_layer_error=own,
         max_layer_error=layer,
         max_conditioning_error=conditioning,
         max_median_logit_difference=logits,
@@ -32,12 +34,12 @@ def _row(layer: float, conditioning: float, logits: float, kl: float, top1: floa
 
 # From the tightest to the loosest.
 DEFAULTS = {
-    "float32": _row(1e-4, 1e-3, 2e-3, 1e-3, 0.9),
-    "float16": _row(0.02, 0.04, 0.15, 0.15, 0.75),
-    "bfloat16": _row(0.2, 0.25, 2.5, 1.0, 0.4),
-    "6 or 8 bits": _row(0.35, 0.45, 3.5, 1.5, 0.2),
-    "4 or 5 bits": _row(0.4, 0.9, 4.5, 2.0, 0.2),
-    "2 or 3 bits": _row(0.95, 1.8, 15.0, 10.0, 0.1),
+    "float32": _row(1e-4, 1e-4, 1e-3, 2e-3, 1e-3, 0.9),
+    "float16": _row(0.004, 0.02, 0.04, 0.15, 0.15, 0.75),
+    "bfloat16": _row(0.03, 0.2, 0.25, 2.5, 1.0, 0.4),
+    "6 or 8 bits": _row(0.07, 0.35, 0.45, 3.5, 1.5, 0.2),
+    "4 or 5 bits": _row(0.2, 0.4, 0.9, 4.5, 2.0, 0.2),
+    "2 or 3 bits": _row(0.7, 0.95, 1.8, 15.0, 10.0, 0.1),
 }
 
 

@@ -18,6 +18,7 @@ from ..shared.matching import sample_vocabulary
 from ..shared.shadowing import shadowed
 from .generating import Reply, generate, resolved_settings
 from .loading import Reference
+from .passes import as_stored, cut_down, record_causal, record_layers, require_finite
 
 _SETTINGS = {"cache": "dynamic", "torch.compile": "off (its static cache gives other logits past the sliding window)"}
 
@@ -39,21 +40,28 @@ def record(
     def summary(reply: Reply) -> trace.Reply:
         return trace.Reply(text=tokenizer.decode(reply.tokens), tokens=reply.tokens, steps=reply.measurement.steps)
 
-    described, recorded = [], []
-    for name, tokens in prompts.items():
+    described = []
+    records: dict[str, Any] = {}
+    for index, (name, tokens) in enumerate(prompts.items()):
         progress(f"  {name}")
         recorder = _Recorder(reference, probes)
         with recorder.watching():
             processors = LogitsProcessorList([recorder])
             reply = generate(reference, name, tokens, sampler, max_tokens, seed, logits_processor=processors)
         other = generate(reference, name, tokens, sampler, max_tokens, seed + 1)
-        recorded.append(recorder.canvases())
+        recorded = recorder.canvases()
+        written = recorded[0].argmax[-1]
+        causal = record_causal(reference, tokens, written[: trace.CAUSAL_TOKENS])
+        records |= {f"{index}.{part}": each for part, each in [*enumerate(recorded), ("causal", causal)]}
+        if not index:
+            records["layers"] = record_layers(reference, [*tokens, *written.tolist()], recorded[0].canvas[-1])
         described.append(
             trace.PromptRecord(
                 name=name,
                 text=tokenizer.decode(tokens),
                 tokens=list(tokens),
-                checksums=[trace.checksum(canvas) for canvas in recorded[-1]],
+                checksums=[trace.checksum(canvas) for canvas in recorded],
+                causal_checksum=trace.checksum(causal),
                 reply=summary(reply),
                 other_seed=summary(other),
                 timing=other.measurement,
@@ -69,8 +77,9 @@ def record(
         seed=seed,
         max_canvases=canvases,
         prompts=described,
+        layers_checksum=trace.checksum(records["layers"]),
     )
-    trace.write_trace(path, header, recorded)
+    trace.write_trace(path, header, records)
 
 
 def _set_values(settings: Mapping[str, Any]) -> dict[str, float]:
@@ -96,11 +105,7 @@ class _Recorder:
         return records
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, cur_step: int) -> torch.Tensor:
-        if not scores.isfinite().all():
-            raise ValueError(
-                f"The reference gave NaN or infinite logits in {self._reference.dtype}. Use --dtype bfloat16 or "
-                "float32. If that fails too, its weights are damaged."
-            )
+        require_finite(self._reference, scores)
         self._logits = scores[0]
         return scores
 
@@ -121,9 +126,7 @@ class _Recorder:
 
     def _keep(self, **tensors: torch.Tensor) -> None:
         for name, tensor in tensors.items():
-            stored = tensor.int() if tensor.dtype == torch.int64 else tensor
-            stored = stored.cpu().view(torch.uint16 if tensor.dtype == torch.bfloat16 else stored.dtype)
-            self._canvases[-1][name].append(stored.numpy().copy())
+            self._canvases[-1][name].append(as_stored(tensor))
 
     def _on_conditioning(self, _: object, given: tuple[torch.Tensor, torch.Tensor]) -> None:
         self._keep(self_conditioning=given[1][0])
@@ -163,14 +166,9 @@ class _Recorder:
         return sampler
 
     def _keep_distribution(self, tempered: torch.Tensor) -> None:
-        top_logits, top_tokens = self._logits.topk(trace.top_count(tempered.shape[-1]))
-        inside = tempered.gather(-1, top_tokens).logsumexp(-1).cpu().double()
-        outside = tempered.scatter(-1, top_tokens, -torch.inf).logsumexp(-1).cpu().double()
         self._keep(
             temperature=self._logits.abs().max() / tempered.abs().max(),  # as applied, and not by our own formula
-            top_tokens=top_tokens,
-            top_logits=top_logits,
-            log_outside_mass=outside - torch.logaddexp(inside, outside),
+            **cut_down(self._logits, tempered),
             argmax=tempered.argmax(-1),
             entropy=torch.distributions.Categorical(logits=tempered).entropy(),
         )

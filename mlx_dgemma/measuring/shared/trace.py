@@ -1,10 +1,11 @@
 """A trace: the reference's run, step by step, in one safetensors file. docs/compare.md specifies the format."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors
@@ -22,6 +23,8 @@ TOP_LOGITS = 64
 MAX_CANVAS_BYTES = 150_000_000
 # A trace is held in memory until it is written.
 MAX_CANVASES = 256
+# The rows of each pass whose every layer is kept whole, and the tokens after a prompt whose causal logits are kept.
+LAYER_ROWS, CAUSAL_TOKENS = 64, 32
 MIN_PROBES, MAX_PROBES = 8, 64
 _HEADER_KEY = "mlx_dgemma_trace"
 
@@ -46,8 +49,26 @@ class CanvasRecord(NamedTuple):
     canvas_layers: np.ndarray  # activations, as above, of the step that `probed_step` names
 
 
+class CausalRecord(NamedTuple):
+    """What the causal pass predicts after each of some tokens that follow a prompt."""
+
+    tokens: np.ndarray  # [count]
+    top_tokens: np.ndarray  # [count, top]
+    top_logits: np.ndarray  # [count, top], after the softcap
+    log_outside_mass: np.ndarray  # [count], at temperature 1
+
+
+class LayersRecord(NamedTuple):
+    """Every row of a causal pass and of a canvas after it, so that each layer can be replayed from its own input."""
+
+    causal_pass: np.ndarray  # activations, [2 + layers, rows, hidden]: the stack's input, each output, the final norm's
+    canvas_pass: np.ndarray
+
+
+Record = TypeVar("Record", CanvasRecord, CausalRecord, LayersRecord)
+
 ACTIVATIONS = ("self_conditioning", "causal_layers", "canvas_layers")
-_TOKENS = ("canvas", "top_tokens", "argmax", "sampled", "noise")
+_TOKENS = ("canvas", "top_tokens", "argmax", "sampled", "noise", "tokens")
 # numpy has no bfloat16, so its bits are stored.
 _STORED_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
@@ -65,6 +86,7 @@ class PromptRecord:
     text: str
     tokens: list[int]
     checksums: list[int]  # one for each canvas
+    causal_checksum: int | None  # None in a trace from 0.1.0
     reply: Reply
     other_seed: Reply
     timing: Measurement  # of the run with the other seed, which no recording slowed
@@ -81,6 +103,7 @@ class Header:
     seed: int
     max_canvases: int
     prompts: list[PromptRecord]
+    layers_checksum: int | None  # None in a trace from 0.1.0
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.reference.dtype, DTYPE_NAMES)
@@ -138,18 +161,18 @@ def probe_count(config: TextConfig, settings: SamplerSettings, dtype: str) -> in
     return int(np.clip(room // (2 * (1 + len(config.layers)) * row), MIN_PROBES, MAX_PROBES))
 
 
-def checksum(record: CanvasRecord) -> int:
+def checksum(record: Sequence[np.ndarray]) -> int:
     value = 0
     for array in record:
         value = zlib.crc32(array.tobytes(), value)
     return value
 
 
-def write_trace(path: Path, header: Header, canvases: Sequence[Sequence[CanvasRecord]]) -> None:
+def write_trace(path: Path, header: Header, records: Mapping[str, CanvasRecord | CausalRecord | LayersRecord]) -> None:
+    """`records` are by the prefix of their tensors' names: PROMPT.CANVAS, PROMPT.causal or layers."""
     tensors = {
-        f"{prompt}.{canvas}.{name}": np.ascontiguousarray(array)
-        for prompt, records in enumerate(canvases)
-        for canvas, record in enumerate(records)
+        f"{prefix}.{name}": np.ascontiguousarray(array)
+        for prefix, record in records.items()
         for name, array in record._asdict().items()
     }
     with replacing(path) as partial:
@@ -178,7 +201,7 @@ def _read_metadata(path: Path) -> Mapping[str, str]:
 
 
 class Trace:
-    """Reads one canvas at a time."""
+    """Reads one record at a time."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -188,30 +211,60 @@ class Trace:
         """So that damage is found before a model is loaded, and is never reported as a difference."""
         for index, prompt in enumerate(self.header.prompts):
             for canvas in range(len(prompt.checksums)):
-                self._read(index, canvas)
+                self.canvas(index, canvas)
+            self.causal(index)
+        self.layers()
 
     def canvas(self, prompt: int, canvas: int) -> CanvasRecord:
         """With its activations in float32."""
-        record = self._read(prompt, canvas)
+        described = self.header.prompts[prompt]
+        with self._reading(f"canvas {canvas + 1} of '{described.name}'"):
+            record = self._read(CanvasRecord, f"{prompt}.{canvas}", described.checksums[canvas])
+            self._check_canvas(record, described.tokens, canvas)
         return record._replace(**{name: _widen(getattr(record, name)) for name in ACTIVATIONS})
 
-    def _read(self, prompt: int, canvas: int) -> CanvasRecord:
+    def causal(self, prompt: int) -> CausalRecord | None:
         described = self.header.prompts[prompt]
-        try:
-            with safetensors.safe_open(self.path, framework="numpy") as file:
-                record = CanvasRecord(*(file.get_tensor(f"{prompt}.{canvas}.{name}") for name in CanvasRecord._fields))
-            if checksum(record) != described.checksums[canvas]:
-                raise ValueError("its checksum is wrong")
-            self._check(record, described.tokens, canvas)
-        except (safetensors.SafetensorError, ValueError, TypeError, LookupError) as error:
-            raise TRACE.damaged(self.path, f"canvas {canvas + 1} of '{described.name}': {error}") from None
+        if described.causal_checksum is None:
+            return None
+        with self._reading(f"the causal logits of '{described.name}'"):
+            record = self._read(CausalRecord, f"{prompt}.causal", described.causal_checksum)
+            count, top = len(record.tokens), record.top_tokens.shape[-1]
+            shapes = dict.fromkeys(record._fields, (count,)) | dict.fromkeys(["top_tokens", "top_logits"], (count, top))
+            self._check(record, shapes)
         return record
 
-    def _check(self, record: CanvasRecord, prompt: Sequence[int], canvas: int) -> None:
-        """MLX does not check an index, so a bad one must not get that far."""
-        (vocab,), (hidden,), (layers,) = (
-            self.header.shapes[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers")
-        )
+    def layers(self) -> LayersRecord | None:
+        """In float32."""
+        if self.header.layers_checksum is None:
+            return None
+        with self._reading("the layers"):
+            record = self._read(LayersRecord, "layers", self.header.layers_checksum)
+            depth, hidden = 2 + self._size("num_hidden_layers"), self._size("hidden_size")
+            shapes = {name: (depth, max(1, each.shape[1]), hidden) for name, each in record._asdict().items()}
+            self._check(record, shapes)
+        return LayersRecord(*map(_widen, record))
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (safetensors.SafetensorError, ValueError, TypeError, LookupError) as error:
+            raise TRACE.damaged(self.path, f"{part}: {error}") from None
+
+    def _read(self, kind: type[Record], prefix: str, expected: int) -> Record:
+        with safetensors.safe_open(self.path, framework="numpy") as file:
+            record = kind(*(file.get_tensor(f"{prefix}.{name}") for name in kind._fields))
+        if checksum(record) != expected:
+            raise ValueError("its checksum is wrong")
+        return record
+
+    def _size(self, name: str) -> int:
+        (size,) = self.header.shapes[name]
+        return size
+
+    def _check_canvas(self, record: CanvasRecord, prompt: Sequence[int], canvas: int) -> None:
+        hidden, layers = self._size("hidden_size"), self._size("num_hidden_layers")
         steps, width, top = len(record.canvas), self.header.settings().canvas_length, record.top_tokens.shape[-1]
         shapes = dict.fromkeys(CanvasRecord._fields, (steps, width)) | {
             "temperature": (steps,),
@@ -223,15 +276,18 @@ class Trace:
             "canvas_positions": (record.canvas_positions.size,),
             "canvas_layers": (1 + layers, record.canvas_positions.size, hidden),
         }
-        limits = dict.fromkeys(_TOKENS, vocab)
-        limits |= {"causal_positions": width if canvas else len(prompt), "canvas_positions": width}
+        self._check(record, shapes, causal_positions=width if canvas else len(prompt), canvas_positions=width)
+        if not 0 <= min(prompt) <= max(prompt) < self._size("vocab_size"):
+            raise ValueError("the prompt is out of range")
+
+    def _check(self, record: Record, shapes: Mapping[str, tuple[int, ...]], **limits: int) -> None:
+        """MLX does not check an index, so a bad one must not get that far."""
+        limits |= dict.fromkeys(_TOKENS, self._size("vocab_size"))
         for name, array in record._asdict().items():
             if array.shape != shapes[name]:
                 raise ValueError(f"{name} has the shape {array.shape}, not {shapes[name]}")
             if name in limits and not (array.dtype == np.int32 and 0 <= array.min() <= array.max() < limits[name]):
                 raise ValueError(f"{name} is out of range")
-        if not 0 <= min(prompt) <= max(prompt) < vocab:
-            raise ValueError("the prompt is out of range")
 
 
 def _widen(stored: np.ndarray) -> np.ndarray:
