@@ -13,11 +13,16 @@ from hypothesis import strategies as st
 import mlx_dgemma
 from mlx_dgemma.cli.bench import bench
 from mlx_dgemma.cli.measuring import read_tasks
+from mlx_dgemma.measuring.bench import questions
+from mlx_dgemma.measuring.bench.modes import choose_modes
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared import prompts
 from mlx_dgemma.measuring.shared.results import Measurement, read_results, summarize
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.sampling import step
+
+from .samples.make import SAMPLES
+from .scripted_logits import script_replies
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
@@ -52,8 +57,10 @@ def saved(pair, tmp_path_factory):
 
 
 def test_both_backends_report_the_same_fields(saved):
-    (default, fast), (reference,) = (json.loads(path.read_text())["runs"] for path in saved)
-    assert (default["mode"], fast["mode"]) == ("default", "fast")
+    (default, fast, causal, auto), (reference,) = (json.loads(path.read_text())["runs"] for path in saved)
+    assert [each["mode"] for each in (default, fast, causal, auto)] == ["default", "fast", "causal", "auto"]
+    assert causal["replies"][0]["steps"] == 0 < causal["replies"][0]["causal_passes"] and causal["answers"] is None
+    assert min(causal["figures"]["ms_per_step"], causal["ms_per_step_by_part"]["sampler"]) > 0
     assert "mlx" in default["setup"]["versions"] and "transformers" in reference["setup"]["versions"]
     for each in (default, fast, reference):
         assert each["workload"] == default["workload"] and each["figures"]["steps_per_canvas"] == 4
@@ -86,6 +93,52 @@ def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
     assert step.read_logits is read_logits
 
 
+@pytest.mark.parametrize(("decoding", "passes"), [("diffusion", "20"), ("causal", "70")])
+def test_the_built_in_questions_are_asked_and_checked(pair, tmp_path, monkeypatch, decoding, passes):
+    """A model that answers everything alike, in six tokens and an end token."""
+    monkeypatch.setattr(prompts, "BUILT_IN", [prompts.Task.asking("only", "Hi")])
+    script_replies(monkeypatch, pair, "Ottawa<eos>")
+    output = run("--model", pair.folder, "--decoding", decoding, "--json", tmp_path / "out.json").stdout
+    rows = {line.split("  ")[0]: line.split("  ")[-1].strip() for line in output.splitlines()}
+    assert (rows["- right answers"], rows["- passes"]) == ("1 of 10", passes) and "1 of 2" in rows["-- short"]
+    assert run(tmp_path / "out.json").stdout == output
+
+
+def test_each_question_takes_its_answer_and_no_other():
+    code, notice = (question.text.partition("\n\n")[2] for question in questions.QUESTIONS[6:8])
+    filler = " ".join(f"w{number}" for number in range(150))
+    answers = [
+        ("**Ottawa**.", "Toronto"),
+        ("Mercury", "Venus"),
+        ("47 x 83 = 3,901.", "3901 is wrong: it is 3911"),
+        ("504 - 137 = **367**", "367.5"),
+        ('```json\n{"euros": 34, "item": "lamp", "in_stock": true}\n```', '{"item":"lamp","euros":34,"in_stock":1}'),
+        (json.dumps([{"n": n, "square": n**2} for n in range(1, 7)], indent=2), '[{"n": 1, "square": 1}'),
+        (f"```python\n{code.replace('acc', 'totals')}\n```", code.replace("acc", "totals", 1)),
+        (notice.replace("Tuesday", "Friday") + "\n", notice),
+        (f"Nectar {filler} honeycomb.", "Nectar goes into the comb. " * 40),
+        (f"The tilt {filler} of each hemisphere.", f"The tilt of each hemisphere {filler} and"),
+    ]
+    for question, (right, wrong) in zip(questions.QUESTIONS, answers, strict=True):
+        assert question.is_right(right) and not question.is_right(wrong) and not question.is_right(""), question.text
+    assert prompts.fingerprint([question.task for question in questions.QUESTIONS]) == "fd18f17e"
+
+
+def test_flags_choose_the_modes_and_reach_those_that_take_them():
+    def modes(decodings, **sampler):
+        chosen = choose_modes(decodings, mlx_dgemma.SamplerConfig(**sampler))
+        return {mode.name: mode.sampler.canvas_length for mode in chosen}
+
+    assert modes((), canvas_length=8) == {"default": 8, "fast": 8, "causal": None, "auto": 8}
+    assert list(modes((), fast=True)) == ["fast"]
+    assert list(modes(("auto", "causal", "auto"), fast=True)) == ["auto, fast", "causal"]
+
+
+def test_a_result_from_the_first_release_stands_beside_a_new_one(saved):
+    rows = {line.split("  ")[0]: line.split() for line in run(SAMPLES / "bench-1.json", saved[0]).stdout.splitlines()}
+    assert rows["Passes"][1:4] == ["4", "4", "8"] and rows["ms per step"][3:5] == ["26.8", "22.7"]
+
+
 def test_figures_are_totals_over_totals():
     common = {"name": "", "prompt_tokens": 30, "prefill_seconds": 2.0, "canvases": 1}
     figures = summarize(
@@ -99,7 +152,8 @@ def test_figures_are_totals_over_totals():
 
 def test_saved_results_stand_side_by_side(saved, tmp_path):
     output = run(*saved).stdout
-    assert output.splitlines()[0].split() == ["[1]", "mlx-dgemma", "[2]", "mlx-dgemma", "[3]", "transformers"]
+    assert output.splitlines()[0].split()[-4:] == ["[4]", "mlx-dgemma", "[5]", "transformers"]
+    assert output.splitlines()[1].split() == ["diffusion", "fast", "causal", "auto", "diffusion"]
     assert "different work" not in output
     other = json.loads(saved[1].read_text())
     other["runs"][0]["workload"] = "other\x1b[2J"
@@ -141,6 +195,9 @@ def test_a_compiler_that_fails_is_an_error_with_the_remedy(pair, monkeypatch):
     [
         ("--device cuda", "it is for --backend torch"),
         ("--random-weights", "it is for --backend torch"),
+        ("--decoding causal --fast", "--fast does not apply"),
+        ("--decoding causal --t-max 0.5", "causal decoding has none"),
+        ("--backend torch --model m --decoding auto", "--decoding does not apply"),
         ("--backend torch", "needs --model"),
         ("--backend torch --model m --fast", "--fast does not apply"),
         ("--backend torch --model m --adapter-path a", "--adapter-path does not apply"),

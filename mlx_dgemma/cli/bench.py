@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..config.checks import read_json_object
-from ..config.sampler import SamplerConfig
+from ..config.sampler import DECODINGS, SamplerConfig
 from . import measuring
 from .common import Command, load_model, model_options, sampler_options
 from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
@@ -28,6 +28,7 @@ class _Job:
     prompts_path: Path | None
     max_tokens: int
     seed: int
+    decodings: tuple[str, ...]
     sampler: SamplerConfig
     backend: str
     device: str | None
@@ -43,6 +44,13 @@ class _Job:
 @measuring.prompt_options
 @click.option("-m", "--max-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each reply.")
 @measuring.seed_option
+@click.option(
+    "--decoding",
+    "decodings",
+    type=click.Choice(DECODINGS, case_sensitive=False),
+    multiple=True,
+    help="Run only this. Repeat it for several. [default: all, and fast]",
+)
 @click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result in this file.")
 @click.option("--backend", type=click.Choice(["mlx", "torch"], case_sensitive=False), default="mlx", show_default=True)
 @measuring.device_option
@@ -54,7 +62,8 @@ class _Job:
 def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> None:
     """Time a model on this machine, or set saved results side by side.
 
-    With MLX it runs the default mode and then the fast one; --fast runs only that.
+    With MLX it runs diffusion, fast, causal and auto, and checks their answers to ten questions. --fast alone runs
+    only that mode.
     """
     from ..measuring.bench.tables import side_by_side
     from ..measuring.shared.results import RESULTS, Results, read_results
@@ -67,7 +76,7 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
     elif job.backend == "mlx":
         runs = _time_mlx(job)
     else:
-        refuse(["adapter_path", "fast"], "transformers has no such thing for this model.")
+        refuse(["adapter_path", "fast", "decodings"], "transformers has no such thing for this model.")
         runs = [_time_random_weights(job) if job.random_weights else _time_torch(job)]
     click.echo(side_by_side(runs))
     if json_path:
@@ -76,11 +85,16 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
 
 def _time_mlx(job: _Job) -> list[Run]:
     refuse(["device", "compiled", "random_weights", "config_path", "steps"], "it is for --backend torch.")
+    if set(job.decodings) == {"causal"}:
+        used = {"t_min", "t_max"} if job.sampler.t_min is not None else set()
+        refuse({*SAMPLER_FLAGS, "fast"} - used, "it is for canvases, and causal decoding has none.")
     tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
     measuring.require_mlx("use --backend torch")
     model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype)
 
     from ..measuring.bench import timing
+    from ..measuring.bench.modes import choose_modes
+    from ..measuring.bench.questions import QUESTIONS
     from ..measuring.shared.engine import describe_engine
     from ..measuring.shared.system import describe_quantization, read_schemes
     from ..weights.hub import locate
@@ -89,9 +103,10 @@ def _time_mlx(job: _Job) -> list[Run]:
     setup = describe_engine(
         model, job.model_path, quantization, {"adapter": job.adapter_path} if job.adapter_path else {}
     )
-    samplers = [job.sampler] if job.sampler.fast else [job.sampler, replace(job.sampler, fast=True)]
+    questions = () if job.prompt_texts or job.prompts_path else QUESTIONS
     return [
-        timing.benchmark(model, tokenizer, setup, tasks, sampler, job.max_tokens, job.seed, say) for sampler in samplers
+        timing.benchmark(model, tokenizer, setup, tasks, questions, mode, job.max_tokens, job.seed, say)
+        for mode in choose_modes(job.decodings, job.sampler)
     ]
 
 

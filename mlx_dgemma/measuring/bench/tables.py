@@ -1,9 +1,10 @@
 """Results as plain tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...text.tables import layout, number
-from ..shared.results import Run, describe
+from ..shared.results import Answer, Run, describe, summarize
+from .modes import label_of
 
 _FIGURES = {
     "prefill_tokens_per_second": "Prefill, tokens/s",
@@ -18,13 +19,15 @@ def side_by_side(runs: Sequence[Run]) -> str:
     marks = [f"[{index}]" for index in range(1, len(runs) + 1)]
     rows = [
         ["", *(f"{mark} {run.setup.runner}" for mark, run in zip(marks, runs, strict=True))],
-        ["", *(run.mode for run in runs)],
+        ["", *(label_of(run.mode) for run in runs)],
         *([label, *(number(getattr(run.figures, name)) for run in runs)] for name, label in _FIGURES.items()),
+        ["Passes", *(str(sum(reply.passes for reply in run.replies)) for run in runs)],
         ["Peak memory, GB", *(number(run.peak_memory_gb) for run in runs)],
     ]
     if parts := dict.fromkeys(part for run in runs for part in run.ms_per_step_by_part):
         rows.append(["A step by part, ms:", *[""] * len(runs)])
         rows += [[f"- {part}", *(number(run.ms_per_step_by_part.get(part)) for run in runs)] for part in parts]
+    rows += _answer_rows([run.answers or [] for run in runs])
 
     legends: dict[str, list[str]] = {}
     for mark, run in zip(marks, runs, strict=True):
@@ -34,6 +37,35 @@ def side_by_side(runs: Sequence[Run]) -> str:
         lines.append("Parts are timed apart, waiting for the device after each, so they add up to more than a step.")
     if any(run.mode == "fast" for run in runs):
         lines.append("fast changes the algorithm. To see what that costs: mlx-dgemma compare --fast")
+    if any(run.answers for run in runs):
+        lines.append("So few questions show a way of decoding that is broken, and not a small loss of quality.")
     if len({run.workload for run in runs}) > 1:
         lines.append("These runs were given different work, so compare ms per step, and not tokens per second.")
     return "\n".join(lines)
+
+
+def _answer_rows(by_run: Sequence[Sequence[Answer]]) -> list[list[str]]:
+    def row(label: str, cell: Callable[[list[Answer]], str], kind: str | None = None) -> list[str]:
+        chosen = [[each for each in answers if kind in (None, each.measurement.name)] for answers in by_run]
+        return [label, *(cell(answers) if answers else "-" for answers in chosen)]
+
+    def figure(name: str) -> Callable[[list[Answer]], str]:
+        return lambda answers: number(getattr(summarize([each.measurement for each in answers]), name))
+
+    def right(answers: list[Answer]) -> str:
+        return f"{sum(each.right for each in answers)} of {len(answers)}"
+
+    def right_and_seconds(answers: list[Answer]) -> str:
+        seconds = sum(each.measurement.prefill_seconds + each.measurement.generation_seconds for each in answers)
+        return f"{right(answers)}, {number(seconds)} s"
+
+    kinds = dict.fromkeys(each.measurement.name for answers in by_run for each in answers)
+    rows = [
+        ["Checked questions:", *[""] * len(by_run)],
+        row("- first text, s", figure("first_text_seconds")),
+        row("- tokens/s", figure("tokens_per_second")),
+        row("- passes", lambda answers: str(sum(each.measurement.passes for each in answers))),
+        row("- right answers", right),
+        *(row(f"-- {kind}", right_and_seconds, kind) for kind in kinds),
+    ]
+    return rows if kinds else []

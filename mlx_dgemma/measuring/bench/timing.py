@@ -8,15 +8,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...config.sampler import SamplerConfig
 from ...generation.api import complete, stream_generate
 from ...model.transformer import Model
-from ...sampling import step
+from ...sampling import causal, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
 from ..shared.prompts import Task, tokenize
-from ..shared.results import Measurement, Run, Setup, describe_overrides, describe_workload, make_run
+from ..shared.results import Answer, Measurement, Run, Setup, describe_overrides, describe_workload, make_run
 from ..shared.shadowing import shadowed
+from .modes import Mode
+from .questions import Question
 
 _LAYER_PARTS = {"self_attn": parts.ATTENTION, "mlp": parts.DENSE, "router": parts.EXPERTS, "experts": parts.EXPERTS}
 
@@ -26,40 +27,53 @@ def benchmark(
     tokenizer: Tokenizer,
     setup: Setup,
     tasks: Sequence[Task],
-    sampler: SamplerConfig,
+    questions: Sequence[Question],
+    mode: Mode,
     max_tokens: int,
     seed: int,
     progress: Callable[[str], None],
 ) -> Run:
-    mode = "fast" if sampler.fast else "default"
     prompts = [tokenize(task, model.config, tokenizer, max_tokens) for task in tasks]
-    options = {"sampler": sampler, "seed": seed, "retry_empty": False}
-    one_canvas = options | {"max_tokens": model.config.sampler.overridden(sampler).canvas_length}
+    asked = [tokenize(question.task, model.config, tokenizer, max_tokens) for question in questions]
+    options = {"decoding": mode.decoding, "sampler": mode.sampler, "seed": seed, "retry_empty": False}
+    one_canvas = options | {"max_tokens": model.config.sampler.overridden(mode.sampler).canvas_length}
 
-    progress(f"{mode}: warming up")
+    def measure(name: str, prompt: list[int]) -> tuple[Measurement, str]:
+        progress(f"{mode.label}: {name}")
+        return _measure(model, tokenizer, name, prompt, max_tokens=max_tokens, **options)
+
+    progress(f"{mode.label}: warming up")
     complete(model, tokenizer, prompts[0], **one_canvas)
+    if mode.decoding == "auto":  # so short a reply may not have come to a canvas
+        complete(model, tokenizer, prompts[0], **one_canvas | {"decoding": "diffusion"})
     mx.reset_peak_memory()
-    replies = []
-    for task, prompt in zip(tasks, prompts, strict=True):
-        progress(f"{mode}: {task.name}")
-        replies.append(_measure(model, tokenizer, task.name, prompt, max_tokens=max_tokens, **options))
+    replies = [measure(task.name, prompt)[0] for task, prompt in zip(tasks, prompts, strict=True)]
     peak = mx.get_peak_memory()
-    progress(f"{mode}: a step by part")
-    by_part = _time_parts(model, tokenizer, prompts[0], **one_canvas)
-    setup = replace(setup, settings=setup.settings | describe_overrides(asdict(sampler)))
-    return make_run(setup, mode, describe_workload(tasks, max_tokens), replies, peak, by_part)
+    answers = []
+    for question, prompt in zip(questions, asked, strict=True):
+        measurement, text = measure(question.kind, prompt)
+        answers.append(Answer(measurement, text, question.is_right(text)))
+    by_part = None
+    if mode.decoding != "auto":  # its passes are those of the other two
+        progress(f"{mode.label}: a step by part")
+        by_part = _time_parts(model, tokenizer, prompts[0], **one_canvas)
+    setup = replace(setup, settings=setup.settings | describe_overrides(asdict(mode.sampler)))
+    run = make_run(setup, mode.name, describe_workload(tasks, max_tokens), replies, peak, by_part)
+    return replace(run, answers=answers or None)
 
 
-def _measure(model: Model, tokenizer: Tokenizer, name: str, prompt: list[int], **options: Any) -> Measurement:
-    prefilled: list[float] = []
-    first_text = None
+def _measure(
+    model: Model, tokenizer: Tokenizer, name: str, prompt: list[int], **options: Any
+) -> tuple[Measurement, str]:
     began = time.perf_counter()
+    prefilled, first_text, text = [began], None, ""
     for response in stream_generate(
         model, tokenizer, prompt, prompt_progress_callback=lambda *_: prefilled.append(time.perf_counter()), **options
     ):
+        text += response.text
         if first_text is None and response.generation_tokens:
             first_text = time.perf_counter() - began
-    return Measurement(
+    measurement = Measurement(
         name=name,
         prompt_tokens=len(prompt),
         prefill_seconds=prefilled[-1] - began,
@@ -68,7 +82,9 @@ def _measure(model: Model, tokenizer: Tokenizer, name: str, prompt: list[int], *
         steps=response.denoising_steps,
         canvases=response.canvases,
         first_text_seconds=first_text,
+        causal_passes=response.causal_passes,
     )
+    return measurement, text
 
 
 def _time_parts(model: Model, tokenizer: Tokenizer, prompt: list[int], **options: Any) -> dict[str, float]:
@@ -81,7 +97,7 @@ def _time_parts(model: Model, tokenizer: Tokenizer, prompt: list[int], **options
     with _clocked(model, clock):
         response = complete(model, tokenizer, prompt, prompt_progress_callback=start_after_prefill, **options)
         clock.switch(parts.OTHER)
-    return clock.ms_per_step(response.denoising_steps)
+    return clock.ms_per_step(response.denoising_steps + response.causal_passes)
 
 
 @contextmanager
@@ -106,6 +122,7 @@ def _clocked(model: Model, clock: parts.PartClock) -> Iterator[None]:
         (model, "embed_canvas", parts.CONDITIONING),
         (model, "head", parts.LOGITS),
         (step, "read_logits", parts.SAMPLER),
+        (causal, "sample_tokens", parts.SAMPLER),
         (step, "advance", parts.SAMPLER),
         (step, "condition", parts.CONDITIONING),
     ]

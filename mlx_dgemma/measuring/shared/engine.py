@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ... import cpu
+from ...config.tuning import Variants, estimated_prices
 from ...device import chip_name, dtype_name
 from ...model.transformer import Model
 from .results import Setup
@@ -16,9 +17,17 @@ def describe_engine(model: Model, name: str, quantization: str | None, settings:
         device=device_name(),
         dtype=dtype_name(model.dtype),
         quantization=quantization,
-        settings={**settings, **({"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {})},
+        settings={**settings, **_describe_path(model)},
         versions=versions("mlx", "mlx-lm"),
     )
+
+
+def _describe_path(model: Model) -> dict[str, str]:
+    """With the variants that differ from the defaults."""
+    path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
+    path["tuning"] = "none" if model.prices == estimated_prices(chip_name()) else "stored"
+    defaults = vars(Variants())
+    return path | {name: str(value) for name, value in vars(model.variants).items() if value != defaults[name]}
 
 
 def device_name() -> str:

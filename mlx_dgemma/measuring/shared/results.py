@@ -23,6 +23,11 @@ class Measurement:
     steps: int
     canvases: int | None  # None for an autoregressive model, and with random weights
     first_text_seconds: float | None  # from the start of the prefill; None without a reply
+    causal_passes: int | None = None  # beside the denoising steps; None from other runners, and from 0.1.0
+
+    @property
+    def passes(self) -> int:
+        return self.steps + (self.causal_passes or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,15 @@ class Setup:
     versions: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Answer:
+    """To one of the questions that can be checked."""
+
+    measurement: Measurement
+    text: str
+    right: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     setup: Setup
@@ -54,6 +68,7 @@ class Run:
     peak_memory_gb: float
     ms_per_step_by_part: dict[str, float]
     replies: list[Measurement]
+    answers: list[Answer] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +105,7 @@ def summarize(replies: Sequence[Measurement]) -> Figures:
     waits = [reply.first_text_seconds for reply in replies if reply.first_text_seconds is not None]
     return Figures(
         prefill_tokens_per_second=ratio("prompt_tokens", "prefill_seconds"),
-        ms_per_step=ratio("generation_seconds", "steps", 1e3),
+        ms_per_step=ratio("generation_seconds", "passes", 1e3),
         steps_per_canvas=ratio("steps", "canvases"),
         tokens_per_second=ratio("generation_tokens", "generation_seconds"),
         first_text_seconds=sum(waits) / len(waits) if waits else None,
