@@ -50,7 +50,7 @@ def read_tuning(config: TextConfig) -> Tuning:
     """The stored tuning, or else the defaults. A file that cannot be used is reported, and never stops a load."""
     try:
         return _read(config)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     except (ValueError, OSError) as error:
         log.warning("The stored tuning is not used: %s", error)

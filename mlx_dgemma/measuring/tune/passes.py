@@ -1,0 +1,110 @@
+"""The passes that `tune` times. Each is the engine's own, on tokens that are the same for every variant."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ...generation.prefill import prefill
+from ...model.attention import Segment
+from ...model.cache import Cache
+from ...model.transformer import Model
+from ...sampling.canvas import Canvas, draw_noise
+from ...sampling.causal import CausalResult, CausalStep, Sampling
+from ...sampling.passes import run_pass
+from ...sampling.step import Denoising, Step
+from ...sampling.tokens import TokenRule
+from ...text.prompt import Prompt
+
+CONTEXT, LONG_CONTEXT, PREFILL = 1024, 8192, 2048
+_CHECKED_ROWS = 16
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]  # what is timed
+    outputs: Callable[[], list[mx.array]]  # what must not depend on the variant, each [rows, width]
+
+
+def context(model: Model, tokens: int) -> Cache:
+    return prefill(model, Prompt(_tokens(model, min(tokens, model.config.text.max_position_embeddings // 2))))
+
+
+def canvas_step(model: Model, cache: Cache, rows: int) -> Work:
+    """Of a canvas of noise, with a self-conditioning signal that goes in and one that comes out."""
+    tokens = _tokens(model, rows)
+    signal = model.embed(mx.array(np.roll(tokens, 1)))
+    noise = draw_noise(np.random.default_rng(0), rows, model.config.text.vocab_size)
+    unending = replace(model.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
+    step = Step(cache, Denoising(Canvas(tokens), signal), noise, unending)
+
+    def outputs() -> list[mx.array]:
+        (after,) = run_pass(model, [step])
+        assert isinstance(after, Denoising) and after.conditioning is not None and after.canvas.prediction is not None
+        entropy = mx.array(after.canvas.prediction.entropy)[:, None]
+        return [model.predict(cache, mx.array(tokens), signal), after.conditioning, 1 + entropy]
+
+    return Work(lambda: run_pass(model, [step]), outputs)
+
+
+def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
+    """A token and its guesses. Each run goes on from the last, as in a reply: going back would copy the cache."""
+    known, *guess = _tokens(model, rows).tolist()
+    sampling = Sampling(TokenRule(model.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
+
+    def run() -> None:
+        nonlocal cache
+        (result,) = run_pass(model, [CausalStep(cache, [known], guess, sampling)])
+        assert isinstance(result, CausalResult)
+        cache = result.cache
+
+    def outputs() -> list[mx.array]:
+        layers = causal_layers(model, cache, rows)
+        return [mx.concatenate([model.head(layers()) for _ in range(_CHECKED_ROWS)])]
+
+    return Work(run, outputs)
+
+
+def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], mx.array]:
+    """The part of a causal pass that grows with the number of layers."""
+    x = model.embed(mx.array(_tokens(model, rows)))
+
+    def run() -> mx.array:
+        nonlocal cache
+        result = model.forward(x, [Segment(cache, rows, causal=True)])
+        cache = result.extended(0, 1)
+        mx.eval(result.hidden, cache.arrays)
+        return result.hidden
+
+    return run
+
+
+def canvas_layers(model: Model, cache: Cache, rows: int) -> Callable[[], object]:
+    """The part of a step that grows with the number of layers."""
+    x = model.embed_canvas(mx.array(_tokens(model, rows)), None)
+    return lambda: mx.eval(model.forward(x, [Segment(cache, rows)]).hidden)
+
+
+def _step(model: Model, tokens: int) -> Work:
+    return canvas_step(model, context(model, tokens), model.config.sampler.canvas_length)
+
+
+def _prefill(model: Model) -> Work:
+    run = partial(context, model, PREFILL)
+    return Work(run, lambda: [model.predict(run(), mx.array(_tokens(model, _CHECKED_ROWS)))])
+
+
+def _tokens(model: Model, count: int) -> np.ndarray:
+    return np.random.default_rng(count).integers(0, model.config.text.vocab_size, count, dtype=np.int32)
+
+
+# By `Choice.timed_on`. Each builds its own cache, whose layout may depend on the variants.
+PASSES: dict[str, Callable[[Model], Work]] = {
+    "step": lambda model: _step(model, CONTEXT),
+    "long step": lambda model: _step(model, LONG_CONTEXT),
+    "token": lambda model: causal_pass(model, context(model, CONTEXT), 1),
+    "long token": lambda model: causal_pass(model, context(model, LONG_CONTEXT), 1),
+    "prefill": _prefill,
+}

@@ -1,0 +1,125 @@
+"""Choosing the type and each variant in turn: the quickest of those that compute what the plain graph does."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ... import cpu
+from ...config.tuning import CHOICES, Variants
+from ...device import choose_dtype, dtype_name
+from ...kernels import kernel
+from ...model.transformer import Model
+from ...tuned import Tuning
+from ...weights.layout import Checkpoint
+from ...weights.loading import build_model
+from .clock import time_in_turn
+from .layers import first_layers
+from .passes import PASSES, Work
+from .prices import CANVAS_ROWS, CAUSAL_ROWS, measure_prices
+
+# The relative error that nine rows in ten must keep to. The tenth is left out because rounding can send a token to
+# another expert.
+BOUNDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
+# The default stays unless another option takes less than this share of its time.
+MARGIN = 0.98
+STAGES = 1 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
+_SECONDS = 8.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    option: Any
+    ms: float | None = None  # None where it is ruled out
+    error: float | None = None
+    bound: float | None = None
+    problem: str = ""
+    cause: str = ""
+
+
+class Contest(NamedTuple):
+    name: str
+    timed_on: str
+    trials: list[Trial]
+    winner: Any
+
+
+class _Entrant(NamedTuple):
+    model: Model
+    variants: Variants
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.model.variants = self.variants
+        return function(*arguments)
+
+
+def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Contest]]:
+    """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
+    progress("the type")
+    few, variants = first_layers(checkpoint), Variants().without_kernels()
+    entrants = {name: _Entrant(build_model(few, choose_dtype(name)), variants) for name in candidate_types()}
+    default = candidate_types()[0]
+    contests = [_hold("dtype", "step", entrants, default, _outputs(entrants[default], "step"))]
+    plain = entrants[contests[0].winner]
+    del entrants  # the other type's weights
+    expected: dict[str, list[np.ndarray]] = {}
+    for name, (options, timed_on) in CHOICES.items():
+        progress(name)
+        default = getattr(Variants(), name)
+        if name.endswith("_kernel") and not kernel.runs_metal():
+            contests.append(Contest(name, timed_on, [Trial(option=default, problem="not run here")], None))
+            variants = replace(variants, **{name: default})
+            continue
+        if timed_on not in expected:
+            expected[timed_on] = _outputs(plain, timed_on)
+        entrants = {option: _Entrant(plain.model, replace(variants, **{name: option})) for option in options}
+        contests.append(_hold(name, timed_on, entrants, default, expected[timed_on]))
+        variants = entrants[contests[-1].winner].variants
+    plain.model.variants = variants
+    prices = measure_prices(plain.model, len(checkpoint.config.text.layers), progress)
+    return Tuning(dtype_name(plain.model.dtype), variants, prices), contests
+
+
+def candidate_types() -> list[str]:
+    """The default first. A CPU's is float32, to which no 16-bit type is equivalent."""
+    default = dtype_name(choose_dtype(None))
+    return [default] if cpu.is_in_use() else [default, *({"float16", "bfloat16"} - {default})]
+
+
+def _hold(
+    name: str, timed_on: str, entrants: Mapping[Any, _Entrant], default: Any, expected: list[np.ndarray]
+) -> Contest:
+    bound = max(BOUNDS[dtype_name(entrant.model.dtype)] for entrant in entrants.values())
+    trials, runs = {}, {}
+    for option, entrant in entrants.items():
+        try:
+            work: Work = entrant.call(PASSES[timed_on], entrant.model)
+            error = max(map(_error, _as_numpy(entrant.call(work.outputs)), expected))
+        except (ValueError, RuntimeError) as failure:  # MLX has no kernel for it on this chip, or it overflows
+            trials[option] = Trial(option=option, problem="fails", cause=str(failure))
+            continue
+        trials[option] = Trial(option=option, error=error, bound=bound, problem="differs" * (error > bound))
+        if error <= bound:
+            runs[option] = partial(entrant.call, work.run)
+    if not runs:
+        problems = "; ".join(f"{option} {trial.problem} {trial.cause}".strip() for option, trial in trials.items())
+        raise ValueError(f"No {name} gives the plain graph's logits here ({problems}). Nothing was stored.")
+    times = dict(zip(runs, time_in_turn(list(runs.values()), _SECONDS), strict=True))
+    winner = min(times, key=lambda option: times[option] * (MARGIN if option == default else 1))
+    return Contest(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
+
+
+def _outputs(entrant: _Entrant, timed_on: str) -> list[np.ndarray]:
+    return _as_numpy(entrant.call(lambda: PASSES[timed_on](entrant.model).outputs()))
+
+
+def _as_numpy(outputs: list[mx.array]) -> list[np.ndarray]:
+    return [np.array(output.astype(mx.float32)) for output in outputs]
+
+
+def _error(ours: np.ndarray, plain: np.ndarray) -> float:
+    by_row = np.linalg.norm(ours - plain, axis=-1) / np.maximum(np.linalg.norm(plain, axis=-1), 1e-30)
+    return float(np.quantile(by_row, 0.9)) if np.isfinite(by_row).all() else np.inf
