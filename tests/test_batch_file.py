@@ -53,6 +53,24 @@ def assert_answers(pair, out, prompts):
     assert [(reply["line"], reply["input"]["prompt"], reply["text"]) for reply in replies(out)] == expected
 
 
+def test_a_line_has_its_own_constraint_and_decoding(run, out):
+    tools = [{"type": "function", "function": {"name": "go"}}]
+    records = [
+        {"prompt": "one", "temperature": 36.6, "prediction": "flu"},
+        {"prompt": "two", "json_schema": '{"const": 7}', "logprobs": 1},
+        {"prompt": "three", "json_schema": {"const": 8}, "decoding": "auto", "top_k": 50},
+        {"prompt": "four", "tools": tools, "tool_choice": "go"},
+    ]
+    result = run(records, "--regex", "yes", "--t-min=20", "--t-max=20", "-m60")
+    assert "only copied to them: prediction, temperature\n" in result.stderr
+    first, second, third, fourth = replies(out)
+    assert (first["text"], first["repairs"], "logprobs" in first) == ("yes", 1, False)
+    assert (json.loads(second["text"]), len(second["logprobs"])) == (7, second["generation_tokens"])
+    assert (json.loads(third["text"]), third["denoising_steps"]) == (8, 0)
+    assert [call["name"] for call in fourth["tool_calls"]] == ["go"]
+    assert "line 1: json_schema is not JSON" in run([{"prompt": "one", "json_schema": "{"}], output=()).stderr
+
+
 def test_a_lines_own_options_go_before_the_flags(run, pair, out):
     records = [
         {"id": "a", "prompt": "one", "seed": 5, "max_tokens": 20.0, "canvas_length": 9, "label": [1], "stop": None},

@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from ..config.sampler import SamplerConfig
 from ..files import locked
-from ..generation.api import make_request
+from ..generation.api import prepare
 from ..generation.batching import as_finished
-from ..generation.options import as_tuple, read_options
+from ..generation.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_in_diffusion
 from ..generation.request import Request
 from ..generation.response import GenerationResponse
 from ..model.transformer import Model
@@ -32,11 +32,17 @@ from .reply_file import Json, ReplyFile, as_line
 
 MAX_FILE_BYTES = 256_000_000
 MAX_PROMPTS = 1_000_000
-_OPTIONS = ("raw", "max_tokens", "stop", "seed", "retry_empty", "images", "tools", "enable_thinking")
+_ANSWER_OPTIONS = ("json_schema", "regex")
+_OPTIONS = (
+    *("raw", "max_tokens", "stop", "seed", "retry_empty", "images", "image_tokens", "enable_thinking"),
+    *("tools", "tool_choice", "parallel_tool_calls", "continue_final_message", "decoding", "logprobs"),
+    *_ANSWER_OPTIONS,
+    *CAUSAL_OPTIONS,
+)
 _SAMPLER_FIELDS = tuple(field.name for field in fields(SamplerConfig))
 _READ_KEYS = {"id", "prompt", "messages", "system", "image", *_OPTIONS, *_SAMPLER_FIELDS}
 _REPORTED = ("text", "reasoning", "tool_calls", "finish_reason", "converged", "retried")
-_COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps")
+_COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps", "causal_passes", "speculated_tokens", "repairs")
 
 
 @dataclass(frozen=True)
@@ -66,10 +72,16 @@ def generate_batch(
 
         def request_for(line: _Line) -> Request:
             with naming(line.place):
-                return make_request(model, tokenizer, line.prompt, line.options | shared)
+                return Request(model, tokenizer, *prepare(model, tokenizer, line.prompt, line.options | shared), False)
 
         # Every line is checked before any is run. Its request is made again later, so that only a few are held.
-        keys = {line.number: _key(line, request_for(line)) for line in lines}
+        keys, notices = {}, set()
+        for line in lines:
+            request = request_for(line)
+            keys[line.number] = _key(line, request)
+            for notice in (each for each in request.prompt.notices if each not in notices):
+                notices.add(notice)
+                say(printable(f"{line.place}: {notice}"))
         done, stale = file.match(keys) if file else (set(), 0)
         if file and stale:
             say(f"{stale:,} replies answer lines that were changed or removed. They are now in {file.stale_path}.")
@@ -112,17 +124,31 @@ def _read_lines(path: Path, system: str | None, options: Json) -> list[_Line]:
     for number, place, record in records:
         with naming(place):
             lines.append(_Line(number, place, record, *_read_line(record, system, options)))
-    if copied := sorted({key for record in records for key in record.content} - _READ_KEYS):
+    unused = {key for line in lines for key in _unused(line.record, options)}
+    if copied := sorted({key for record in records for key in record.content} - _READ_KEYS | unused):
         say(f"These keys do not affect the replies, and are only copied to them: {', '.join(copied[:20])}")
     return lines
+
+
+def _unused(record: Json, flags: Json) -> list[str]:
+    """A table's column may be named `temperature` or `prediction` and mean something else, so these are no error."""
+    decoding = record.get("decoding") or flags.get("decoding") or "diffusion"
+    return unused_in_diffusion(record) if decoding == "diffusion" else []
 
 
 def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json]:
     """The prompt and the options. A line's own values go before the flags'."""
     # A table's export has null in an empty cell, and then writes that column's whole numbers as 20.0.
     given = {key: value for key, value in record.items() if value is not None}
+    for key in _unused(record, flags):
+        del given[key]
+    if given.keys() & _ANSWER_OPTIONS:
+        flags = flags | dict.fromkeys(_ANSWER_OPTIONS)
     given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     options = flags | {name: given[name] for name in _OPTIONS if name in given}
+    if isinstance(given.get("json_schema"), str):  # a table's cell holds no object
+        with naming("json_schema is not JSON"):
+            options["json_schema"] = json.loads(given["json_schema"])
     options["images"] = (*as_tuple(given.get("image")), *as_tuple(options["images"]))
     options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in _SAMPLER_FIELDS if name in given})
     read_options(options)
@@ -163,4 +189,6 @@ def _key(line: _Line, request: Request) -> str:
 def _reply(line: _Line, response: GenerationResponse, key: str, settings: Json) -> Json:
     whole = asdict(response)
     reported = {name: whole[name] for name in (*_REPORTED, *_COUNTED)}
+    if line.options.get("logprobs") is not None:
+        reported["logprobs"] = whole["logprobs"]
     return {"line": line.number, "input": line.record, **reported, "key": key, "settings": settings}
