@@ -1,115 +1,179 @@
-"use strict";
-const find = (selector) => document.querySelector(selector);
-const log = find("main"), box = find("textarea");
-let messages = [], running = null, think;  // until the box is touched, the server's default holds
+// Joins the views to the open conversation, whose id is the address's fragment.
 
-// Everything from the model or the server enters the page through textContent or as a text node.
-function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
+import { addExchange, imagesOf, newConversation, newReply, showVersion, shownExchanges } from "./data/conversation.js";
+import { fromFile, toFile } from "./data/files.js";
+import * as library from "./data/library.js";
+import { recall, remember } from "./data/preferences.js";
+import { answer, running } from "./replying.js";
+import * as composer from "./view/composer.js";
+import { byId, directionOf, download, element, setIcon } from "./view/dom.js";
+import { ask, dismiss, notify } from "./view/notices.js";
+import * as settings from "./view/settings.js";
+import * as sidebar from "./view/sidebar.js";
+import * as storage from "./view/storage.js";
+import * as transcript from "./view/transcript.js";
 
-async function call(path, options = {}) {
-  const key = find("#key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) {
-    find("#key-label").hidden = false;
-    throw new Error("Enter the server's API key above.");
+let current;
+
+const isListed = () => library.conversations.has(current.id); // from its first message on
+
+// What the transcript's buttons do. None acts while a reply is under way.
+const actions = {
+  resend(exchange, text, images) {
+    if (running.has(current)) return false;
+    addExchange(current, exchange.parent, text, images);
+    reply();
+    return true;
+  },
+  retry(exchange) {
+    if (running.has(current)) return;
+    const isWorthKeeping = exchange.reply.text || exchange.reply.thought || exchange !== current.exchanges.at(-1);
+    if (isWorthKeeping) addExchange(current, exchange.parent, exchange.text, exchange.images);
+    else exchange.reply = newReply();
+    reply();
+  },
+  showVersion(exchange) {
+    if (running.has(current)) return;
+    showVersion(current, exchange);
+    library.save(current);
+    show();
+  },
+};
+
+function open() {
+  const id = location.hash.slice(1);
+  if (id && !library.conversations.has(id)) {
+    notify("missing", "That conversation is not in this browser. It may have been deleted.");
+    history.replaceState(null, "", "#");
+  } else {
+    dismiss("missing");
   }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  current = library.conversations.get(id) ?? newConversation(recall("system"));
+  composer.open(isListed() ? id : "new");
+  show();
+  transcript.scrollToEnd();
+  composer.focus();
 }
 
-async function* choices(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The server closed the connection.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield* chunk.choices;
+function show() {
+  const title = current.title || "New chat";
+  Object.assign(byId("title"), { textContent: title, dir: directionOf(title) });
+  document.title = `${title} · mlx-dgemma`;
+  byId("actions").hidden = !isListed();
+  byId("system").value = current.system;
+  composer.setRun(running.get(current));
+  transcript.show(current, running.get(current), actions);
+  showList();
+}
+
+function showList() {
+  sidebar.show(library.conversations.values(), current, running);
+}
+
+/** For a conversation that has just got its id: a new one, or a copy. */
+function takeAddress() {
+  history.replaceState(null, "", `#${current.id}`);
+  composer.moveTo(current.id);
+}
+
+function send(text, images) {
+  if (!isListed()) {
+    takeAddress();
+    navigator.storage?.persist?.(); // or the browser may drop the store when the disk runs low
+  }
+  addExchange(current, current.last, text, images);
+  reply();
+}
+
+function reply() {
+  const conversation = current;
+  answer(conversation, () => {
+    if (conversation !== current) return;
+    if (running.has(conversation)) transcript.showProgress();
+    else show();
+  });
+  show();
+  transcript.scrollToEnd();
+  composer.focus();
+}
+
+async function rename() {
+  const box = element("input", { value: current.title, ariaLabel: "Name", dir: "auto", onfocus: () => box.select() });
+  if (!(await ask("Rename the conversation", "Rename", box)) || !box.value.trim()) return;
+  current.title = box.value.trim();
+  library.save(current);
+  show();
+}
+
+async function remove() {
+  const conversation = current;
+  if (!(await ask(`Delete “${conversation.title}”?`, "Delete", element("p", {}, "This cannot be undone.")))) return;
+  running.get(conversation)?.stop();
+  try {
+    await library.remove(conversation);
+  } catch (error) {
+    return notify("deleting", `The conversation was not deleted: ${storage.causeOf(error)}.`);
+  }
+  composer.discard(conversation.id);
+  location.replace("#");
+}
+
+async function exportCurrent() {
+  download(current.title || "New chat", await toFile(current));
+}
+
+async function importFiles(files) {
+  const refusals = [];
+  for (const file of files) {
+    try {
+      const conversation = await fromFile(file);
+      await library.save(conversation);
+      location.hash = conversation.id;
+    } catch (error) {
+      refusals.push(`${file.name} was not imported: ${error.message}.`);
     }
   }
+  if (refusals.length) notify("import", refusals.join(" "));
+  else dismiss("import");
+  sidebar.close();
 }
 
-function show({ delta, draft, denoising, finish_reason }, view) {
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  view.thought.append(delta.reasoning_content ?? "");
-  view.text.append(delta.content ?? "");
-  view.draft.replaceChildren(...(draft?.runs ?? []).map((run) =>
-    element("span", `${run.accepted ? "accepted" : "noisy"}${run.thought ? " thought" : ""}`, run.text)));
-  if (draft) find("#status").textContent = `Step ${draft.step}: ${draft.accepted} of ${draft.width} settled`;
-  if (denoising) {
-    view.note.textContent = `${denoising.steps} steps` + (finish_reason === "length" ? ", cut off at the limit" : "")
-      + (denoising.converged ? "" : ", did not converge") + (denoising.retried ? ", retried" : "");
-  }
-  if (following) log.scrollTop = log.scrollHeight;
+function setSystemPrompt(text) {
+  current.system = text;
+  remember("system", text);
+  if (isListed()) library.save(current);
 }
 
-async function ask(content) {
-  const view = { thought: element("div", "thought"), text: element("span", "text"),
-    draft: element("span", "draft"), note: element("div", "note") };
-  const asked = element("article", "user", content), reply = element("article", "assistant");
-  view.draft.ariaHidden = "true";
-  reply.append(...Object.values(view));
-  log.append(asked, reply);
-  log.scrollTop = log.scrollHeight;
-  const conversation = messages, question = { role: "user", content };
-  const body = { messages: [...conversation, question], stream: true, drafts: true, enable_thinking: think };
-  let finished = false;
-  try {
-    const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: running.signal });
-    for await (const choice of choices(response)) show(choice, view);
-    finished = true;
-  } catch (error) {
-    view.draft.replaceChildren();
-    view.note.textContent = "Stopped";
-    if (error.name !== "AbortError") find("#error").textContent = error.message;
-  }
-  if (finished || view.text.textContent) {
-    conversation.push(question, { role: "assistant", content: view.text.textContent });
-  } else if (conversation === messages) {  // nothing came of it, so the question goes back into the box
-    asked.remove();
-    reply.remove();
-    box.value = box.value ? `${content}\n${box.value}` : content;
-  }
-}
+for (const each of document.querySelectorAll("[data-icon]")) setIcon(each, each.dataset.icon, each.ariaLabel);
+settings.start();
+await storage.start(exportCurrent);
+composer.start(send, () => imagesOf(shownExchanges(current)).length);
 
-async function showModel() {
-  find("h1").textContent = (await (await call("v1/models")).json()).data[0].id;
-}
-
-find("form").onsubmit = async (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  const content = box.value;
-  if (!content.trim()) return;
-  running = new AbortController();
-  box.value = find("#error").textContent = "";
-  find("#send").textContent = "Stop";
-  find("#status").textContent = "Reading the prompt";
-  await ask(content);
-  running = null;
-  find("#send").textContent = "Send";
-  find("#status").textContent = "";
-  box.focus();
+byId("new").onclick = () => {
+  if (isListed()) history.pushState(null, "", "#");
+  sidebar.close();
+  open();
 };
-box.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) find("form").requestSubmit();
-};
-find("#clear").onclick = () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
-  find("#error").textContent = "";
-  box.focus();
-};
-find("#think").onchange = (event) => { think = event.target.checked; };
-find("#key").onchange = () => showModel().catch(() => {});
-showModel().catch(() => {});  // sending reports the same error
+byId("search").oninput = showList;
+byId("rename").onclick = rename;
+byId("delete").onclick = remove;
+byId("export").onclick = exportCurrent;
+byId("import").onclick = () => byId("import-files").click();
+byId("import-files").onchange = ({ target }) => importFiles([...target.files]).finally(() => (target.value = ""));
+byId("system").oninput = ({ target }) => setSystemPrompt(target.value);
+byId("settings").onclose = show;
+library.events.addEventListener("change", showList);
+library.events.addEventListener("replace", ({ detail: replaced }) => {
+  if (replaced !== current) return;
+  if (isListed()) show();
+  else open();
+});
+library.events.addEventListener("fork", ({ detail: copy }) => {
+  if (copy !== current) return;
+  takeAddress();
+  show();
+});
+addEventListener("hashchange", open);
+addEventListener("pagehide", () => running.forEach((_, conversation) => library.save(conversation)));
+open();
+byId("message").readOnly = false;

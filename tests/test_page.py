@@ -1,0 +1,443 @@
+"""The chat page, in a headless browser against the real server."""
+
+import base64
+import hashlib
+import io
+import json
+import re
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from mlx_dgemma.cli.terminal import storage
+
+from .browser import browser  # noqa: F401
+from .chat_page import KEY, ChatPage
+from .served import serving, until
+
+expect.set_options(timeout=60_000)
+EXPORTED = Path(__file__).parent / "samples/page-1.json"
+
+
+@pytest.fixture(scope="module")
+def server(pair, tmp_path_factory):
+    flags = ("--think", "--batch-size", 1, "--max-queue", 1)
+    with serving(pair.folder, tmp_path_factory.mktemp("page") / "log", *flags, key=KEY) as started:
+        yield started
+
+
+@pytest.fixture
+def open_tab(browser, server):  # noqa: F811
+    """Tabs of one new profile. None may raise, break the page's policy, or ask another host for anything."""
+    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+    context.on("request", lambda request: server.url in request.url[:99] or faults.append(request.url))
+    context.on("weberror", lambda error: faults.append(error.error.stack))
+    context.on(
+        "console", lambda message: re.search("Content Security|Trusted", message.text) and faults.append(message)
+    )
+
+    def open_tab(address="", key=None, script=""):
+        tab = ChatPage(context.new_page())
+        tab.page.add_init_script(script)
+        tab.page.goto(address or server.url)
+        if key:
+            tab.page.get_by_label("API key").fill(key)
+            expect(tab.notices).not_to_contain_text("API key")
+        expect(tab.box).to_be_editable()
+        return tab
+
+    yield open_tab
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def chat(open_tab):
+    return open_tab(key=KEY)
+
+
+def contents(body):
+    return [message["content"] for message in body["messages"]]
+
+
+def picture(name="a.png", size=(30, 20), **options):
+    content = io.BytesIO()
+    kind = "JPEG" if name.endswith(".jpg") else "PNG"
+    Image.new("RGB", size, "teal").save(content, kind, **options)
+    return {"name": name, "mimeType": f"image/{kind.lower()}", "buffer": content.getvalue()}
+
+
+def image_bytes(part):
+    return base64.b64decode(part["image_url"]["url"].partition(",")[2])
+
+
+def test_the_files_are_served_under_a_strict_policy_and_the_libraries_are_unmodified(server):
+    policy = server.http.get("/").headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy and "http" not in policy
+    assert [server.http.get(path).status_code for path in ("/page/..%2f__init__.py", "/defaults")] == [404, 401]
+    listed = files("mlx_dgemma.server.page").joinpath("static/vendor/README.md").read_text()
+    rows = re.findall(r"`(\S+\.mjs)`.* (\w{64}) ", listed)
+    assert len(rows) == 2
+    for name, digest in rows:
+        assert hashlib.sha256(server.http.get(f"/page/vendor/{name}").content).hexdigest() == digest
+
+
+def test_conversations_drafts_and_settings_outlast_a_reload(chat):
+    page = chat.page
+    chat.button("Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    chat.button("Done").click()
+    chat.say("SAY One END")
+    expect(chat.last).to_contain_text(re.compile(r"3 tokens · [\d,.]+ tokens/s · 2 passes"))
+    assert contents(chat.say("SAY Two END")) == ["Be brief.", "SAY One END", "One", "SAY Two END"]
+    chat.box.fill("half typed")
+    chat.button("New chat").click()
+    assert contents(chat.say("SAY Three END")) == ["Be brief.", "SAY Three END"]
+    chat.button("Rename").click()
+    page.get_by_label("Name", exact=True).fill("<b>Named</b>")
+    page.keyboard.press("Enter")
+    expect(chat.listed).to_have_text(["<b>Named</b>", "SAY One END"])
+    page.get_by_label("Decoding").select_option("causal")
+
+    chat.reload()
+    expect(chat.replies).to_have_text(["Three"])
+    page.get_by_label("Search conversations").fill("two")
+    chat.listed.click()
+    expect(chat.replies).to_have_text(["One", "Two"])
+    expect(chat.box).to_have_value("half typed")
+    chat.answer_once({"delta": {"content": "Four"}})
+    body = chat.say("More")
+    assert (body["decoding"], contents(body)[0]) == ("causal", "Be brief.")
+
+    for choice, left in (("Cancel", 2), ("Delete", 1)):
+        page.locator("header").get_by_label("Delete").click()
+        page.get_by_role("dialog").get_by_role("button", name=choice).click()
+        expect(chat.listed).to_have_count(left - 1)
+        assert len(chat.stored("conversations")) == left
+    expect(chat.questions).to_have_count(0)
+
+
+def test_markdown_is_rendered_and_no_text_becomes_markup(chat):
+    markup = "<img src=x onerror=alert(1)><script>alert(2)</script><b>世</b>"
+    code = f"if a < b:\n    print('{markup}')"
+    text = (
+        f"{markup}\n\n**bold** [bad](javascript:alert(3)) ![leak](http://127.0.0.1:9/x.png) main.py\n\n"
+        f"| a | b |\n|---|--:|\n| 1 | 2 |\n\n```python\n{code}\n```"
+    )
+    chat.answer_once({"delta": {"reasoning_content": markup, "content": text}})
+    chat.say(f"**{markup}**")
+    expect(chat.questions).to_have_text(f"**{markup}**")
+    expect(chat.last.locator("details")).to_have_text(f"Thought{markup}")
+    expect(chat.replies.locator("p").first).to_have_text(markup)
+    assert chat.page.locator("#transcript").locator("img, script, b").count() == 0
+    expect(chat.replies.locator("strong, a, td[align=right]")).to_have_text(["bold", "leak", "2"])
+    expect(chat.replies.locator("a")).to_have_attribute("target", "_blank")
+    expect(chat.replies.locator("pre code")).to_have_css("font-family", re.compile("monospace"))
+    chat.button("Copy the code").click()
+    expect(chat.button("Copied")).to_be_visible()
+    assert chat.page.evaluate("navigator.clipboard.readText()") == code
+    chat.page.evaluate("() => { window.board = navigator.clipboard; delete Navigator.prototype.clipboard }")
+    chat.button("Copy the reply").click()  # as on plain HTTP
+    assert chat.page.evaluate("board.readText()") == text
+
+    arabic = "Python هي لغة برمجة سهلة."
+    chat.answer_once({"delta": {"content": f"{arabic}\n\nThe word مرحبا means hello."}})
+    chat.say(arabic)
+    blocks = chat.page.locator(".user").last.locator(".plain div").or_(chat.replies.last.locator("p"))
+    assert blocks.evaluate_all("all => all.map(each => getComputedStyle(each).direction)") == ["rtl", "rtl", "ltr"]
+
+
+def test_retry_and_edit_keep_what_they_replace(chat):
+    chat.say("SAY One END")
+    chat.say("SAY Two END")
+    chat.answer_once({"delta": {"content": "Again"}})
+    assert contents(chat.sending(chat.button("Retry").last.click)) == ["SAY One END", "One", "SAY Two END"]
+    expect(chat.replies).to_have_text(["One", "Again"])
+    chat.until_ended()
+    chat.button("Edit").first.click()
+    chat.page.get_by_label("Edited text").fill("SAY Other END")
+    assert contents(chat.sending(chat.button("Resend").click)) == ["SAY Other END"]
+    expect(chat.last).to_contain_text("2 of 2")
+    chat.button("Previous version").click()
+    expect(chat.questions).to_have_text(["SAY One END", "SAY Two END"])
+    expect(chat.replies).to_have_text(["One", "Again"])
+    chat.button("Previous version").last.click()
+    expect(chat.replies).to_have_text(["One", "Two"])
+
+
+def test_images_are_picked_pasted_and_dropped(chat):
+    page, small, exif = chat.page, picture(), Image.Exif()
+    exif[0x0112] = 6  # a photo that is to be turned
+    previews = page.locator("#attachments img")
+    others = [
+        picture("photo.jpg", (3000, 1500), exif=exif),
+        {"name": "x.png", "mimeType": "image/png", "buffer": b"no"},
+    ]
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach images").click()
+    chooser.value.set_files([small, *others])
+    expect(chat.notices).to_contain_text("x.png is not an image")
+    chat.box.evaluate(
+        """(box, bytes) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
+            box.dispatchEvent(new ClipboardEvent("paste", { clipboardData: data }));
+            box.dispatchEvent(new DragEvent("drop", { dataTransfer: data, bubbles: true }));
+        }""",
+        list(small["buffer"]),
+    )
+    expect(previews).to_have_count(4)
+    chat.button("Remove image 4").click()
+    chat.reload()
+    expect(previews.last).to_have_js_property("naturalWidth", 30)
+    first, photo, _, text = contents(chat.say("SAY Teal END"))[0]
+    assert image_bytes(first) == small["buffer"] and text == {"type": "text", "text": "SAY Teal END"}
+    assert Image.open(io.BytesIO(image_bytes(photo))).size == (1414, 2828)
+    expect(chat.replies).to_have_text("Teal")
+
+    limits = {"model": "m", "max_images": 4, "max_pixels": 1e6, "max_body_bytes": 1000}
+    page.route("**/defaults", lambda route: route.fulfill(json=limits))
+    chat.reload()
+    page.locator("#image-files").set_input_files([others[0], small, small])
+    expect(chat.notices).to_contain_text(re.compile("photo.jpg has over 1 million pixels.*up to 4 images"))
+    chat.button("Send").click()
+    expect(chat.last).to_contain_text("larger than the 0.001 MB that the server takes")
+    chat.button("Delete").click()
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    until(lambda: chat.stored("images") == [])
+
+
+def test_the_key_is_asked_for_and_what_is_wrong_with_it_is_said(open_tab):
+    chat = open_tab()
+    key = chat.page.get_by_label("API key")
+    expect(chat.notices).to_contain_text("needs its API key")
+    key.fill("it\u2019s")
+    expect(chat.notices).to_contain_text('a character that no key has: "\u2019"')
+    key.fill("wrong")
+    chat.box.fill("SAY Yes END")
+    chat.box.press("Enter")
+    expect(chat.last).to_contain_text("not sent")
+    expect(chat.notices).to_contain_text("This API key is wrong")
+    key.fill(KEY)
+    expect(chat.notices).to_be_empty()
+    chat.button("Retry").click()
+    expect(chat.replies).to_have_text(["Yes"])
+    expect(key).to_be_hidden()
+    chat.button("Settings").click()
+    chat.button("Forget the API key").click()
+    chat.reload()
+    expect(chat.notices).to_contain_text("needs its API key")
+
+
+def test_the_think_box_shows_what_is_sent(chat, server):
+    think = chat.page.get_by_label("Think")
+    expect(think).to_be_checked()
+    assert chat.say("SAY a END")["enable_thinking"] is True
+    think.uncheck()
+    chat.page.goto(f"{server.url}/health")
+    chat.page.go_back()
+    expect(chat.page.locator("#model")).not_to_have_text("mlx-dgemma")  # the server's default has come
+    expect(think).not_to_be_checked()
+    assert chat.say("SAY b END")["enable_thinking"] is False
+
+
+def test_stop_keeps_the_question_and_the_thought(chat, server):
+    chat.send(question := "HOLD SAY <b>x</b>noise END")
+    expect(chat.last.locator(".accepted, .noisy")).to_have_text(["<b>x</b>", "noise"])
+    expect(chat.last).to_contain_text("8 of 16 settled")
+    chat.button("Stop").click()
+    expect(chat.last.locator(".note")).to_have_text("Stopped.")
+    server.until_idle()
+
+    assert contents(chat.send(long := f"SAY <|channel>thought\n{'hm ' * 1000}END")) == [question, long]
+    expect(chat.last.locator(".thought")).to_contain_text("hm hm")
+    chat.box.press("Escape")
+    chat.until_ended()
+    chat.reload()
+    expect(chat.page.locator(".note")).to_have_text(["Stopped.", "Stopped."])
+    expect(chat.questions.first).to_have_text(question)
+    expect(chat.last.locator("details")).to_contain_text("Thoughthm hm", use_inner_text=False)
+    expect(chat.last.locator(".thought")).to_be_visible()
+
+
+def test_a_double_click_sends_once_and_a_late_stop_sends_nothing(chat, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    chat.box.fill(f"WAIT {gate} END SAY Whole END")
+    chat.sending(chat.button("Send").dblclick)
+    chat.box.fill("half typed")
+    chat.box.press("Enter")
+    chat.button("Stop").focus()
+    place = chat.button("Stop").bounding_box()
+    gate.unlink()
+    expect(chat.last.locator(".statistics")).to_be_visible()
+    chat.page.keyboard.press("Enter")
+    chat.page.mouse.click(place["x"] + 9, place["y"] + 9)
+    expect(chat.box).to_have_value("half typed")
+    expect(chat.replies).to_have_text(["Whole"])
+    assert len(chat.sent) == 1
+
+
+def test_a_full_server_is_waited_for_while_other_conversations_go_on(chat, server):
+    server.until_idle()
+    chat.send("HOLD")
+    expect(chat.last).to_contain_text("settled")
+    for text in ("queued", "refused"):
+        chat.button("New chat").click()
+        chat.send(f"SAY {text} END")
+        expect(chat.last).to_contain_text("Waiting")
+    chat.listed.get_by_text("HOLD").click()
+    expect(chat.last).to_contain_text("settled")
+    chat.button("Stop").click()
+    for text in ("queued", "refused"):
+        chat.listed.get_by_text(text).click()
+        expect(chat.replies).to_have_text(text)
+
+
+def test_a_reply_that_went_badly_says_how(chat):
+    chat.say("FAIL")
+    expect(chat.last.locator(".error")).to_contain_text("NaN")
+    for response, words in (
+        ({"status": 502, "body": "<html>Bad Gateway</html>"}, "A proxy answered 502"),
+        ({"content_type": "text/html", "body": "<html>Sign in</html>"}, "did not come from mlx-dgemma"),
+    ):
+        chat.fulfill_once(**response)
+        chat.button("Retry").click()
+        expect(chat.last.locator(".error")).to_contain_text(words)
+    chat.answer_once({"finish_reason": "length", "denoising": {"converged": False}})
+    chat.button("Retry").click()
+    expect(chat.last.locator(".note")).to_contain_text(["said nothing", "did not converge", "Cut off"])
+    expect(chat.questions).to_have_text(["FAIL"])
+
+
+def test_the_first_format_opens_whole_and_the_terminal_opens_an_export(chat):
+    saved = json.loads(EXPORTED.read_text(encoding="utf-8"))
+    record = saved["page"]["conversation"]
+    chat.in_store("conversations", f"store.put({json.dumps(record)}, '{record['id']}')")
+    chat.reload()
+    expect(chat.listed).to_have_text([record["title"]])
+
+    chat.import_file(b"\xef\xbb\xbf" + EXPORTED.read_bytes().replace(b"\n", b"\r\n"))
+    expect(chat.page.locator(".user img")).to_have_js_property("naturalWidth", 1)
+    exported = chat.downloaded("Export")
+    again = json.loads(exported.read_text(encoding="utf-8"))
+    assert again["messages"] == saved["messages"] == storage.load(exported).messages
+    assert [each["reply"] for each in again["page"]["conversation"]["exchanges"]] == [
+        each["reply"] for each in record["exchanges"]
+    ]
+
+    del saved["page"]  # as /save writes it
+    chat.import_file(json.dumps(saved).encode(), "From the terminal.json")
+    expect(chat.page.locator("h1")).to_have_text("From the terminal")
+    assert json.loads(chat.downloaded("Export").read_text(encoding="utf-8"))["messages"] == saved["messages"]
+    remote = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/x.png"}}]}
+    for content, words in (
+        (json.dumps(saved)[:99], "cut off"),
+        ("[]", "not a conversation"),
+        (json.dumps(saved | {"version": 2}), "newer"),
+        (json.dumps(saved | {"messages": [remote]}), "not a data URL"),
+        (json.dumps(saved | {"page": {"conversation": record | {"last": 9}}}), "damaged"),
+    ):
+        chat.import_file(content.encode())
+        expect(chat.notices).to_contain_text(words)
+    expect(chat.listed).to_have_count(3)
+
+
+def test_records_that_cannot_be_read_are_reported_and_kept(chat):
+    chat.say("SAY Fine END")
+    bad = [{"version": 1, "exchanges": "precious"}, {"version": 2}]
+    for index, record in enumerate(bad):
+        chat.in_store("conversations", f"store.put({json.dumps(record)}, '!{index}')")
+    chat.reload()
+    expect(chat.notices).to_contain_text("cannot be opened: it is damaged. Nor can 1 more.")
+    expect(chat.replies).to_have_text(["Fine"])
+    assert json.loads(chat.downloaded("Download the data").read_text()) == bad == chat.stored("conversations")[:2]
+
+
+FULL_STORES = """
+window.full = true;
+for (const [kind, name] of [[IDBObjectStore, "put"], [Storage, "setItem"]]) {
+    const write = kind.prototype[name];
+    kind.prototype[name] = function (...values) {
+        if (window.full) throw new DOMException("", "QuotaExceededError");
+        return write.apply(this, values);
+    };
+}
+"""
+
+
+def test_a_full_store_is_reported_and_filled_in_once_there_is_room(open_tab):
+    chat = open_tab(key=KEY, script=FULL_STORES)
+    chat.page.locator("#image-files").set_input_files(picture())
+    expect(chat.button("Send")).to_be_enabled()
+    chat.say("SAY Kept END")
+    expect(chat.notices.locator("p")).to_contain_text(
+        ["are typing are not saved", "are not saved: the browser's storage is full"]
+    )
+    exported = json.loads(chat.downloaded("Export").read_text())
+    assert contents(exported)[1] == "Kept" and image_bytes(contents(exported)[0][0]) == picture()["buffer"]
+    chat.page.evaluate("full = false")
+    chat.say("SAY Room END")
+    expect(chat.notices).to_be_empty()
+    assert len(chat.stored("images")) == 1 and len(chat.stored("conversations")[0]["exchanges"]) == 2
+
+
+def test_with_storage_blocked_the_page_says_so_and_works(open_tab):
+    block = "Object.defineProperty(window, name, { get() { throw new DOMException('', 'SecurityError') } })"
+    chat = open_tab(key=KEY, script=f"for (const name of ['indexedDB', 'localStorage']) {block}")
+    expect(chat.notices).to_contain_text("cannot be read: the browser's storage is blocked")
+    chat.say("SAY Still END")
+    expect(chat.replies).to_have_text(["Still"])
+
+
+def test_two_tabs_follow_each_other_and_overwrite_nothing(chat, open_tab):
+    chat.say("SAY One END")
+    other = open_tab(chat.page.url)
+    expect(other.replies).to_have_text(["One"])
+    chat.send("HOLD")
+    expect(other.questions).to_have_count(2)
+    other.answer_once({"delta": {"content": "Theirs"}})
+    other.say("Meanwhile")
+    until(lambda: "Theirs" in str(other.stored("conversations")))
+    chat.button("Stop").click()
+    expect(chat.notices).to_contain_text("kept as a copy")
+    expect(other.listed).to_have_count(2)
+    chat.reload()
+    expect(chat.last).to_contain_text("Stopped.")
+    assert sorted(len(each["exchanges"]) for each in chat.stored("conversations")) == [2, 3]
+
+
+def test_a_phone_and_a_keyboard_reach_everything(chat):
+    page = chat.page
+    page.set_viewport_size({"width": 340, "height": 600})
+    chat.answer_once({"delta": {"content": f"```\n{'x' * 200}\n```\n\n{'|wide' * 30}\n{'|-' * 30}\n\n{'word' * 400}"}})
+    chat.say("y" * 200)
+    assert page.evaluate("[document.body, scroller].every(each => each.scrollWidth <= innerWidth)")
+    expect(chat.button("Retry")).to_be_in_viewport()
+    page.keyboard.type("a")
+    page.keyboard.press("Shift+Enter")
+    page.keyboard.type("b")
+    expect(chat.box).to_have_value("a\nb")
+    reached = set()
+    for _ in range(24):
+        page.keyboard.press("Tab")
+        reached.add(page.evaluate("document.activeElement.ariaLabel"))
+    assert reached >= set(page.locator("button:visible").evaluate_all("all => all.map(each => each.ariaLabel)"))
+    chat.button("Conversations").press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")  # New chat
+    expect(page.locator("#sidebar")).to_be_hidden()
+    expect(chat.questions).to_have_count(0)
+    expect(chat.box).to_be_focused()
+
+
+def test_last_of_all_the_server_is_killed_in_the_middle_of_a_reply(chat, server):
+    chat.send(f"SAY {'on and ' * 400}END")
+    expect(chat.replies).to_contain_text("on and on")
+    server.process.kill()
+    expect(chat.last.locator(".error")).to_contain_text("The connection was lost")
+    expect(chat.replies).to_contain_text("on and on")
+    chat.button("Retry").click()
+    expect(chat.last.locator(".error")).to_contain_text("The server cannot be reached")
