@@ -3,14 +3,18 @@
 import shutil
 import subprocess
 import sys
+import threading
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 from packaging.requirements import Requirement
 from playwright.sync_api import Error
+
+from mlx_dgemma import generate
 
 from . import browser
 
@@ -153,6 +157,7 @@ def test_without_a_browser_its_tests_are_skipped_but_never_in_ci(fetched_only, m
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="Install Chrome") as raised:
         browser.launch(fetched_only)
     assert raised.type is outcome
+    assert "MLX_DGEMMA_REQUIRE_BROWSER=1 scripts/test" in (ROOT / ".ci/run").read_text()
 
 
 THREAD = """
@@ -170,3 +175,18 @@ def test_a_thread_that_compiled_may_end_just_before_the_process():
     """Without the clean-up, about nine runs in ten abort."""
     for _ in range(2):
         subprocess.run([sys.executable, "-c", THREAD], cwd=ROOT, check=True)
+
+
+def test_a_thread_that_generated_is_cleaned_up_once_as_it_ends(pair, monkeypatch):
+    events = []
+    monkeypatch.setattr(mx, "clear_streams", lambda: events.append(threading.get_ident()))
+
+    def work():
+        for _ in range(2):
+            generate(pair.model, pair.tokenizer, "hi", max_tokens=1)
+        events.append("done")
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert events == ["done", thread.ident]
