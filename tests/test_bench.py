@@ -231,7 +231,7 @@ def test_jsonl_gives_back_its_prompts_however_it_is_saved(tmp_path_factory, text
 @given(JSON)
 def test_any_json_line_is_a_prompt_or_an_error_with_its_line(value):
     try:
-        (task,) = prompts.parse_tasks(f"\n{json.dumps(value)}", "p.jsonl")
+        _, task = prompts.parse_tasks(f'"Hi"\n{json.dumps(value)}', "p.jsonl")
     except ValueError as error:
         assert str(error).startswith("p.jsonl, line 2: ")
     else:

@@ -19,6 +19,7 @@ from mlx_dgemma.model import attention, cache, feed_forward, transformer
 from mlx_dgemma.sampling import canvas, step
 from mlx_dgemma.text.tables import number
 
+from .browser import browser  # noqa: F401
 from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
 from .samples.make import SAMPLES
 from .test_adapters import write_adapter
@@ -245,6 +246,16 @@ def test_each_judged_figure_stands_beside_its_limit_and_failing_steps_are_marked
     page = (tmp_path / "page.html").read_text()
     assert f'<tr class="failing"><td>prompt 1, canvas 1, step {high["step"]}<' in page
     assert f"<tr><td>prompt 1, canvas 1, step {low['step']}<" in page
+
+
+def test_on_a_phone_the_verdict_and_its_figures_are_on_the_first_screen(pair, coarse_trace, tmp_path, browser):  # noqa: F811
+    arguments = ("--trace", coarse_trace, "--model", pair.folder, "--dtype", "bfloat16", "--max-own-layer-error", 0)
+    run(*arguments, "--html", tmp_path / "page.html", code=1)
+    with browser.new_page(viewport={"width": 375, "height": 667}) as page:
+        page.goto((tmp_path / "page.html").as_uri())
+        for shown in (page.locator("h1"), page.locator(".checks td.differs")):
+            box = shown.bounding_box()
+            assert box["x"] + box["width"] <= 375 and box["y"] + box["height"] <= 667
 
 
 def test_a_trace_from_the_first_release_replays_and_says_what_it_lacks(tmp_path):

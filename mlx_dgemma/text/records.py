@@ -53,10 +53,6 @@ def read_prompts(text: str, file_name: str, limit: int) -> list[Record]:
     return records
 
 
-def parse_records(text: str, file_name: str, limit: int) -> dict[int, dict[str, Any]]:
-    return {record.number: record.content for record in read_prompts(text, file_name, limit)}
-
-
 def _lines(text: str, file_name: str) -> list[Entry]:
     # Not `splitlines`, which also breaks at separators that JSON strings may hold.
     return [Entry(file_name, number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

@@ -10,7 +10,7 @@ from typing import Any
 from ...config.model import ModelConfig
 from ...text.messages import read_conversation
 from ...text.prompt import build_prompt
-from ...text.records import naming, parse_records
+from ...text.records import naming, read_prompts
 from ...text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
@@ -51,9 +51,9 @@ BUILT_IN = (
 
 def parse_tasks(text: str, file_name: str) -> list[Task]:
     tasks = []
-    for number, record in parse_records(text, file_name, MAX_PROMPTS).items():
-        with naming(f"{file_name}, line {number}"):
-            tasks.append(Task(f"line {number}", _messages_of(record)))
+    for _, place, record in read_prompts(text, file_name, MAX_PROMPTS):
+        with naming(place):
+            tasks.append(Task(place.removeprefix(f"{file_name}, "), _messages_of(record)))
     return tasks
 
 

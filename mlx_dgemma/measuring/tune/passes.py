@@ -73,7 +73,7 @@ def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], mx.arra
 
     def run() -> mx.array:
         nonlocal cache
-        result = model.forward(x, [Segment(cache, rows, causal=True)])
+        result = model.forward(x, [Segment(cache, rows, causal=True, eager=True)])
         cache = result.extended(0, 1)
         mx.eval(result.hidden, cache.arrays)
         return result.hidden
