@@ -195,6 +195,7 @@ def test_a_commit_leaves_out_what_the_cache_does_not_need(model):
 
 def test_a_step_syncs_twice_and_a_canvass_last_once(pair, monkeypatch):
     """That the graphs above can be exported shows that there is no sync inside them."""
+    complete(*pair[2:], "hi", max_tokens=16, seed=0)  # on a Mac, the kernels check themselves in this one
     syncs, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *trees: syncs.append(1) or evaluate(*trees))
     assert complete(*pair[2:], "hi", max_tokens=16, seed=0).denoising_steps == 4

@@ -61,6 +61,11 @@ def test_a_nucleus_may_hold_most_of_the_real_vocabulary(dtype):
     assert 100_000 < assert_truncates_as_a_sort_does(logits, TokenRule(1.0, top_p=0.9)).sum() < 250_000
 
 
+def test_a_top_p_that_rounds_to_one_keeps_the_likeliest_token():
+    logits = mx.array(np.concatenate([varied_rows(seed, 401) for seed in range(4)]))
+    assert_truncates_as_a_sort_does(logits, TokenRule(1.0, top_p=1 - 1e-9))
+
+
 def test_tokens_are_drawn_in_proportion_to_what_the_rule_keeps():
     row = np.full(1024, -5.0, np.float32)
     row[[3, 500, 700, 1023]] = [9.0, 8.0, 8.5, 7.0]

@@ -70,6 +70,13 @@ def test_the_extreme_uniforms_draw_the_first_and_the_last_allowed_token(uniform)
     assert drawn == [2093 if uniform else 700] * 2
 
 
+@pytest.mark.parametrize("form", [summarize.plain, summarize.metal])
+@pytest.mark.parametrize("shape", [(1, 3), (2, 2)])
+def test_a_mask_of_another_shape_is_refused(form, shape):
+    with pytest.raises(ValueError, match="does not fit"):
+        form(mx.zeros((2, 70)), mx.ones(shape, mx.int32), SOFTCAP, mx.array(1.0), mx.zeros((2, 2)))
+
+
 def test_the_search_for_candidates_needs_each_of_its_barriers():
     logits = mx.array(varied_rows(0, 4096)[1:2])
     assert_needs_each_barrier(likeliest, LIKELIEST, logits, None, logits.reshape(1, -1, 32).max(-1), 100, tolerance=0)

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .headers import ORDER_KEY, READ_LOGIT
 from .kernel import MAX_THREADS, SIMD_WIDTH, Kernel, Shader
-from .logits import GROUP, MAX_VOCAB, example_logits, in_parts, mask_inputs, masked, take_parts
+from .logits import GROUP, MAX_VOCAB, example_logits, in_parts, masked, shader_inputs, take_parts
 
 
 def _likeliest_plain(
@@ -117,7 +117,9 @@ def _likeliest_metal(
         return _likeliest_plain(logits, allowed, maxima, count)
     busy = max(count, -(-maxima.shape[1] // 32))
     tokens, values = LIKELIEST(
-        *(logits, *mask_inputs(allowed), maxima, mx.array(count)),
+        *shader_inputs(logits, allowed),
+        maxima,
+        mx.array(count),
         outputs=[((rows, count), mx.uint32), ((rows, count), logits.dtype)],
         groups=(rows, 1),
         threads=busy + -busy % SIMD_WIDTH,

@@ -26,6 +26,10 @@ def runs_metal() -> bool:
     return mx.metal.is_available() and not cpu.is_in_use()
 
 
+def are_on() -> bool:
+    return runs_metal() and os.environ.get("MLX_DGEMMA_KERNELS") != "0"
+
+
 class Shader:
     """One dispatch. `source` is a function's body, as for `mx.fast.metal_kernel`; `T` is the first input's type.
 
@@ -79,7 +83,7 @@ class Kernel(Generic[P, R]):
         return (self.metal if wanted and self.is_usable(first.dtype) else self.plain)(*args, **kwargs)
 
     def is_usable(self, dtype: mx.Dtype) -> bool:
-        if not runs_metal() or os.environ.get("MLX_DGEMMA_KERNELS") == "0":
+        if not are_on():
             return False
         with self._lock:
             if not self._failed and dtype not in self._passed:

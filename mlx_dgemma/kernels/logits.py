@@ -17,6 +17,7 @@ def masked(logits: mx.array, allowed: mx.array | None) -> mx.array:
     """`allowed` is [rows, ceil(vocab / 32)] 32-bit words, with a bit for each token, the lowest bit first."""
     if allowed is None:
         return logits
+    _require_fit(logits, allowed)
     bits = mx.array(1 << np.arange(GROUP, dtype=np.uint32))
     return _where_set(allowed[..., None], bits, in_parts(logits, GROUP)).flatten(1)[:, : logits.shape[1]]
 
@@ -38,9 +39,18 @@ def take_parts(parts: mx.array, indices: mx.array) -> mx.array:
     return mx.take_along_axis(parts, indices[..., None], axis=1).flatten(1)
 
 
-def mask_inputs(allowed: mx.array | None) -> tuple[mx.array, mx.array]:
-    """`allowed` and `words` for a shader's `read_logit`."""
-    return (mx.array([0]), mx.array(0)) if allowed is None else (allowed, mx.array(allowed.shape[1]))
+def shader_inputs(logits: mx.array, allowed: mx.array | None) -> tuple[mx.array, mx.array, mx.array]:
+    """`logits`, `allowed` and `words` for a shader's `read_logit`."""
+    if allowed is None:
+        return logits, mx.array([0]), mx.array(0)
+    _require_fit(logits, allowed)
+    return logits, allowed, mx.array(allowed.shape[1])
+
+
+def _require_fit(logits: mx.array, allowed: mx.array) -> None:
+    """The plain graph might broadcast a smaller mask, where a shader would read past its end."""
+    if allowed.shape != (logits.shape[0], -(-logits.shape[1] // GROUP)):
+        raise ValueError(f"A mask of shape {allowed.shape} does not fit logits of shape {logits.shape}.")
 
 
 def example_logits(dtype: mx.Dtype) -> Iterator[tuple[mx.array, mx.array | None]]:

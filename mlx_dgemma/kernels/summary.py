@@ -14,7 +14,7 @@ from .. import cpu
 from ..device import fused_by_shape
 from .headers import READ_LOGIT
 from .kernel import MAX_THREADS, SIMD_WIDTH, Kernel, Shader
-from .logits import GROUP, MAX_VOCAB, example_logits, in_parts, mask_inputs, masked, take_parts
+from .logits import GROUP, MAX_VOCAB, example_logits, in_parts, masked, shader_inputs, take_parts
 
 # What a row gives whose logits hold NaN or +inf, or whose mask allows nothing.
 NO_TOKEN = -1
@@ -222,7 +222,7 @@ def _summarize_metal(
     if vocab > MAX_VOCAB:
         return _summarize_plain(logits, allowed, softcap, temperature, uniforms)
     blocks = -(-vocab // BLOCK)
-    inputs = logits, *mask_inputs(allowed), mx.array(float(softcap)), temperature.reshape(-1)
+    inputs = *shader_inputs(logits, allowed), mx.array(float(softcap)), temperature.reshape(-1)
     sums, maxima = _SUM_BLOCKS(
         *inputs,
         outputs=[((rows, blocks, 3), mx.float32), ((rows, -(-vocab // GROUP)), logits.dtype)],

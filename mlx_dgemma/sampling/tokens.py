@@ -46,8 +46,8 @@ def truncated(logits: mx.array, softcap: float, rule: TokenRule) -> mx.array:
     if rule.top_p is not None and rule.top_p < 1:
         tempered = mx.where(logits == -mx.inf, -mx.inf, softcapped(logits, softcap) / rule.temperature)
         masses = mx.round(mx.softmax(tempered, axis=-1) * _WHOLE_MASS).astype(mx.uint32)
-        target = (masses.sum(axis=-1, keepdims=True) * rule.top_p).astype(mx.uint32)
-        logits = _keep_highest(logits, masses, mx.maximum(target, 1))
+        total = masses.sum(axis=-1, keepdims=True)
+        logits = _keep_highest(logits, masses, mx.clip((total * rule.top_p).astype(mx.uint32), 1, total))
     if rule.min_p:
         gaps = softcapped(logits.max(axis=-1, keepdims=True), softcap) - softcapped(logits, softcap)
         logits = mx.where(mx.exp(-gaps / rule.temperature) < rule.min_p, -mx.inf, logits)
