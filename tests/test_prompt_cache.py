@@ -6,8 +6,12 @@ from PIL import Image
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig
+from mlx_dgemma.generation import context
 from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.memory import global_bytes, key_value_bytes, window_bytes
+
+from .oracle import random_ids
+from .test_generation import allow_cache_of
 
 SYSTEM = {"role": "system", "content": "You answer briefly, and in plain words."}
 ONE_STEP = SamplerConfig(max_denoising_steps=1)
@@ -107,3 +111,55 @@ def test_an_image_in_a_later_turn_reuses_the_prefix_and_no_other_images_keys(pai
     assert cached_tokens(pair, asking_about("blue"), store) == (image + 1, with_image)  # and its opening marker
     third = [*asking_about("red"), turn("assistant", "Red."), turn("user", "Sure?")]
     assert cached_tokens(pair, third, store)[0] == with_image
+
+
+def hits(pair, prompts, store, **options):
+    return [first_step(pair, prompt, prompt_cache=store, **options).cached_tokens for prompt in prompts]
+
+
+def test_a_prompt_that_differs_anywhere_in_the_last_thousand_tokens_reuses_all_that_it_shares(pair):
+    store, file = PromptCache(), random_ids(0, 1100)
+    edits = [[*file[:place], 401] for place in (1090, 100, 600)]
+    assert hits(pair, [file, *edits], store) == [0, 1090, 100, 600]
+    assert cached_tokens(pair, [*file[:150], 402, 403], store)[0] == 150
+
+
+@pytest.mark.parametrize("memory", ["ample", "short"])
+def test_long_questions_about_one_document_hit_from_the_third_on(pair, monkeypatch, memory):
+    monkeypatch.setattr(context, "_REACH", 64)
+    monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 48)
+    if memory == "short":  # for a contiguous copy
+        allow_cache_of(monkeypatch, pair.model, 1200)
+    store, document = PromptCache(), random_ids(0, 100)
+    prompts = [[*document, *[401 + number] * 80] for number in range(3)]
+    assert hits(pair, prompts[:2], store) == [0, 0]
+    assert cached_tokens(pair, prompts[2], store)[0] == 100
+    assert hits(pair, [[*document[:97], 9]], store) == [97]
+
+
+def test_causal_and_diffusion_requests_share_snapshots(pair):
+    store, prompt = PromptCache(), random_ids(0, 40)
+    options = {"decoding": "causal", "max_tokens": 3, "temperature": 0}
+    cold = mlx_dgemma.complete(*pair[2:], prompt, **options)
+    assert hits(pair, [prompt], store) == [0]
+    for _ in range(2):
+        warm = mlx_dgemma.complete(*pair[2:], prompt, prompt_cache=store, **options)
+        assert (warm.cached_tokens, warm.tokens) == (39, cold.tokens)
+    assert len(store._snapshots) == 1
+
+
+def test_a_tool_loop_with_thinking_prefills_each_round_once_and_keeps_five_snapshots(pair):
+    """Each prompt ends by opening a thought, which the next one's history lacks."""
+    store, messages, earlier = PromptCache(), [SYSTEM, turn("user", "go")], 0
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    opening = len(pair.tokenizer.encode("<|channel>thought\n", add_special_tokens=False))
+    for number in range(8):
+        response = first_step(pair, messages, prompt_cache=store, enable_thinking=True)
+        assert response.cached_tokens == earlier
+        earlier = response.prompt_tokens - opening * bool(number)
+        messages += [call, turn("tool", str(number))]
+    assert len(store._snapshots) == 5
+    assert cached_tokens(pair, messages, store, enable_thinking=True)[0] == earlier
+    # A reply in place of the whole loop branches off where the model's turn began.
+    start = len(pair.tokenizer.apply_chat_template(messages[:2], add_generation_prompt=True, enable_thinking=True))
+    assert sorted(map(len, store._snapshots))[1] == start

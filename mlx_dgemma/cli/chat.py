@@ -2,11 +2,13 @@
 
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from .common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
+from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
 from .schema_flags import schema_options
 
 
@@ -22,6 +24,7 @@ from .schema_flags import schema_options
     envvar="MLX_DGEMMA_HISTORY",
     help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
 )
+@prompt_cache_file_option
 @schema_options
 @image_tokens_option
 @decoding_options
@@ -34,6 +37,7 @@ def chat(
     system: str,
     think: bool,
     history: bool,
+    prompt_cache_file: Path | None,
     **options: Any,
 ) -> None:
     """Chat in the terminal, where /help lists the commands. From a pipe, each line is a message or a command."""
@@ -49,16 +53,17 @@ def chat(
     read_options(options)  # before the download and the load
     conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
     model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
-    session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options)
-    if not sys.stdin.isatty():
-        sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
+    with PromptCacheFile(prompt_cache_file, model) as cache:
+        session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options, cache)
+        if not sys.stdin.isatty():
+            sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
 
-    session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
-    with (
-        # The editor and a reply each take Ctrl-C. One that falls between them must not end the chat.
-        handling(signal.SIGINT, lambda *_: None),
-        # Leave by way of an exception, which gives the terminal its settings back.
-        handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
-        typed_messages(history_path() if history else None, session.display.note) as messages,
-    ):
-        converse(session, messages, interactive=True)
+        session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+        with (
+            # The editor and a reply each take Ctrl-C. One that falls between them must not end the chat.
+            handling(signal.SIGINT, lambda *_: None),
+            # Leave by way of an exception, which gives the terminal its settings back.
+            handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
+            typed_messages(history_path() if history else None, session.display.note) as messages,
+        ):
+            converse(session, messages, interactive=True)

@@ -1,16 +1,19 @@
 """`mlx-dgemma generate`."""
 
+from __future__ import annotations
+
 import json
 import select
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..generation.response import summarize
+from ..generation.response import GenerationResponse, summarize
 from ..text.messages import as_messages
 from ..text.terminal import printable
 from .common import (
@@ -24,7 +27,11 @@ from .common import (
 )
 from .documents import read_document
 from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
+from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
 from .schema_flags import schema_options
+
+if TYPE_CHECKING:
+    from ..text.tokenizer import Tokenizer
 
 
 @click.command(cls=Command)
@@ -46,6 +53,7 @@ from .schema_flags import schema_options
 @click.option("--tool-choice", help="For each line's tools: auto, none, required or a tool's name. [default: auto]")
 @click.option("--parallel-tool-calls/--no-parallel-tool-calls", default=None, help="Allow many calls. [default: on]")
 @batch_size_option
+@prompt_cache_file_option
 @decoding_options
 @click.option("--prediction", help="Text that much of the reply will repeat, which makes causal tokens cheaper.")
 @click.option("--logprobs", type=int, help="Print each token's log-probability on stderr, and this many alternatives.")
@@ -60,6 +68,7 @@ def generate(
     prompts_path: Path | None,
     output: Path | None,
     batch_size: int,
+    prompt_cache_file: Path | None,
     **options: Any,
 ) -> None:
     """Print one reply on stdout, and its statistics on stderr. With --prompts, write one line of JSON for each."""
@@ -71,6 +80,7 @@ def generate(
     load = partial(load_model, model_path, adapter_path, revision, dtype)
     if prompts_path is not None:
         refuse(("prompt", "images"), "with --prompts, each line has its own prompt and images.")
+        refuse(("prompt_cache_file",), "it is for one prompt. The lines of --prompts share a cache of their own.")
         from .batch import generate_batch
 
         model_flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype}
@@ -87,8 +97,14 @@ def generate(
     from ..generation.api import stream_generate
 
     request = text if system is None else as_messages(system, text, len(options["images"]))
+    with PromptCacheFile(prompt_cache_file, model) as cache:
+        options["prompt_cache"] = cache if prompt_cache_file else None
+        _print_reply(stream_generate(model, tokenizer, request, **options), tokenizer)
+
+
+def _print_reply(responses: Iterable[GenerationResponse], tokenizer: Tokenizer) -> None:
     thinking, logprobs = False, []
-    for response in stream_generate(model, tokenizer, request, **options):
+    for response in responses:
         click.echo(printable(response.reasoning), nl=False, err=True)
         thinking = thinking or bool(response.reasoning)
         if thinking and (response.text or response.finish_reason):

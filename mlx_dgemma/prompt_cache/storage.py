@@ -18,7 +18,7 @@ from ..model.transformer import Model
 from ..versioned import Format
 from .prefix import Prefix
 
-_REMEDY = "Delete it, or name another file: the prompts are then read again."
+_REMEDY = "Name another file. Without one, the prompts are simply read again."
 FORMAT = Format("mlx-dgemma prompt cache", 1, _REMEDY)
 
 

@@ -30,10 +30,11 @@ class Session:
         display: Display,
         conversation: Conversation,
         options: Mapping[str, Any],
+        prompt_cache: PromptCache,
     ) -> None:
         self.model, self.tokenizer, self.display = model, tokenizer, display
         self.conversation = self.checked(conversation)
-        self.prompt_cache = PromptCache()
+        self.prompt_cache = prompt_cache
         self.last_response: GenerationResponse | None = None
         self.ended = False
         self._options = options
