@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
 from ..config.tuning import M2_MAX_PRICES, Variants
-from ..device import fused
+from ..kernels.norms import add_attention, add_feed_forward
 from ..threads import clean_up_at_thread_exit
 from .attention import Attention, Segment
 from .cache import Block, Cache
@@ -40,11 +40,6 @@ class Pass(NamedTuple):
         return segment.cache.extended(self.config, self.blocks[index], rows or segment.width)
 
 
-@fused
-def _add_and_scale(residual: mx.array, update: mx.array, scalar: mx.array) -> mx.array:
-    return (residual + update) * scalar
-
-
 def softcapped(logits: mx.array, softcap: float | mx.array) -> mx.array:
     return mx.tanh(logits.astype(mx.float32) / softcap) * softcap
 
@@ -70,12 +65,13 @@ class Layer(nn.Module):
         self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
-        x = x + self.post_attention_layernorm(attended)
-        shared = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(x)))
-        for_router = mx.fast.rms_norm(x, self.router.scale * x.shape[-1] ** -0.5, self.input_layernorm.eps)
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(for_router, variants), variants)
-        routed = self.post_feedforward_layernorm_2(routed)
-        return _add_and_scale(x, self.post_feedforward_layernorm(shared + routed), scalar), blocks
+        kernel, eps = variants.norms_kernel, self.input_layernorm.eps
+        norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
+        weights = [*(norm.weight for norm in norms), self.router.scale]
+        x, for_shared, for_routed, for_router = add_attention(kernel, x, attended, weights, eps)
+        shared, routed = self.mlp(for_shared), self.experts(for_routed, *self.router(for_router, variants), variants)
+        norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
+        return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
 
 
 class SelfConditioning(MLP):
