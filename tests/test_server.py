@@ -10,7 +10,7 @@ from PIL import Image
 
 from mlx_dgemma import SamplerConfig, complete
 
-WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"properties": {}}, "strict": True}}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"properties": {}}}}
 TWO_CALLS = (
     'SAY <|channel>thought\nlook\n<channel|>Wait.<|tool_call>call:weather{city:<|"|>Köln<|"|>}<tool_call|>'
     "<|tool_call>call:weather{days:2}<tool_call|><|tool_response> END"
@@ -93,10 +93,11 @@ def test_a_tool_loop(chat, server):
 def test_only_the_calls_that_the_client_allows(chat):
     one = chat(TWO_CALLS, tools=[WEATHER], parallel_tool_calls=False)
     assert len(one.choices[0].message.tool_calls) == 1
-    none = chat(TWO_CALLS, tools=[WEATHER], tool_choice="none")
-    assert (none.choices[0].message.tool_calls, none.choices[0].finish_reason) == (None, "stop")
-    assert none.choices[0].message.content.endswith('call:weather{"days": 2}')
-    assert none.usage.prompt_tokens == chat(TWO_CALLS).usage.prompt_tokens < one.usage.prompt_tokens
+    (none,) = chat(TWO_CALLS, tools=[WEATHER], tool_choice="none", max_tokens=20).choices
+    assert none.message.tool_calls is None and none.message.content.startswith("Wait.")
+    (unoffered,) = chat(TWO_CALLS).choices
+    assert (unoffered.message.tool_calls, unoffered.finish_reason) == (None, "stop")
+    assert unoffered.message.content.endswith('call:weather{"days": 2}')
 
 
 @pytest.mark.parametrize(
@@ -225,19 +226,17 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (
-            {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}},
-            "response_format is not supported",
-        ),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported: the sampler"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "no schema. Add one"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {"type": "null"}}, "Send one of them"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema"),
+        ({"guided_choice": ["a"]}, "Send json_schema or regex"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs: Input should be less"),
         ({"decoding": "causal", "top_p": 2}, "top_p is a probability"),
         ({"image_tokens": 71}, "image_tokens"),
         ({"add_generation_prompt": False}, "needs continue_final_message"),
         ({"logit_bias": {"5": -100}}, "logit_bias is not supported"),
-        ({"tools": [WEATHER], "tool_choice": "required"}, "cannot force a call"),
-        ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "weather"}}}, "cannot force"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"functions": [{"name": "weather"}]}, "Send tools"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": "hi"}, "messages: Input should be a valid list"),

@@ -86,8 +86,7 @@ def test_the_prompt_is_that_of_the_same_chat(server):
         {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "rain"},
     ]
-    tools = [{"type": "function", "function": WEATHER["function"] | {"strict": False}}]
-    chat = server.chat(messages, tools=tools, reasoning_effort="low", max_tokens=1)
+    chat = server.chat(messages, tools=[WEATHER], reasoning_effort="low", max_tokens=1)
     asked = {
         "model": "any",
         "input": items,

@@ -9,12 +9,12 @@ from ..generation.api import PromptLike
 from ..text.slots import Slot
 from .decoding import read_decoding, sampler_fields
 from .errors import ApiError, unsupported
-from .fields import Body, GenerationBody
+from .fields import Body, Format, GenerationBody
 from .settings import MAX_IMAGES, Settings
 
 Json = dict[str, Any]
 
-_NO_GRAMMAR = "the sampler cannot hold a reply to a format. Describe the format in the prompt, or offer a tool"
+_NO_GRAMMAR = "the server takes a schema or a pattern. Send json_schema or regex"
 _LOGPROBS = "ask /v1/chat/completions for a reply's logprobs, or /v1/completions, with echo for the prompt's too"
 _CONTINUING = "send continue_final_message to /v1/chat/completions, or the whole prompt to /v1/completions"
 _NO_FORCING = "the sampler cannot force or ban tokens. Leave it out"
@@ -22,8 +22,8 @@ _STATELESS = "this server stores nothing. Send the whole conversation as input, 
 OLD_TOOLS = "it is the old form of tools. Send tools"
 # Passing over one of these would change what the answer means. Each has its reason, and values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
-    "response_format": (_NO_GRAMMAR, ({"type": "text"},)),
-    **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
+    **dict.fromkeys(("response_format", "output_format"), (_NO_GRAMMAR, ({"type": "text"},))),
+    **dict.fromkeys(("grammar", "json_schema", "regex", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), (_NO_GRAMMAR, ())),
     **dict.fromkeys(("logprobs", "prompt_logprobs"), (_LOGPROBS, (False,))),
     "top_logprobs": (_LOGPROBS, (0,)),
@@ -51,7 +51,6 @@ class ApiRequest:
     n: int = 1
     stream: bool = False
     drafts: bool = False
-    one_call: bool = False
     generates: bool = True
     scores_prompts: bool = False
     template: list[str | Slot] | None = None  # to fill, in place of a free reply
@@ -93,6 +92,10 @@ def make_request(
             "max_tokens": first_given(options.get("max_tokens"), settings.max_tokens),
             "stop": [stop for stop in options.get("stop") or () if stop],  # a form's empty field
         }
+        options |= _read_constraint(body, options.get("json_schema"))
+        if options["stop"] and (options["json_schema"], options["regex"]) != (None, None):
+            options["stop"] = []  # one could cut the reply short of what it has to fit
+            ignored.append("stop_sequences" if hasattr(body, "stop_sequences") else "stop")
         others["stream"] = bool(body.stream)
         ignored += not_applied
     else:
@@ -101,6 +104,16 @@ def make_request(
     if (images := len(request.images)) > MAX_IMAGES:
         raise ApiError(400, f"There are {images} images, and the limit is {MAX_IMAGES}. Send fewer.", param="messages")
     return request
+
+
+def schema_of(place: str, given: Format | None) -> Json | None:
+    if given is None or given.type == "text":
+        return None
+    if given.type == "json_object":
+        return {"type": "object"}
+    if (schema := (given.json_schema or given).given_schema) is None:
+        raise ApiError(400, f"{place} has the type json_schema, but no schema. Add one.", param=place)
+    return schema
 
 
 def first_given(*values: Any) -> Any:
@@ -128,9 +141,13 @@ def as_paragraphs(parts: list[Json]) -> list[Json]:
     return joined
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters}
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def named_tool(name: object) -> Json:
+    return {"type": "function", "function": {"name": name}}
 
 
 def tool_message(call_id: str, parts: list[Json]) -> Json:
@@ -142,6 +159,12 @@ def tool_message(call_id: str, parts: list[Json]) -> Json:
 
 def assistant_message(text: str = "", thought: str = "", calls: Iterable[Json] = ()) -> Json:
     return {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": list(calls)}
+
+
+def _read_constraint(body: GenerationBody, format_schema: Json | None) -> Json:
+    if body.json_schema and format_schema is not None:
+        raise ApiError(400, "json_schema and the format each give a schema. Send one of them.", param="json_schema")
+    return {"json_schema": body.json_schema or format_schema, "regex": body.regex or None}
 
 
 def _refuse_unsupported(body: Body) -> None:

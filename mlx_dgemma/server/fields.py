@@ -1,7 +1,7 @@
 """The fields that all protocols share. One that is not declared is one that the server does not act on."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -55,6 +55,17 @@ class Prediction(Fields):
     content: str | Items[PredictedText]
 
 
+class SchemaFields(Fields):
+    name: str | None = None
+    strict: bool | None = Field(None, description="The reply fits the schema either way.")
+    given_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class Format(SchemaFields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: SchemaFields | None = Field(None, description="Where chat completions have the schema.")
+
+
 class GenerationBody(Body):
     stream: bool | None = None
     retry_empty: bool | None = None
@@ -66,3 +77,5 @@ class GenerationBody(Body):
     min_p: Annotated[float, Field(strict=False)] | None = None
     speculate: bool | None = None
     prediction: str | Prediction | None = None
+    json_schema: dict[str, Any] | Literal[""] | None = Field(None, description="The reply is JSON that fits it.")
+    regex: str | None = Field(None, description="The whole reply matches it.")

@@ -29,7 +29,6 @@ class Writer(ABC):
     def __init__(self, request: ApiRequest, served: Served) -> None:
         self.request, self.served = request, served
         self.responses: list[list[GenerationResponse]] = [[] for _ in range(request.choices)]
-        self._calls = [0] * request.choices
 
     @abstractmethod
     def start(self, prompt_tokens: int) -> list[Json]: ...
@@ -39,7 +38,8 @@ class Writer(ABC):
 
     def add(self, index: int, update: Update) -> list[Json]:
         assert isinstance(update, GenerationResponse)
-        self.responses[index].append(response := self._with_wanted_calls(index, update))
+        response = update if self.request.options.get("tools") else _with_calls_as_text(update)
+        self.responses[index].append(response)
         return self.write(index, response)
 
     def write(self, index: int, response: GenerationResponse) -> list[Json]:
@@ -67,20 +67,6 @@ class Writer(ABC):
             generated=sum(end.generation_tokens for end in ends),
             reasoning=sum(end._reasoning_tokens for end in ends),
         )
-
-    def _with_wanted_calls(self, index: int, response: GenerationResponse) -> GenerationResponse:
-        parts: list[Part] = []
-        offered = bool(self.request.options.get("tools"))
-        for part in response._ordered:
-            if isinstance(part, ToolCall):
-                if not offered:  # such a client would drop a call, so it is shown as text
-                    part = Text(f"call:{part.name}{arguments_of(part)}")
-                elif self.request.one_call and self._calls[index]:
-                    continue
-                self._calls[index] += 1
-            parts.append(part)
-        reason = "stop" if response.finish_reason == "tool_calls" and not offered else response.finish_reason
-        return replace(response, _ordered=parts, finish_reason=reason)
 
 
 class BlockWriter(Writer):
@@ -127,6 +113,16 @@ class BlockWriter(Writer):
 
 def arguments_of(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def _with_calls_as_text(response: GenerationResponse) -> GenerationResponse:
+    """A client that offered no tool would drop a call."""
+    parts = [
+        Text(f"call:{part.name}{arguments_of(part)}") if isinstance(part, ToolCall) else part
+        for part in response._ordered
+    ]
+    reason = "stop" if response.finish_reason == "tool_calls" else response.finish_reason
+    return replace(response, _ordered=parts, finish_reason=reason)
 
 
 def new_id(prefix: str) -> str:

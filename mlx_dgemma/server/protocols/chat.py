@@ -73,7 +73,7 @@ class ChatBody(ChoicesBody):
 
     messages: ChatMessages
     tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: str | dict[str, Any] | None = Field(None, json_schema_extra={"enum": ["auto", "none", None]})
+    tool_choice: str | dict[str, Any] | None = Field(None, examples=["auto", "none", "required"])
     parallel_tool_calls: bool | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
@@ -85,24 +85,23 @@ class ChatBody(ChoicesBody):
 
 
 def read(body: ChatBody, served: Served) -> ApiRequest:
-    if body.tool_choice not in (None, "auto", "none"):
-        raise unsupported("tool_choice", "the sampler cannot force a call. Use auto, and ask for it in the prompt")
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise unsupported("add_generation_prompt", "false needs continue_final_message. Or use /v1/completions")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
-    functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
+    functions = [tool.function for tool in body.tools or ()]
     by_template = body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking
     by_effort = None if body.reasoning_effort is None else body.reasoning_effort != "none"
     options = {
         "enable_thinking": first_given(body.enable_thinking, by_template, by_effort, served.settings.think),
-        "tools": [function_tool(each.name, each.description, each.parameters) for each in functions],
+        "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+        "tool_choice": body.tool_choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
         "continue_final_message": body.continue_final_message,
         "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
     }
     messages, unused = read_messages(body.messages)
-    unused["tools.function.strict"] = any(each.strict for each in functions)
-    return read_choices(body, served.settings, [messages], options, unused, one_call=body.parallel_tool_calls is False)
+    return read_choices(body, served.settings, [messages], options, unused)
 
 
 def read_messages(messages: list[ChatMessage]) -> tuple[list[Json], Json]:

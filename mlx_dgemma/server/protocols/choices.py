@@ -13,9 +13,9 @@ from ...generation.response import Draft, GenerationResponse, join
 from ...sampling.logprobs import TokenLogprob
 from ...text.drafts import read_draft
 from ...text.reply import Part
-from ..api_request import ApiRequest, Json, first_given, make_request
+from ..api_request import ApiRequest, Json, first_given, make_request, schema_of
 from ..errors import ApiError
-from ..fields import Fields, GenerationBody, Stop, Stops, TokenLimit
+from ..fields import Fields, Format, GenerationBody, Stop, Stops, TokenLimit
 from ..jobs import Progress, Update
 from ..settings import MAX_CHOICES, Served, Settings
 from ..writer import Writer, new_id
@@ -33,6 +33,7 @@ class ChoicesBody(GenerationBody):
     stop: Stop | Stops | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
+    response_format: Format | None = None
     drafts: bool | None = Field(None, description="In a stream, also send progress, and the canvas after each step.")
 
 
@@ -45,9 +46,13 @@ def read_choices(
         raise ApiError(400, "drafts are sent only in a stream. Set stream to true.", param="drafts")
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Send one of them.", param="max_tokens")
-    limits = {"max_tokens": first_given(body.max_tokens, body.max_completion_tokens), "stop": as_tuple(body.stop)}
+    options = options | {
+        "max_tokens": first_given(body.max_tokens, body.max_completion_tokens),
+        "stop": as_tuple(body.stop),
+        "json_schema": schema_of("response_format", body.response_format),
+    }
     others |= {"n": body.n or 1, "drafts": bool(body.drafts)}
-    return make_request(body, settings, prompts, options | limits, unused, **others)
+    return make_request(body, settings, prompts, options, unused, **others)
 
 
 class ChoicesWriter(Writer):

@@ -15,17 +15,20 @@ from ..api_request import (
     function_tool,
     image_part,
     make_request,
+    named_tool,
+    schema_of,
     text_part,
     tool_message,
 )
 from ..errors import ApiError, unsupported
-from ..fields import Fields, GenerationBody, Items, Stops, Tagged, TokenLimit
+from ..fields import Fields, Format, GenerationBody, Items, Stops, Tagged, TokenLimit
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import BlockWriter, arguments_of, new_id
 
 # Claude Code starts its system prompt with this note for Anthropic. It varies, so no prompt would share a prefix.
 _BILLING_NOTE = "x-anthropic-billing-header:"
 _SIGNATURE = "unsigned"  # clients send back only thoughts that have one
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -96,6 +99,10 @@ class Thinking(Fields):
     type: str = Field(description="disabled turns thinking off, and any other value on.")
 
 
+class OutputConfig(Fields):
+    format: Format | None = None
+
+
 class MessagesBody(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}]}]})
 
@@ -106,17 +113,20 @@ class MessagesBody(GenerationBody):
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = Field(None, description="The older name of output_config.format.")
 
 
 def read(body: MessagesBody, served: Served) -> ApiRequest:
     choice = body.tool_choice or MessagesToolChoice(type="auto")
-    if choice.type not in ("auto", "none"):
-        raise unsupported("tool_choice", "the sampler cannot force a call. Use auto, and ask for it in the prompt")
-    tools = [] if choice.type == "none" else body.tools or []
+    tools, formats = body.tools or [], body.output_config or OutputConfig()
     options = {
         "max_tokens": body.max_tokens,
         "stop": body.stop_sequences,
         "tools": [_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools)],
+        "tool_choice": named_tool(choice.name) if choice.type == "tool" else _TOOL_CHOICES[choice.type],
+        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+        "json_schema": schema_of("output_config.format", formats.format or body.output_format),
         "enable_thinking": body.thinking.type != "disabled" if body.thinking else served.settings.think,
         "continue_final_message": body.messages[-1].role == "assistant",
     }
@@ -126,8 +136,7 @@ def read(body: MessagesBody, served: Served) -> ApiRequest:
     for index, turn in enumerate(body.messages):
         messages += _messages(f"messages[{index}].content", turn)
     unused = {f"tools.{name}": True for tool in tools for name in tool.undeclared() if name != "cache_control"}
-    one_call = bool(choice.disable_parallel_tool_use)
-    return make_request(body, served.settings, [messages], options, unused, one_call=one_call)
+    return make_request(body, served.settings, [messages], options, unused)
 
 
 def _blocks(content: str | list[Any] | None) -> list[Any]:
@@ -137,7 +146,7 @@ def _blocks(content: str | list[Any] | None) -> list[Any]:
 def _tool(place: str, tool: MessagesTool) -> Json:
     if tool.type not in (None, "custom"):
         raise unsupported(f"{place}.type", f"{tool.type} is a tool of Anthropic's own. Send it with an input_schema")
-    return function_tool(tool.name, tool.description, tool.input_schema)
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
 def _messages(place: str, turn: Turn) -> Iterator[Json]:

@@ -9,9 +9,9 @@ from pydantic import ConfigDict, Field
 
 from ...text.reply import Part, Text, Thought
 from ...text.tool_calls import ToolCall
-from ..api_request import ApiRequest, Json, function_tool, make_request
+from ..api_request import ApiRequest, Json, function_tool, make_request, named_tool, schema_of
 from ..errors import ApiError, unsupported
-from ..fields import Fields, GenerationBody, Items, TokenLimit
+from ..fields import Fields, Format, GenerationBody, Items, Tagged, TokenLimit
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import BlockWriter, arguments_of, new_id
 from .responses_input import CUSTOM_PARAMETER, Item, full_name, read_input
@@ -43,6 +43,25 @@ class Reasoning(Fields):
     effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
 
 
+class TextOptions(Fields):
+    format: Format | None = None
+
+
+class ChosenTool(Fields):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[ChosenTool]
+
+
+ToolChoice = Literal["auto", "none", "required"] | Tagged[ChosenTool | AllowedTools] | None
+
+
 class ResponsesBody(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello"}]})
 
@@ -50,7 +69,8 @@ class ResponsesBody(GenerationBody):
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
     tools: Items[ResponsesTool] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: ToolChoice = None
+    text: TextOptions | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     include: Items[str] | None = None
@@ -68,20 +88,21 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         raise unsupported("prompt", "this server stores no prompts. Send the text as instructions")
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "only /v1/chat/completions and /v1/completions give logprobs")
-    if body.tool_choice not in (None, "auto", "none"):
-        raise unsupported("tool_choice", "the sampler cannot force a call. Use auto, and ask for it in the prompt")
-    offered = {} if body.tool_choice == "none" else _offered(body)
+    offered = _offered(body)
     effort = body.reasoning and body.reasoning.effort
     options = {
         "max_tokens": body.max_output_tokens,
         "tools": [_function(name, tool) for name, (_, tool) in offered.items()],
+        "tool_choice": _tool_choice(body.tool_choice),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "json_schema": schema_of("text.format", body.text.format if body.text else None),
         "enable_thinking": effort != "none" if effort else served.settings.think,
     }
     messages, unused = read_input(body.instructions, body.input)
     unused |= {f"tools.{name}": True for _, tool in offered.values() for name in tool.model_extra or ()}
     unused["tools.format"] = any(tool.format and tool.format.definition for _, tool in offered.values())
     unused |= {"store": body.store, "include": body.include}
-    return make_request(body, served.settings, [messages], options, unused, one_call=body.parallel_tool_calls is False)
+    return make_request(body, served.settings, [messages], options, unused)
 
 
 def _offered(body: ResponsesBody) -> dict[str, _Offered]:
@@ -101,9 +122,16 @@ def _offered(body: ResponsesBody) -> dict[str, _Offered]:
     return offered
 
 
+def _tool_choice(choice: ToolChoice) -> str | Json | None:
+    if isinstance(choice, AllowedTools):
+        allowed = {"mode": choice.mode, "tools": [_tool_choice(each) for each in choice.tools]}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return named_tool(full_name(choice.namespace, choice.name)) if isinstance(choice, ChosenTool) else choice
+
+
 def _function(name: str, tool: ResponsesTool) -> Json:
     if tool.type == "function":
-        return function_tool(name, tool.description, tool.parameters)
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
     description = tool.description or ""
     if tool.format and tool.format.definition:
         description += f"\nThe {CUSTOM_PARAMETER} follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
@@ -113,7 +141,7 @@ def _function(name: str, tool: ResponsesTool) -> Json:
 class ResponsesWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, request: ApiRequest, served: Served) -> None:
         super().__init__(request, served)
-        self._offered = _offered(body) if request.options["tools"] else {}
+        self._offered = _offered(body)
         self._numbers = itertools.count()
         self._item_id = ""
         echoed = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice", "parallel_tool_calls"}
