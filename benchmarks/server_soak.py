@@ -1,6 +1,6 @@
-"""Many clients on one server, a fifth of them hanging up midway: are the replies right, and does memory come back?
+"""Many clients on one server, in every protocol and kind of decoding, and a fifth of them hang up midway.
 
-MODEL must answer "count from N" with the numbers from N to 99.
+Are the other replies right, and does memory come back? The model is the tests' small trained one.
 """
 
 import json
@@ -9,55 +9,121 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any, NamedTuple
 
 import click
 
+from tests import scribe
+
 from .servers import Server, answer, chunks, running, text_of
 
-STARTS = range(10, 100)
+Json = dict[str, Any]
+
+DECODINGS = ("diffusion", "causal", "auto")
+TASKS = [scribe.draw(kind, seed) for kind in ("count", "replace", "describe") for seed in range(10)]
+LONG_TASKS = [task for task in TASKS if len(task.answer.split()) > 2 * scribe.CANVAS]  # which have a midway
 
 
-def ask(server: Server, some_leave: bool, number: int) -> str:
-    chance = random.Random(number)
-    start, stream = chance.choice(STARTS) if some_leave else number, chance.random() < 0.5
-    if some_leave and number % 5 == 4:
-        # A long reply, so that there is a midway.
-        with server.asking(f"count from {10 + start % 20}", stream=stream, drafts=stream) as connection:
-            if stream:
-                next(chunk for chunk in chunks(connection) if "draft" in chunk["choices"][0])
-            else:
-                time.sleep(chance.uniform(0.01, 0.5))
-        return "left"
-    with server.asking(f"count from {start}", stream=stream) as connection:
-        if stream:
-            text = "".join(map(text_of, chunks(connection)))
+class Protocol(NamedTuple):
+    path: str
+    body: Callable[[str], Json]
+    whole_text: Callable[[Json], str]
+    new_text: Callable[[Json], str]
+
+
+def _chat(prompt: str) -> Json:
+    return {"messages": [{"role": "user", "content": prompt}]}
+
+
+PROTOCOLS = [
+    Protocol("/v1/chat/completions", _chat, lambda reply: reply["choices"][0]["message"]["content"], text_of),
+    Protocol(
+        "/v1/completions",
+        lambda prompt: {"prompt": f"<|turn>user\n{prompt}<turn|>\n<|turn>model\n"},
+        lambda reply: reply["choices"][0]["text"],
+        lambda chunk: chunk["choices"][0]["text"],
+    ),
+    Protocol(
+        "/v1/responses",
+        lambda prompt: {"input": prompt},
+        lambda reply: reply["output"][0]["content"][0]["text"],
+        lambda event: event["delta"] if event["type"] == "response.output_text.delta" else "",
+    ),
+    Protocol(
+        "/v1/messages",
+        _chat,
+        lambda reply: reply["content"][0]["text"],
+        lambda event: event.get("delta", {}).get("text", ""),
+    ),
+]
+
+
+def generate(server: Server, protocol: Protocol, task: scribe.Task, fields: Json) -> str:
+    with server.posting(protocol.path, protocol.body(task.prompt) | fields) as connection:
+        if fields["stream"]:
+            return "".join(map(protocol.new_text, chunks(connection)))
+        return protocol.whole_text(json.load(answer(connection)))
+
+
+def leave(server: Server, protocol: Protocol, task: scribe.Task, fields: Json, seconds: float) -> None:
+    with server.posting(protocol.path, protocol.body(task.prompt) | fields) as connection:
+        if fields["stream"]:
+            next(filter(protocol.new_text, chunks(connection)))
         else:
-            text = json.load(answer(connection))["choices"][0]["message"]["content"]
-    return "right" if text == " ".join(map(str, range(start, 100))) else "wrong"
+            time.sleep(seconds)
+
+
+def fill_in_the_name(server: Server, task: scribe.Task) -> str:
+    before, after = task.answer.split(json.loads(task.answer)["name"], 1)
+    body = _chat(task.prompt) | {"template": [before, {"choices": scribe.WORDS}, after], "seed": 0}
+    with server.posting("/v1/infill", body) as connection:
+        return json.load(answer(connection))["text"]
+
+
+def ask(server: Server, number: int) -> tuple[str, str]:
+    """The route and the outcome. Any status but 200, and an error in a stream, raises."""
+    chance = random.Random(number)
+    protocol, task = chance.choice(PROTOCOLS), chance.choice(TASKS)
+    fields: Json = {"decoding": chance.choice(DECODINGS), "stream": chance.random() < 0.5, "temperature": 0}
+    if number % 5 == 4:
+        leave(server, protocol, chance.choice(LONG_TASKS), fields, chance.uniform(0.01, 0.5))
+        return protocol.path, "left"
+    path, is_json = protocol.path, task.answer.startswith("{")
+    if is_json and chance.random() < 0.25:
+        path, text = "/v1/infill", fill_in_the_name(server, task)
+    else:
+        schema = {"json_schema": {"type": "object"}} if is_json and chance.random() < 0.5 else {}
+        text = generate(server, protocol, task, fields | schema)
+    if text != task.answer:
+        print(f"{path} {fields}: {task.prompt!r} gave {text!r}", flush=True)
+    return path, "right" if text == task.answer else "wrong"
 
 
 def memory_when_idle(server: Server) -> dict[str, int]:
-    while (health := server.health())["running"] or health["waiting"]:
+    while any((health := server.health())[name] for name in ("running", "waiting", "preparing")):
         time.sleep(0.1)
     resident = subprocess.run(["ps", "-o", "rss=", "-p", str(server.pid)], capture_output=True, check=True).stdout
-    return {name: health[name] for name in ("active_bytes", "prompt_cache_bytes")} | {"resident": int(resident) * 1024}
+    held = {name: health[name] for name in ("active_bytes", "prompt_cache_bytes", "queue_bytes")}
+    return held | {"resident": int(resident) * 1024}
 
 
 @click.command(help=__doc__)
-@click.argument("model")
 @click.option("--clients", default=16, show_default=True)
 @click.option("--requests", default=500, show_default=True)
-def main(model: str, clients: int, requests: int) -> None:
-    command = [sys.executable, "-m", "mlx_dgemma", "serve", "--model", model]
+def main(clients: int, requests: int) -> None:
+    command = [sys.executable, "-m", "mlx_dgemma", "serve", "--model", str(scribe.FOLDER)]
+    outcomes: Counter[tuple[str, str]] = Counter()
     with running(command, {}) as server, ThreadPoolExecutor(clients) as pool:
-        # The warm-up asks every question once, which fills the prompt cache.
-        for label, some_leave, numbers in (("warm-up", False, STARTS), ("load", True, range(requests))):
-            outcomes = Counter(pool.map(partial(ask, server, some_leave), numbers))  # any status but 200 raises
-            print(f"{label}: {dict(outcomes)}, then {memory_when_idle(server)}", flush=True)
-            if outcomes["wrong"]:
-                sys.exit(1)
+        for start in range(0, requests, 100):
+            numbers = range(start, min(start + 100, requests))
+            outcomes.update(pool.map(partial(ask, server), numbers))
+            print(f"after {numbers.stop}: {memory_when_idle(server)}", flush=True)
+    for (path, outcome), count in sorted(outcomes.items()):
+        print(f"{path:<22}{outcome:<7}{count:>4}")
+    sys.exit(any(outcome == "wrong" for _, outcome in outcomes))
 
 
 if __name__ == "__main__":

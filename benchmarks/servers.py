@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, NamedTuple
 
 _PATIENCE_SECONDS = 3600
@@ -23,12 +23,14 @@ class Server(NamedTuple):
             connection.request("GET", "/health")
             return json.load(connection.getresponse())
 
+    def asking(self, content: str, **fields: Any) -> AbstractContextManager[http.client.HTTPConnection]:
+        return self.posting("/v1/chat/completions", {"messages": [{"role": "user", "content": content}], **fields})
+
     @contextmanager
-    def asking(self, content: str, **fields: Any) -> Iterator[http.client.HTTPConnection]:
+    def posting(self, path: str, body: Mapping[str, Any]) -> Iterator[http.client.HTTPConnection]:
         """Leaving the block hangs up."""
-        body = json.dumps({"messages": [{"role": "user", "content": content}], **fields})
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, _PATIENCE_SECONDS)) as connection:
-            connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
             yield connection
 
 

@@ -142,7 +142,7 @@ def as_paragraphs(parts: list[Json]) -> list[Json]:
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
