@@ -51,8 +51,14 @@ def call(text):
 
 
 def guide_for(prompt="<bos>", tokenizer=TOKENIZER, enable_thinking=False, stop=(), **options):
-    prompt = np.array(tokenizer.encode(prompt))
-    return Guide(read_constraint(**options), CONFIG, tokenizer, prompt, enable_thinking, stop)
+    parser = ReplyParser(tokenizer, np.array(tokenizer.encode(prompt)), stop)
+    return Guide(read_constraint(**options), CONFIG, tokenizer, parser, enable_thinking)
+
+
+def write(guide, tokens):
+    """As a request does."""
+    parts = guide._parser.feed(tokens, last=tokens[-1] in guide._ends)
+    guide.consume(tokens, parts.ordered)
 
 
 def allowed(mask):
@@ -81,7 +87,7 @@ def walk(guide, rng, tokenizer=TOKENIZER):
             options = allowed(guide.masks([])[0])
             new = [rng.choice((rng.random() < 0.4 and [each for each in options if each in favoured]) or options)]
         assert guide.valid_prefix(new) == len(new)
-        guide.consume(new)
+        write(guide, new)
         tokens += new
     return ReplyParser(tokenizer, np.empty(0)).feed(tokens[:-1], last=True)
 
@@ -210,7 +216,7 @@ def test_a_reply_that_slips_through_the_grammar_is_an_error():
     tokens = TOKENIZER.encode(call(f"save{{name:{Q}{Q},age:1,tags:{'[' * 99}{']' * 99}}}") + END)
     assert guide.valid_prefix(tokens) == len(tokens)
     with pytest.raises(ValueError, match="does not fit"):  # too deep for the parser of calls
-        guide.consume(tokens)
+        write(guide, tokens)
 
 
 @pytest.mark.parametrize("prompt", ["<bos>", "<bos><|channel>thought\n"])
@@ -232,7 +238,7 @@ def test_looking_ahead_changes_nothing_and_forced_tokens_finish_a_key():
         assert np.array_equal(guide.masks(tokens[place:]), masks[place:])
         if place == 3:
             assert TOKENIZER.decode(guide.forced()) == 'ame"'
-        guide.consume([token])
+        write(guide, [token])
 
 
 GOOD, BAD = call(f"save{{age:3,name:{Q}A{Q}}}"), call(f"save{{age:{Q}3{Q}}}")

@@ -27,7 +27,7 @@ class Reply:
         self.max_positions = in_context if options.max_tokens == -1 else min(in_context, options.max_tokens)
         self._in_memory = max_length - len(prompt.tokens)
         self._new_parser = partial(ReplyParser, tokenizer, prompt.tokens)
-        self._parser = self._new_parser(options.stop)
+        self.parser = self._new_parser(options.stop)
         self._pad, self._may_retry = config.pad_token, options.retry_empty
         self._thought_end = tokenizer.vocabulary.markers.get(markers.THOUGHT_END)
 
@@ -66,7 +66,7 @@ class Reply:
         """A turn that ends inside a thought has no answer. Once, the thought is closed and the reply goes on."""
         if self._thought_end is None or not self._retry_is_open(tokens):
             return tokens
-        (trial := self._parser.copy()).feed(self._spoken(tokens))
+        (trial := self.parser.copy()).feed(self._spoken(tokens))
         if not trial.in_thought or trial.stopped:
             return tokens
         self.note(retried=True)
@@ -77,9 +77,9 @@ class Reply:
         self.count(_positions=len(tokens))
         ended = bool(tokens) and tokens[-1] in self.end_tokens
         last = ended or self.left_in_memory <= 0
-        parts = self._parser.feed(self._spoken(tokens), last=last)
+        parts = self.parser.feed(self._spoken(tokens), last=last)
         self.count(generation_tokens=len(parts.tokens))
-        if last or self._parser.stopped:
+        if last or self.parser.stopped:
             self.note(finish_reason=self._finish_reason(ended))
         if logprobs is not None:
             # A thought's closing marker that stands in for an end token has that token's probability.
@@ -93,8 +93,8 @@ class Reply:
             tool_calls=parts.tool_calls,
             logprobs=list(logprobs or ())[: len(parts.tokens)],
             _ordered=parts.ordered,
-            _stop_string=self._parser.stop_string,
-            _reasoning_tokens=self._parser.reasoning_tokens,
+            _stop_string=self.parser.stop_string,
+            _reasoning_tokens=self.parser.reasoning_tokens,
         )
 
     def _retry_is_open(self, tokens: list[int]) -> bool:
@@ -104,6 +104,6 @@ class Reply:
         return [token for token in tokens if token != self._pad and token not in self.end_tokens]
 
     def _finish_reason(self, ended: bool) -> FinishReason:
-        if not (ended or self._parser.stopped):
+        if not (ended or self.parser.stopped):
             return "length"
-        return "tool_calls" if self._parser.call_count else "stop"
+        return "tool_calls" if self.parser.call_count else "stop"

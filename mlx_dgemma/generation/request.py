@@ -19,6 +19,7 @@ from ..sampling.speculation import Speculator
 from ..sampling.step import Denoising, Step
 from ..sampling.tokens import TokenRule
 from ..text.prompt import Prompt
+from ..text.reply import ReplyParser
 from ..text.tokenizer import Tokenizer
 from .base import BaseRequest, Commit, Passes, causal_context
 from .context import Context
@@ -34,10 +35,10 @@ class Request(BaseRequest):
     def __init__(self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, drafts: bool) -> None:
         self._tokenizer, self._options, self._drafts = tokenizer, options, drafts
         self._settings = settings = model.config.sampler.overridden(options.sampler)
-        self._guide = _make_guide(model, tokenizer, prompt, options) if options.is_constrained else None
-        make_context = Context if options.decoding == "diffusion" and not self._guide else causal_context
+        make_context = Context if options.decoding == "diffusion" and not options.is_constrained else causal_context
         super().__init__(model, prompt, make_context(model, tokenizer, prompt, options, settings.canvas_length))
         self._reply = Reply(model.config, tokenizer, prompt, options, self.context.max_length)
+        self._guide = _make_guide(model, tokenizer, self._reply.parser, options) if options.is_constrained else None
         self._auto = AutoPolicy(settings) if options.decoding == "auto" else None
 
         seeds = np.random.SeedSequence(0 if options.seed is None and options.temperature == 0 else options.seed)
@@ -148,12 +149,13 @@ class Request(BaseRequest):
     def _write(self, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
         if not self._guide or self._guide.could_go_on(tokens):
             tokens = self._reply.with_thought_closed(tokens)
-        if self._guide:
-            self._guide.consume(tokens)
         if "_speculator" in vars(self):
             self._speculator.observe(tokens)
         self._written += tokens
-        self._respond(self._reply.write(tokens, logprobs))
+        response = self._reply.write(tokens, logprobs)
+        if self._guide:
+            self._guide.consume(tokens, response._ordered)
+        self._respond(response)
 
     def _uncached(self) -> list[int]:
         cached = self.context.cache.length
@@ -182,7 +184,7 @@ class Request(BaseRequest):
         )
 
 
-def _make_guide(model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options) -> "Guide":
+def _make_guide(model: Model, tokenizer: Tokenizer, parser: ReplyParser, options: Options) -> "Guide":
     from ..structured.constraint import read_constraint  # here, so that other requests never import llguidance
     from ..structured.guide import Guide
 
@@ -193,7 +195,7 @@ def _make_guide(model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Opt
         tool_choice=options.tool_choice,
         parallel_tool_calls=options.parallel_tool_calls,
     )
-    return Guide(constraint, model.config, tokenizer, prompt.tokens, options.enable_thinking, options.stop)
+    return Guide(constraint, model.config, tokenizer, parser, options.enable_thinking)
 
 
 def _draft(canvas: Canvas, offset: int) -> Draft:

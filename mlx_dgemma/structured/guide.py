@@ -20,23 +20,14 @@ from .replies import reply_grammar
 
 
 class Guide:
-    """For one thread at a time."""
+    """For one thread at a time. `parser` is the reply's own: its owner feeds it, and the guide only tries copies."""
 
     def __init__(
-        self,
-        constraint: Constraint,
-        config: ModelConfig,
-        tokenizer: Tokenizer,
-        prompt: np.ndarray,
-        thinking: bool = False,
-        stop: Sequence[str] = (),
+        self, constraint: Constraint, config: ModelConfig, tokenizer: Tokenizer, parser: ReplyParser, thinking: bool
     ) -> None:
         known, ends = tokenizer.vocabulary.markers, tokenizer.end_tokens(config)
         self._constraint, self._ends, self._pad = constraint, frozenset(ends), config.pad_token
-        # Only a finished reply is parsed. A stop string in text before a call that was asked for would lose the call.
-        self._parser = ReplyParser(tokenizer, prompt, stop if constraint.must_call else ())
-        self._unparsed: list[int] = []
-        self._parsed: list[Part] = []
+        self._parser, self._said = parser, list[Part]()
         self._call, self._calls = known.get(markers.CALL), 0
 
         self._free = constraint.text_is_free or self._parser.in_thought
@@ -70,17 +61,19 @@ class Guide:
         places, _ = self._constrained(tokens, self._free)
         count = self._matcher.validate_tokens([tokens[place] for place in places])
         self._require_working()
-        if count == len(places) or (end is not None and self._fits(tokens[:end])):
+        if count == len(places) or (end is not None and self._would_fit(tokens[:end])):
             return len(tokens)
         return places[count]
 
-    def consume(self, tokens: Sequence[int]) -> None:
-        """`tokens` are valid. With the end token, the reply is checked as its reader will get it."""
+    def consume(self, tokens: Sequence[int], said: Sequence[Part]) -> None:
+        """Valid tokens, and what the parser made of them. At the end token the whole reply is validated."""
+        self._said += said
+        self._calls += tokens.count(self._call)
         if not tokens or tokens[-1] not in self._ends:
-            self._advance(tokens)
-            self._unparsed += tokens
-            self._calls += tokens.count(self._call)
-        elif not self._fits(tokens[:-1]):
+            places, self._free = self._constrained(tokens, self._free)
+            self._matcher.consume_tokens([tokens[place] for place in places])
+            self._require_working()
+        elif not (self._parser.stopped or self._fits(self._said, self._calls)):
             raise ValueError("The reply does not fit, in a way that its grammar could not prevent. Try another seed.")
 
     def could_go_on(self, tokens: Sequence[int]) -> bool:
@@ -126,18 +119,14 @@ class Guide:
                 free = token == self._opens
         return places, free
 
-    def _advance(self, tokens: Sequence[int]) -> None:
-        places, self._free = self._constrained(tokens, self._free)
-        self._matcher.consume_tokens([tokens[place] for place in places])
-        self._require_working()
-
-    def _fits(self, rest: Sequence[int]) -> bool:
-        self._parsed += self._parser.feed(token for token in self._unparsed if token != self._pad).ordered
-        self._unparsed = []
+    def _would_fit(self, rest: Sequence[int]) -> bool:
         last = self._parser.copy().feed((token for token in rest if token != self._pad), last=True)
-        reply = Parts(ordered=self._parsed + last.ordered)
-        # A call that cannot be read has become text, which is no way out of its schema.
-        return len(reply.tool_calls) >= self._calls + rest.count(self._call) and self._constraint.accepts(reply)
+        return self._fits(self._said + last.ordered, self._calls + rest.count(self._call))
+
+    def _fits(self, said: list[Part], calls: int) -> bool:
+        """A call that cannot be read has become text, which is no way out of its schema."""
+        reply = Parts(ordered=said)
+        return len(reply.tool_calls) >= calls and self._constraint.accepts(reply)
 
     def _require_working(self) -> None:
         if self._matcher.is_error():
