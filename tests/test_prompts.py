@@ -1,7 +1,6 @@
 """Tokenizers, templates and chat messages."""
 
 import json
-import shutil
 
 import pytest
 import sentencepiece
@@ -16,6 +15,7 @@ from mlx_dgemma.text.tokenizer import Tokenizer
 
 from .checkpoints import ID, MARKERS, SHARED, TEMPLATE, edit_json, needs_shared, write_tokenizer
 from .scripted_logits import script_replies
+from .templates import TEMPLATES, source_of
 
 TOOL = {
     "type": "function",
@@ -42,12 +42,12 @@ def marker_count(ids):
     return sum(token < len(MARKERS) for token in ids)
 
 
-@pytest.fixture(params=["ours", *(pytest.param(name, marks=needs_shared) for name in ("google", "mlx-community"))])
+@pytest.fixture(params=["ours", *TEMPLATES])
 def templated(request, tmp_path):
     """Our tokenizer with each template."""
     write_tokenizer(tmp_path)
     if request.param != "ours":
-        shutil.copyfile(SHARED / "hub" / request.param / "chat_template.jinja", tmp_path / "chat_template.jinja")
+        (tmp_path / "chat_template.jinja").write_text(source_of(request.param))
     return Tokenizer(tmp_path, 512)
 
 
@@ -200,8 +200,37 @@ def test_a_template_cannot_run_code(folder):
         Tokenizer(folder, 512).apply_chat_template([user("a")])
 
 
+@pytest.mark.parametrize("template", ["newer", pytest.param("published newer", marks=needs_shared)])
+def test_an_empty_or_cut_template_is_named(tmp_path, template):
+    whole = source_of(template).rstrip().encode()
+    before_the_last_block = whole.rindex(b"{%- if add_generation_prompt")
+    macros_only = whole.rindex(b"endmacro -%}") + len(b"endmacro -%}")
+    for content in (b"", b"\n", whole[:900], whole[:macros_only], whole[:before_the_last_block], "é".encode()[:1]):
+        (tmp_path / "chat_template.jinja").write_bytes(content)
+        with pytest.raises(ValueError, match=r"chat_template\.jinja .*cut off"):
+            Tokenizer(tmp_path, 512).apply_chat_template([user("a")])
+
+
+def test_the_snippet_of_the_model_cards_runs(pair):
+    model, tokenizer = mlx_dgemma.load(pair.folder, dtype="float32")
+    assert tokenizer.chat_template == TEMPLATE
+    prompt = tokenizer.apply_chat_template([user("hello")], add_generation_prompt=True, return_dict=False)
+    quick = {"seed": 0, "max_tokens": 4}
+    reply = mlx_dgemma.generate(model, tokenizer, prompt=prompt, verbose=True, **quick)
+    assert reply == mlx_dgemma.generate(model, tokenizer, "hello", **quick)
+
+    theirs = transformers.AutoTokenizer.from_pretrained(pair.folder)
+    for name in ("bos_token_id", "eos_token_id", "vocab_size"):
+        assert getattr(tokenizer, name) == getattr(theirs, name)
+    for skip in (False, True):
+        assert tokenizer.batch_decode([prompt, prompt[:3]], skip) == theirs.batch_decode([prompt, prompt[:3]], skip)
+    tokenizer.chat_template = "Q: {{ messages[0].content }}"
+    assert tokenizer.apply_chat_template([user("a")], tokenize=False) == "Q: a"
+
+
 def test_the_template_may_be_in_the_tokenizer_config_or_missing(folder, pair):
     (folder / "chat_template.jinja").unlink()
+    assert Tokenizer(folder, 512).chat_template is None
     with pytest.raises(ValueError, match="raw=True"):
         Tokenizer(folder, 512).apply_chat_template([user("a")])
     edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=TEMPLATE))

@@ -11,7 +11,8 @@ from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.training.data import encode_rows, fingerprint
 from mlx_dgemma.training.rows import find_files, read_rows
 
-from .checkpoints import ID, SHARED, TEMPLATE, needs_shared
+from .checkpoints import ID, TEMPLATE
+from .templates import TEMPLATES, source_of
 
 ROWS = [
     {"prompt": "Hi", "completion": "Hello\u2028there"},
@@ -117,18 +118,23 @@ def test_a_template_that_opens_an_empty_thought_keeps_it_in_the_prompt(encode, f
     assert reply_of(example, tokenizer) == "Hello<turn|>"
 
 
-@needs_shared
-def test_thoughts_and_tool_calls_go_through_googles_template(encode, folder):
-    tokenizer = with_template(folder, (SHARED / "hub/google/chat_template.jinja").read_text())
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_thoughts_text_and_calls_are_trained_in_their_order(encode, folder, template):
+    tokenizer = with_template(folder, source_of(template))
     result = {"role": "tool", "tool_call_id": "a", "content": "noon"}
     conversations = [[USER, REPLY | {"reasoning": "Greet."}], [USER, CALL], [USER, CALL, result, REPLY]]
+    conversations += [[USER, CALL | {"content": "Wait.", "reasoning_content": "Ask."}]]
+    conversations += [[USER, CALL, result, REPLY | {"reasoning_content": "Tell."}]]
     examples = encode([{"messages": each, "tools": TOOLS} for each in conversations], tokenizer)
     assert [reply_of(example, tokenizer) for example in examples] == [
         "<|channel>thought\nGreet.\n<channel|>Hello<turn|>",
         '<|tool_call>call:now{zone:<|"|>UTC<|"|>}<tool_call|><|tool_response>',
         "Hello<turn|>",
+        '<|channel>thought\nAsk.\n<channel|>Wait.<|tool_call>call:now{zone:<|"|>UTC<|"|>}<tool_call|><|tool_response>',
+        "<|channel>thought\n" * ("older" in template) + "Tell.\n<channel|>Hello<turn|>",
     ]
-    assert [ID["<|think|>"] in example.tokens for example in examples] == [True, False, False]
+    assert tokenizer.decode(examples[-1].tokens).count("<tool_response|><|channel>thought\nTell.") == 1
+    assert [ID["<|think|>"] in example.tokens for example in examples] == [True, False, False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +154,7 @@ def test_thoughts_and_tool_calls_go_through_googles_template(encode, folder):
         ({"messages": [REPLY, USER]}, "last message must be the assistant's"),
         ({"messages": [{"role": "human", "content": "a"}, REPLY]}, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, REPLY]}, "image"),
-        ({"messages": [USER, REPLY | {"reasoning": "Hm."}]}, "leaves out the reply's reasoning"),
+        ({"messages": [USER, REPLY | {"reasoning": 1}]}, "'reasoning'. must be a string"),
         ({"prompt": "a" * 100, "completion": "b"}, "takes 1\\d\\d tokens.*limit is 100.*--max-seq-length"),
     ],
 )

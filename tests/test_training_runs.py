@@ -23,8 +23,10 @@ from mlx_dgemma.cli import main
 from mlx_dgemma.demo.sudoku import as_text, make_puzzle
 from mlx_dgemma.training import folder as run_folder
 from mlx_dgemma.training import loop
+from mlx_dgemma.training.ranks import Ranks
 
 from .checkpoints import GLOBAL, SHARED, SLIDING, needs_shared, rewrite_tensors
+from .templates import source_of
 
 PATIENCE = 300  # seconds; only a failing test waits this long
 CHECKED_TOKENS = 24
@@ -168,6 +170,34 @@ def test_after_a_kill_resume_gives_the_weights_of_an_unbroken_run(program, comma
     assert_same_weights(killed, tmp_path / "unbroken")
     assert contents(killed).keys() == contents(tmp_path / "unbroken").keys()
     assert [entry["step"] for entry in log_of(killed)] == [entry["step"] for entry in log_of(tmp_path / "unbroken")]
+
+
+def test_a_run_that_began_on_unmended_rows_resumes_on_them(base, tmp_path, monkeypatch):
+    source = shutil.copytree(base, tmp_path / "base")
+    (source / "chat_template.jinja").write_text(source_of("older"))
+    call = {"id": "a", "function": {"name": "f", "arguments": {"b": None}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    (tmp_path / "train.jsonl").write_text(json.dumps({"messages": messages}))
+    first_releases_fingerprint = "1b582ea7d20e1f7e8dfcceac57aae055a97aacacb793cc4eb0d2fd8bf48716eb"
+    command = [
+        "--model",
+        source,
+        "--data",
+        tmp_path / "train.jsonl",
+        *SHORT,
+        "--iters",
+        3,
+        "--output",
+        tmp_path / "run",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(Ranks, "any", lambda *_: True)
+        interrupt_at(patch, 2, press_ctrl_c)
+        finetune(*command, error="Interrupted")
+    identity = run_folder._read_progress(tmp_path / "run/checkpoint.safetensors").identity
+    assert identity["the training data"] == first_releases_fingerprint and "the rendering of rows" not in identity
+    finetune(*command, "--resume")
+    assert run_folder._read_progress(tmp_path / "run/checkpoint.safetensors")[:2] == (identity, 3)
 
 
 def test_training_from_a_config_alone_resumes_and_gives_a_model(base, data, tmp_path, monkeypatch):

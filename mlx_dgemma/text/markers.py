@@ -11,6 +11,7 @@ TOOL = "<|tool>"
 CALL = "<|tool_call>"
 CALL_END = "<tool_call|>"
 RESULT = "<|tool_response>"
+RESULT_END = "<tool_response|>"
 QUOTE = '<|"|>'
 IMAGE = "<|image|>"
 
@@ -20,6 +21,6 @@ ENDS = (EOS, TURN_END, RESULT)
 # Markers whether or not a tokenizer file calls them special.
 KNOWN = (
     *(BOS, EOS, TURN, TURN_END, THINK, THOUGHT, THOUGHT_END, TOOL, CALL, CALL_END, RESULT, QUOTE, IMAGE),
-    *("<pad>", "<mask>", "<tool|>", "<tool_response|>", "<|image>", "<image|>"),
+    *("<pad>", "<mask>", "<tool|>", RESULT_END, "<|image>", "<image|>"),
     *("<|audio>", "<|audio|>", "<audio|>", "<|video|>"),
 )

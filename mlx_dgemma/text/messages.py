@@ -5,6 +5,7 @@ text holds, and swapped back only after the rendered prompt has been split at th
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from .tool_calls import MAX_DEPTH, ToolCall
 _ESCAPED_BRACKET = "\ud83c"
 _KEPT_SPACE = "\ud820"  # a space that the template does not trim
 OPEN_END = "\ud821"  # follows the text of a message that is to be continued; the prompt is cut there
+_UNCLEAR_KEY = re.compile(r"""[:=,{}]|^[\s"']|\s$|^$""")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -36,6 +38,21 @@ def require_text(name: str, text: object) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid Unicode at character {error.start}. Pass it as UTF-8.") from None
     return text
+
+
+def escape(text: str) -> str:
+    return text.replace("<", _ESCAPED_BRACKET)
+
+
+def quote_key(key: str) -> str:
+    """The templates write every key bare, though one with a colon or a comma would be misread."""
+    return markers.QUOTE + key + markers.QUOTE if _UNCLEAR_KEY.search(key) else key
+
+
+def quote_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {quote_key(key): quote_keys(item) for key, item in value.items()}
+    return list(map(quote_keys, value)) if isinstance(value, list) else value
 
 
 def unescape(text: str) -> str:
@@ -82,7 +99,7 @@ def _escape(name: str, value: object, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, str):
-        return require_text(name, value).replace("<", _ESCAPED_BRACKET)
+        return escape(require_text(name, value))
     if isinstance(value, Mapping):
         return {_escape(name, str(key)): _escape(name, item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -107,8 +124,7 @@ def _read_message(name: str, message: object, images: list[object]) -> dict[str,
     elif role == "tool" and content is not None:
         read["content"] = _escape(f"{name}['content']", content)
     else:
-        if content is None and role == "assistant":
-            content = message.get("refusal") or ""
+        content = "" if content is None and role == "assistant" else content
         read["content"] = _escape(name, require_text(f"{name}['content']", content))
     return read
 

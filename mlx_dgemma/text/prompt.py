@@ -11,6 +11,7 @@ import numpy as np
 from ..config.checks import require_bool, require_choice, require_int
 from ..config.model import ModelConfig, VisionConfig
 from . import markers
+from .history import normalize
 from .images import IMAGE_TOKENS, Patches, read_image
 from .messages import read_conversation, require_text
 from .tokenizer import Tokenizer
@@ -74,7 +75,9 @@ def build_prompt(
     _require_one_each(len(images), placeholders, "Put one {'type': 'image'} part in a message for each image.")
     given = iter(images)
     sources = [next(given) if source is None else source for source in conversation.images]
-    built = _from_rendered(config, tokenizer, tokenizer.render(conversation, enable_thinking), sources)
+    conversation = normalize(replace(conversation, images=sources))
+    rendered = tokenizer.template.render(conversation, enable_thinking, add_generation_prompt=True)
+    built = _from_rendered(config, tokenizer, rendered, conversation.images)
     return replace(built, notices=conversation.notices)
 
 

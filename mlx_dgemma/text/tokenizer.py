@@ -1,6 +1,7 @@
 """Text to tokens and back. Its files are read on first use."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -9,17 +10,39 @@ from typing import Any
 
 from ..config.model import ModelConfig
 from . import markers
-from .messages import Conversation, read_conversation, require_text, unescape
-from .template import read_template, render
+from .history import normalize
+from .messages import read_conversation, require_text, unescape
+from .template import Template, read_template
 from .vocabularies import Vocabulary, read_vocabulary
 
 
 class Tokenizer:
-    """`encode`, `decode` and `apply_chat_template` are public; the rest is internal."""
+    """The members up to `apply_chat_template` are public, under `transformers`' names; the rest is internal."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder = folder
         self._model_vocab_size = vocab_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.size
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self.vocabulary.markers.get(markers.BOS)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.vocabulary.markers.get(markers.EOS)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template's source, or None if the checkpoint has none."""
+        return self._found_template.source if self._found_template else None
+
+    @chat_template.setter
+    def chat_template(self, source: str) -> None:
+        self._found_template = Template(require_text("chat_template", source), "tokenizer.chat_template")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Markers in `text` become markers."""
@@ -38,6 +61,9 @@ class Tokenizer:
                 parts.extend(self.marker_names[token] for token in tokens)
         return "".join(parts)
 
+    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
     def apply_chat_template(
         self,
         conversation: Sequence[Mapping[str, Any]],
@@ -45,10 +71,19 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
         enable_thinking: bool = False,
+        continue_final_message: bool = False,
         tokenize: bool = True,
+        return_dict: bool = False,
     ) -> list[int] | str:
         """Token ids, in which the messages' text stays text; or with `tokenize=False` the string."""
-        rendered = self.render(read_conversation(conversation, tools), enable_thinking, add_generation_prompt)
+        if return_dict:
+            raise ValueError("return_dict=True is not offered. Leave it out, and pass the ids as the prompt.")
+        if continue_final_message and add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt exclude each other. Pass one of them.")
+        read = normalize(read_conversation(conversation, tools, continue_final_message))
+        rendered = self.template.render(read, enable_thinking, add_generation_prompt)
+        for notice in read.notices:
+            warnings.warn(notice, stacklevel=2)
         return self.encode_rendered(rendered) if tokenize else unescape(rendered)
 
     @cached_property
@@ -65,8 +100,17 @@ class Tokenizer:
     def marker_names(self) -> dict[int, str]:
         return {token: name for name, token in self.vocabulary.markers.items()}
 
+    @property
+    def template(self) -> Template:
+        if self._found_template is None:
+            raise ValueError(
+                f"{self._folder} has no chat template. Add the model's chat_template.jinja, or pass the whole prompt "
+                "with raw=True (--raw)."
+            )
+        return self._found_template
+
     @cached_property
-    def _template(self) -> str:
+    def _found_template(self) -> Template | None:
         return read_template(self._folder)
 
     @cached_property
@@ -84,10 +128,6 @@ class Tokenizer:
         before, whole = decode(context), decode(context + tokens)
         # A broken character would spoil the context's bytes too.
         return whole.removeprefix(before) if whole.startswith(before) and "\ufffd" not in whole else decode(tokens)
-
-    def render(self, conversation: Conversation, enable_thinking: bool, add_generation_prompt: bool = True) -> str:
-        """The prompt as a string in which the user's text is still escaped."""
-        return render(self._template, conversation, enable_thinking, add_generation_prompt)
 
     def encode_rendered(self, rendered: str) -> list[int]:
         ids: list[int] = []

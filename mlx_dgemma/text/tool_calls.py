@@ -14,7 +14,7 @@ from typing import Any
 MAX_DEPTH = 64
 # Stands for the quote marker in a call's text. Decoded text never holds a lone surrogate, so none can be forged.
 QUOTE = "\ud822"
-# A key that needs no quotes. Any other is quoted when a call goes back into a prompt.
+# A key that needs no quotes.
 BARE_KEY = re.compile(rf"""[^\s:=,{{}}"'{QUOTE}][^\n:=,{{}}"{QUOTE}]*(?<!\s)""")
 
 _HEAD = re.compile(rf"\s*call:\s*([^\s{{}}()\[\]{QUOTE}]+)\s*(?:\(\)\s*)?")

@@ -9,14 +9,18 @@ from tqdm import tqdm
 
 from ..config.model import ModelConfig
 from ..text import markers
+from ..text.history import normalize
 from ..text.messages import Conversation, read_conversation, require_text
 from ..text.prompt import MAX_CHARACTERS_PER_TOKEN
+from ..text.template import Template
 from ..text.tokenizer import Tokenizer
+from ..text.turns import MODEL_TURN
 from .rows import Row
 
 # Keys that would belong in the prompt. Any other key is taken for a label of the row, such as its id.
 _UNSUPPORTED_KEYS = ("system", "input", "context", "image", "images")
-_EMPTY_THOUGHT = f"{markers.THOUGHT}thought\n{markers.THOUGHT_END}"
+_OPEN_THOUGHT = f"{markers.THOUGHT}thought\n"
+_EMPTY_THOUGHT = _OPEN_THOUGHT + markers.THOUGHT_END
 _MAX_PROBLEMS = 10
 
 
@@ -25,12 +29,17 @@ class Example(NamedTuple):
     prompt_length: int
 
 
-def encode_rows(rows: Sequence[Row], config: ModelConfig, tokenizer: Tokenizer, max_length: int) -> list[Example]:
-    """All of them, or an error that names the bad ones."""
+def encode_rows(
+    rows: Sequence[Row], config: ModelConfig, tokenizer: Tokenizer, max_length: int, verbatim: bool = False
+) -> list[Example]:
+    """All of them, or an error that names the bad ones.
+
+    With `verbatim` the template's output is not mended, for a run that began on such examples.
+    """
     examples, problems = [], []
     for row in tqdm(rows, desc="Checking rows", unit="row", delay=2, leave=False):
         try:
-            examples.append(_encode(row.read(), config, tokenizer, max_length))
+            examples.append(_encode(row.read(), config, tokenizer, max_length, verbatim))
         except (ValueError, TypeError) as error:
             problems.append(f"{row.place}: {error}")
         if len(problems) == _MAX_PROBLEMS:
@@ -49,8 +58,8 @@ def fingerprint(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
-def _encode(row: object, config: ModelConfig, tokenizer: Tokenizer, max_length: int) -> Example:
-    prompt_text, reply_text = _render(_read_conversation(row), tokenizer)
+def _encode(row: object, config: ModelConfig, tokenizer: Tokenizer, max_length: int, verbatim: bool) -> Example:
+    prompt_text, reply_text = _render(_read_conversation(row), tokenizer.template, verbatim)
     if (size := len(prompt_text) + len(reply_text)) > config.text.max_position_embeddings * MAX_CHARACTERS_PER_TOKEN:
         raise ValueError(f"it has {size:,} characters, far more than the model's context holds.")
     prompt, reply = tokenizer.encode_rendered(prompt_text), tokenizer.encode_rendered(reply_text)
@@ -108,17 +117,26 @@ def _read_messages(row: Mapping[str, Any]) -> object:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
 
 
-def _render(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, str]:
+def _render(conversation: Conversation, template: Template, verbatim: bool) -> tuple[str, str]:
     """The prompt just as generation builds it, and what the template adds to it for the reply."""
     *earlier, last = conversation.messages
     thought = last.get("reasoning") or last.get("reasoning_content")
-    prompt = tokenizer.render(Conversation(earlier, conversation.tools, []), bool(thought))
-    whole = tokenizer.render(conversation, bool(thought), add_generation_prompt=False)
-    shared = prompt if whole.startswith(prompt) else prompt.removesuffix(_EMPTY_THOUGHT)
+
+    def render(messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+        part = Conversation(messages, conversation.tools, [])
+        if verbatim:
+            return template.render_verbatim(part, bool(thought), add_generation_prompt)
+        return template.render(normalize(part), bool(thought), add_generation_prompt)
+
+    prompt, whole = render(earlier, True), render(conversation.messages, False)
+    # A template may end the prompt with a thought, empty or open, that it does not write for a finished reply.
+    shared = prompt if whole.startswith(prompt) else prompt.removesuffix(_EMPTY_THOUGHT).removesuffix(_OPEN_THOUGHT)
     if not whole.startswith(shared):
         raise ValueError("the chat template does not write the reply as a continuation of the prompt.")
     # After a tool's result Google's template opens the turn again, which the model must not learn to do.
-    reply = whole.removeprefix(shared).removeprefix(f"{markers.TURN}model\n")
-    if thought and require_text("The reasoning", thought).strip() not in reply:
-        raise ValueError("this model's chat template leaves out the reply's reasoning. Remove the reasoning.")
+    reply = whole.removeprefix(shared).removeprefix(MODEL_TURN)
+    if thought and markers.THOUGHT_END not in reply and not verbatim:
+        # The older template writes a thought only before a call.
+        opening = "" if prompt.endswith(_OPEN_THOUGHT) else _OPEN_THOUGHT
+        reply = f"{opening}{thought}\n{markers.THOUGHT_END}{reply}"
     return prompt, reply

@@ -38,6 +38,9 @@ class Ranks:
         mx.eval(total)
         return total
 
+    def any(self, condition: bool) -> bool:
+        return bool(self.sum(mx.array(int(condition))))
+
     def require_same(self, description: str) -> None:
         digest = mx.array(np.frombuffer(hashlib.sha256(description.encode()).digest(), np.uint8).astype(np.int32))
         if not mx.array_equal(self.sum(digest), digest * self.count):

@@ -16,6 +16,9 @@ from .ranks import Ranks
 from .recipe import Intervals, Recipe, flag_of
 from .rows import find_files, read_rows
 
+# A run that was saved without this key took the template's output unmended, and goes on with those examples.
+_RENDERING = "the rendering of rows"
+
 
 def finetune(
     *,
@@ -43,7 +46,8 @@ def finetune(
         base = open_base(model_path, revision, dtype, recipe)
         tokenizer = Tokenizer(base.folder, base.config.text.vocab_size)
         tokenizer.apply_chat_template([{"role": "user", "content": "0"}])  # or every row would be blamed for its fault
-        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length) for each in rows)
+        verbatim = ranks.any(progress is not None and _RENDERING not in progress.identity)
+        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, verbatim) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
             "--dtype": dtype_name(base.dtype),
@@ -51,6 +55,7 @@ def finetune(
             "the model": base.fingerprint(),
             "the training data": fingerprint(train),
             "the validation data": fingerprint(valid),
+            **({} if verbatim else {_RENDERING: 2}),
         }
         ranks.require_same(json.dumps([identity, asdict(intervals)]))
         if progress:

@@ -1,0 +1,259 @@
+"""Tools' JSON schemas, rewritten in the few keywords that the chat templates print.
+
+Those are `type` (one name), `description`, `nullable`, a string's `enum`, an array's `items`, and an object's
+`properties` and `required`. References are written out, and any other keyword is added to the description.
+"""
+
+import json
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+
+from .messages import escape, quote_key, unescape
+
+Schema = dict[str, Any]
+
+# For the references of all tools together: a few that refer to each other can multiply without bound.
+MAX_INLINED_CHARACTERS = 500_000
+MAX_REFERENCE_DEPTH = 32
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_ONE_SCHEMA = (
+    *("items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_DEFINITIONS = ("$defs", "definitions")
+# These say nothing about which arguments are right.
+_LABELS = ("title", "discriminator", "propertyOrdering", "strict")
+_KEYWORDS = {*_ONE_SCHEMA, *_NAMED_SCHEMAS, *_LABELS, "default", "const", "example", "dependentRequired"}
+
+
+def declare_tools(tools: list[Schema]) -> tuple[list[Schema], tuple[str, ...]]:
+    """The tools as the templates can print them, and a sentence for each thing that is lost."""
+    inliner, declared, notices = _Inliner(), [], []
+    for tool in tools:
+        function, lost = dict(tool["function"]), []
+        if function.get("parameters"):
+            parameters, lost = inliner.run(function["parameters"])
+            parameters = _printable(parameters | {"type": "object"})
+            # The templates print no description for the parameters as a whole.
+            function["description"] = _joined(function["description"], parameters.pop("description", ""))
+            function["parameters"] = parameters
+        if "response" in function:
+            response = function["response"] if isinstance(function["response"], dict) else {}
+            if response.keys() - {"type", "description", "title"}:
+                lost.append("its response schema is left out, but for the description")
+            function["response"] = {"description": response.get("description"), "type": "object"}
+        declared.append(tool | {"function": function})
+        notices += [unescape(f"In the prompt for the tool {function['name']}, {each}.") for each in dict.fromkeys(lost)]
+    return declared, tuple(notices)
+
+
+class _Inliner:
+    """Replaces each `$ref` by what it points to."""
+
+    def __init__(self) -> None:
+        self._characters_left = MAX_INLINED_CHARACTERS
+
+    def run(self, root: Schema) -> tuple[Schema, list[str]]:
+        self._find = cache(lambda reference: _target(root, reference))
+        self._lost: list[str] = []
+        return self._inline(root, ("#",), 0), self._lost
+
+    def _inline(self, schema: Any, around: tuple[str, ...], depth: int) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        inlined = {}
+        for key, value in schema.items():
+            if key in _NAMED_SCHEMAS and isinstance(value, dict):
+                inlined[key] = {name: self._inline(each, around, depth + 1) for name, each in value.items()}
+            elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
+                inlined[key] = [self._inline(each, around, depth + 1) for each in value]
+            elif key not in _DEFINITIONS:
+                inlined[key] = self._inline(value, around, depth + 1) if key in _ONE_SCHEMA else value
+        references = [str(inlined.pop(key)) for key in ("$ref", "$dynamicRef", "$recursiveRef") if key in inlined]
+        for reference in references:
+            inlined = _merged(inlined, self._follow(reference, around, depth))
+        return inlined
+
+    def _follow(self, reference: str, around: tuple[str, ...], depth: int) -> Schema:
+        target, size = self._find(reference)
+        if target is None:
+            self._lost.append(f"$ref {reference[:200]} is left out: it points to nothing in the schema")
+            return {}
+        outline = {"type": target["type"]} if "type" in target else {}
+        if reference in around:
+            self._lost.append(f"$ref {reference[:200]} holds itself, and is written out only once")
+            name = "the parameters" if reference == "#" else f"the {reference.rpartition('/')[2]} that holds it"
+            return outline | {"description": f"Has the same form as {name}."}
+        if depth > MAX_REFERENCE_DEPTH or size > self._characters_left:
+            limits = f"{MAX_REFERENCE_DEPTH} levels or {MAX_INLINED_CHARACTERS:,} characters"
+            self._lost.append(f"references past {limits} are left out")
+            return outline
+        self._characters_left -= size
+        return self._inline(target, (*around, reference), depth + 1)
+
+
+def _target(root: Schema, reference: str) -> tuple[Schema | None, int]:
+    """What a JSON pointer into `root` names, and its size. Nothing is fetched."""
+    start, *steps = escape(unquote(reference)).split("/")
+    found: Any = root if start == "#" else None
+    for step in steps:
+        named = {str(index): each for index, each in enumerate(found)} if isinstance(found, list) else found
+        found = named.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(named, dict) else None
+    found = {} if found is True else found
+    return (found, len(_as_json(found))) if isinstance(found, dict) else (None, 0)
+
+
+def _merged(first: Schema, second: Schema) -> Schema:
+    """A schema that says what both do."""
+    merged, clashes = dict(first), {}
+    for key, value in second.items():
+        mine = merged.setdefault(key, value)
+        if mine is value or mine == value or key in (*_LABELS, "default"):
+            continue
+        if key == "description":
+            merged[key] = _joined(mine, value)
+        elif key == "properties" and isinstance(mine, dict) and isinstance(value, dict):
+            both = {name: _merged(_as_schema(mine[name]), _as_schema(value[name])) for name in mine if name in value}
+            merged[key] = mine | value | both
+        elif key in ("required", "allOf") and isinstance(mine, list) and isinstance(value, list):
+            merged[key] = list({_as_json(each): each for each in mine + value}.values())
+        else:
+            clashes[key] = value
+    return _merged(merged, {"allOf": [clashes]}) if clashes and isinstance(merged.get("allOf", []), list) else merged
+
+
+def _as_schema(value: Any) -> Schema:
+    """Schemas written by hand may give a type's name alone, or a description."""
+    if isinstance(value, str):
+        return {"type" if value.lower() in _TYPES.values() else "description": value}
+    return value if isinstance(value, dict) else {} if value in (True, None) else {"const": value}
+
+
+def _flattened(schema: Schema) -> Schema:
+    """With `allOf` merged in, null as `nullable`, and `anyOf` too where one schema can say the same."""
+    schema = dict(schema)
+    if isinstance(schema.get("allOf"), list):
+        for part in schema.pop("allOf"):
+            schema = _merged(schema, _flattened(_as_schema(part)))
+    if "const" in schema and "enum" not in schema:
+        schema["enum"] = [schema.pop("const")]
+    if isinstance(types := schema.get("type"), list) and "null" in types and len(types) > 1:
+        others = [each for each in types if each != "null"]
+        schema |= {"type": others[0] if len(others) == 1 else others, "nullable": True}
+    for key in ("anyOf", "oneOf"):
+        if not isinstance(schema.get(key), list):
+            continue
+        options = [_flattened(_as_schema(option)) for option in schema.pop(key)]
+        others = [option for option in options if _types_of(option) != ["null"]] or options
+        if len(others) < len(options):
+            schema["nullable"] = True
+        if len(others) == 1:
+            schema = _merged(schema, others[0])
+            continue
+        types = [_types_of(option) for option in others]
+        if all(types) and others:
+            schema.setdefault("type", list(dict.fromkeys(name for names in types for name in names)))
+        said = [option.keys() - {"type", "title"} for option in others]
+        if all(
+            keys == {"enum"} and isinstance(option["enum"], list) for keys, option in zip(said, others, strict=True)
+        ):
+            schema = _merged(schema, {"enum": [value for option in others for value in option["enum"]]})
+        elif any(said):
+            schema[key] = others
+    return schema
+
+
+def _types_of(schema: Schema) -> list[str]:
+    """As given, or as the other keywords imply. None for any value."""
+    if given := schema.get("type"):
+        return [str(each).lower() for each in (given if isinstance(given, list) else [given])]
+    if isinstance(schema.get("enum"), list):
+        names = [_TYPES.get(type(value), "null") for value in schema["enum"]]
+        return list(dict.fromkeys(name for name in names if name != "null")) or names[:1]
+    implied = {"object": ("properties", "additionalProperties"), "array": ("items", "prefixItems")}
+    return [name for name, keys in implied.items() if any(key in schema for key in keys)]
+
+
+def _printable(given: Schema) -> Schema:
+    """One parameter, or one field of an object."""
+    schema = _flattened(given)
+    kind = " or ".join(_types_of(schema)) or "any"
+    if str(schema.get("type")).lower() != kind:
+        schema["type"] = kind
+    printed = {"type", "description", "nullable"}
+    if kind == "string":
+        printed.add("enum")
+    elif kind == "array" and isinstance(schema.get("items"), dict):
+        schema["items"] = _printable_items(schema["items"])
+        printed.add("items")
+    elif kind == "object":
+        if "properties" not in schema:  # the templates would take its keywords for fields
+            fields = [key for key, value in schema.items() if isinstance(value, dict) and _is_field(key)]
+            schema["properties"] = {key: schema.pop(key) for key in fields}
+        printed |= _mend_fields(schema)
+    rest = {key: schema.pop(key) for key in list(schema) if key not in printed and _says_something(key, schema)}
+    if rest:
+        notes = ", ".join(f"{key}: {_as_json(_without_labels(key, value))}" for key, value in rest.items())
+        schema["description"] = _joined(schema.get("description"), f"({notes})")
+    if kind == "object":
+        schema.setdefault("properties", {})
+    return schema
+
+
+def _printable_items(given: Schema) -> Schema:
+    """The templates print an array's `items` whole, but for its fields, and for keywords that are null."""
+    items = dict(given)
+    if "type" in items and not isinstance(items["type"], str | list):
+        del items["type"]
+    mended = _mend_fields(items)
+    return {key: value for key, value in items.items() if key in mended or key not in ("properties", "required")}
+
+
+def _mend_fields(schema: Schema) -> set[str]:
+    """Returns which of `properties` and `required` can be printed."""
+    if isinstance(fields := schema.get("properties"), dict):
+        allowed = {name: field for name, field in fields.items() if field is not False}
+        schema["properties"] = {quote_key(name): _printable(_as_schema(field)) for name, field in allowed.items()}
+    return {key for key, kind in (("properties", dict), ("required", list)) if isinstance(schema.get(key), kind)}
+
+
+def _is_field(key: str) -> bool:
+    return key not in _KEYWORDS and not key.startswith(("$", "x-"))
+
+
+def _says_something(key: str, schema: Schema) -> bool:
+    value = schema[key]
+    if key in _LABELS or key.startswith(("$", "x-")) or (value is None and key != "const"):
+        return False
+    if key in ("properties", "required"):
+        return True  # the templates would stumble over it
+    # The model writes the named fields anyway, and is free where there are none.
+    return not (isinstance(value, bool) and key in ("additionalProperties", "unevaluatedProperties", "items"))
+
+
+def _without_labels(key: str, value: Any) -> Any:
+    """A keyword's value, without the titles that pydantic gives every schema in it."""
+
+    def bare(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        return {key: _without_labels(key, value) for key, value in schema.items() if key not in _LABELS}
+
+    if key in _NAMED_SCHEMAS and isinstance(value, dict):
+        return {name: bare(each) for name, each in value.items()}
+    if key in _LISTS_OF_SCHEMAS and isinstance(value, list):
+        return list(map(bare, value))
+    return bare(value) if key in _ONE_SCHEMA else value
+
+
+def _joined(first: Any, second: Any) -> str:
+    first, second = str(first or ""), str(second or "")
+    return first if second in first else second if second.startswith(first) else f"{first} {second}"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
