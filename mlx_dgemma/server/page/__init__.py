@@ -55,7 +55,7 @@ def router(settings: Settings, config: ModelConfig) -> APIRouter:
             {
                 "model": settings.model_name,
                 "think": settings.think,
-                "decoding": getattr(settings, "decoding", "diffusion"),
+                "decoding": settings.decoding,
                 "max_images": MAX_IMAGES if config.vision else 0,
                 "max_pixels": MAX_PIXELS,
                 "max_body_bytes": MAX_BODY_BYTES,
