@@ -8,6 +8,7 @@ import sys
 import pytest
 from playwright.sync_api import Error, sync_playwright
 
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser")  # the first takes far less CPU
 INSTALL = [sys.executable, "-m", "playwright", "install", "--only-shell", "chromium"]
 
 
@@ -20,7 +21,7 @@ def browser():
 
 def launch(chromium):
     """Chromium from PATH, Google Chrome, or Playwright's own, which is fetched if there is no other."""
-    on_path = [{"executable_path": path} for path in map(shutil.which, ("chromium", "chromium-browser")) if path]
+    on_path = [{"executable_path": path} for path in map(shutil.which, NAMES) if path]
     for options in (*on_path, {"channel": "chrome"}, {}):
         try:
             return chromium.launch(**options)

@@ -29,28 +29,42 @@ def server(pair, tmp_path_factory):
         yield started
 
 
-@pytest.fixture
-def open_tab(browser, server):  # noqa: F811
-    """Tabs of one new profile. None may raise, break the page's policy, or ask another host for anything."""
-    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+@pytest.fixture(scope="module")
+def profile(browser, server):  # noqa: F811
+    """One for all the tests, with a tab that they share: a new one costs as much as most tests do."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.faults = faults = []
     context.on("request", lambda request: server.url in request.url[:99] or faults.append(request.url))
     context.on("weberror", lambda error: faults.append(error.error.stack))
-    context.on(
-        "console", lambda message: re.search("Content Security|Trusted", message.text) and faults.append(message)
-    )
+    context.on("console", lambda note: re.search("Content Security|Trusted", note.text) and faults.append(note.text))
+    context.new_page()
+    return context
+
+
+@pytest.fixture
+def open_tab(profile, server):
+    """With empty storage. No tab may raise, break the page's policy, or ask another host for anything."""
+    shared = profile.pages[0]
 
     def open_tab(address="", key=None, script=""):
-        tab = ChatPage(context.new_page())
-        tab.page.add_init_script(script)
+        tab = ChatPage(profile.new_page() if address or script else shared)
+        if script:
+            tab.page.add_init_script(script)
+        tab.page.set_viewport_size({"width": 860, "height": 600})
         tab.page.goto(address or server.url)
         if key:
             tab.page.get_by_label("API key").fill(key)
-            expect(tab.notices).not_to_contain_text("API key")
+            expect(tab.page.locator("#limits")).not_to_be_empty()
         expect(tab.box).to_be_editable()
         return tab
 
     yield open_tab
-    context.close()
+    for page in profile.pages[1:]:
+        page.close()
+    shared.unroute_all()
+    shared.goto("about:blank")
+    profile.new_cdp_session(shared).send("Storage.clearDataForOrigin", {"origin": server.url, "storageTypes": "all"})
+    faults, profile.faults[:] = list(profile.faults), []
     assert faults == []
 
 
