@@ -140,6 +140,12 @@ def test_what_fits_is_left_alone_whatever_its_whitespace_and_order(seeds):
             "exclusiveMaximum": True,
         },
         {"type": "object", "properties": {"never": False, "nor": {"type": "integer", "minimum": 2, "maximum": 1}}},
+        {
+            "type": "object",
+            "properties": {"a": {"type": "number", "minimum": 2, "maximum": 1}},
+            "additionalProperties": False,
+        },
+        {"oneOf": [{"const": 1, "title": "Low"}, {"const": 2, "title": "High"}]},
         {"$ref": "#it", "$defs": {"a": {"$anchor": "it", "type": "integer", "maximum": 2**63, "format": "int64"}}},
     ],
 )
@@ -377,6 +383,9 @@ def nested(depth):
         (inside({"enum": []}), "enum at #/properties/a is malformed"),
         (inside("string"), "#/properties/a must be a schema"),
         ({"name": "person", "schema": PERSON}, "none of its keys \\(name, schema\\) is a keyword"),
+        ({"$id": 3, "type": "object"}, "id at # is malformed"),
+        ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf at # cannot be enforced"),
+        ({"oneOf": [{"type": "null"}, {"type": "string", "format": "x"}]}, "format at #/oneOf/1 cannot be enforced"),
         ({"required": True}, "required at # is malformed"),
         ({"const": float("nan")}, "not JSON data"),
         ({"description": "x" * 1_000_000}, "the limit is 1,000,000"),

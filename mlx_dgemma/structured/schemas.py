@@ -63,6 +63,8 @@ class Schema:
                 f"none of its keys ({', '.join(original)[:200]}) is a keyword that constrains anything. Pass the "
                 'schema itself, as in {"type": "object", "properties": ...}, not an example or an object around it.'
             )
+        if not isinstance(original.get("$id", ""), str):
+            raise SchemaError("$id at # is malformed: it must be a string.")
         self.definitions: dict[str, Node | bool] = {}
         self.places: list[tuple[str, Node]] = []  # each subschema and its JSON pointer, inner ones first
         self._names: dict[int, str] = {}

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
@@ -66,10 +65,16 @@ def _outline(schema: Schema, node: Node, depth: int) -> Node:
 
 
 def _replace_one_of(schema: Schema, place: str, node: Node) -> None:
-    """It is `anyOf` if no value fits two options. llguidance can prove that, but not through a reference."""
+    """It is `anyOf` if no value fits two options. llguidance can prove that, but not for references or numbers."""
     options = node.pop("oneOf")
     outlines = [each if isinstance(each, bool) else _outline(schema, each, _OUTLINE_DEPTH) for each in options]
-    if (_fault(_outline(schema, node, 2) | {"oneOf": outlines}) or "").startswith("oneOf"):
+    numbers = {
+        each["const"] for each in outlines if isinstance(each, dict) and isinstance(each.get("const"), int | float)
+    }
+    if len(numbers) < len(options) and (reason := _fault(_outline(schema, node, 2) | {"oneOf": outlines})):
+        if not reason.startswith("oneOf"):
+            _name_the_fault(schema)
+            raise SchemaError(f"oneOf at {place} cannot be {_verdict(reason)}")
         raise SchemaError(
             f"oneOf at {place} cannot be enforced, since a value may fit two of its options. Use anyOf, or give each "
             "option a required property with a const of its own."
@@ -79,20 +84,28 @@ def _replace_one_of(schema: Schema, place: str, node: Node) -> None:
 
 def _require_an_end(schema: Schema) -> None:
     """llguidance takes a definition that must hold itself, and a reply would go on for ever."""
-    finite: set[str] = set()
-    with suppress(CycleError):
+    try:
         TopologicalSorter({name: set(_aliases(node)) for name, node in schema.definitions.items()}).prepare()
-        known = -1
-        while known < (known := len(finite)):
-            for name, node in reversed(schema.definitions.items()):
-                if name not in finite and _is_finite(node, finite):
-                    finite.add(name)
+        finite = _finite_definitions(schema)
+    except CycleError as error:
+        finite = schema.definitions.keys() - set(error.args[1])
     for place, node in reversed(schema.places):
         if "$ref" in node and name_of(node) not in finite:
             raise SchemaError(
                 f"$ref at {place} cannot be met, since it leads to a definition that must hold itself without end. "
                 "Put the inner one in an optional property, in an array, or in a property that may be null."
             )
+
+
+def _finite_definitions(schema: Schema) -> set[str]:
+    finite: set[str] = set()
+    while True:
+        known = len(finite)
+        for name, node in reversed(schema.definitions.items()):
+            if name not in finite and _is_finite(node, finite):
+                finite.add(name)
+        if len(finite) == known:
+            return finite
 
 
 def _aliases(node: Node | bool) -> Iterator[str]:

@@ -108,6 +108,8 @@ class _Writer:
             return self._object(node) if kind == "object" else self._array(node)
         keywords = _KEYWORDS.get("number" if kind == "integer" else kind, ())
         limits = {keyword: value for keyword, value in node.items() if keyword in keywords}
+        if limits:  # a terminal that matches nothing would be a dead end, and llguidance reports it only in its own
+            compile_grammar("start: " + json_rule({"type": kind, **limits}))
         if kind == "string" and self._in_call and "format" not in limits:  # only llguidance knows the formats
             text = [f"/(?s:.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}})/"]
             text += [anywhere(limits["pattern"])] if "pattern" in limits else []
