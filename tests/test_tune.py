@@ -20,6 +20,7 @@ from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.tuned import Tuning, read_tuning, tuning_path, write_tuning
 
 from .checkpoints import PLAIN, SHARED, needs_shared
+from .metal import executing, shader_names
 from .test_bench import JSON
 
 # Nothing in it is a default.
@@ -39,7 +40,7 @@ def own_state(tmp_path, monkeypatch):
 def brief(monkeypatch):
     """One round, on short contexts."""
     for module, values in {
-        passes: {"CONTEXT": 8, "LONG_CONTEXT": 30, "PREFILL": 30, "_CHECKED_ROWS": 2},
+        passes: {"CONTEXT": 8, "LONG_CONTEXT": 30, "PREFILL": 30, "TOKENS": 2},
         clock: {"MIN_ROUNDS": 1, "MAX_ROUNDS": 1},
         prices: {"CAUSAL_ROWS": (1, 4), "CANVAS_ROWS": (16,)},
     }.items():
@@ -85,12 +86,20 @@ def test_every_variant_is_timed_and_its_default_is_an_option():
 def test_every_variant_gives_the_plain_graphs_logits_and_the_demo_runs_tuned(brief):
     result = run("tune", "--model", "demo")
     assert (
-        result.stdout.count("chosen") + result.stdout.count("not run here") == 1 + len(CHOICES)
-        and "[1/" in result.stderr
+        result.stdout.count("chosen") + result.stdout.count("not timed") == 1 + len(CHOICES) and "[1/" in result.stderr
     )
     assert "differs" not in result.stdout and "fails" not in result.stdout
     assert mlx_dgemma.load("demo")[0].prices.rows == [1, 4, 16]
     assert "Solved" in run("demo", "--seed", 1, "--givens", 18, "--delay", 0).stderr
+
+
+@pytest.mark.slow
+def test_with_the_kernels_source_running_every_choice_is_timed_and_agrees(build_pair, brief, tmp_path):
+    quantized = mlx_dgemma.convert(build_pair("wide").folder, tmp_path / "four", quantize=True)
+    with executing() as calls:
+        output = run("tune", "--model", quantized).stdout
+    print(output, shader_names() - set(calls))
+    assert calls and output.count("chosen") == 1 + len(CHOICES) and "differs" not in output and "fails" not in output
 
 
 def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):

@@ -28,19 +28,19 @@ class Variants:
 
 class Choice(NamedTuple):
     options: tuple[Any, ...]
-    timed_on: Literal["step", "long step", "token", "prefill"]  # the pass that it matters to
+    timed_on: Literal["step", "step and tokens", "long step", "unsure step", "prefill"]  # what it matters to
 
 
 # What `tune` times, in this order: a row for each field of `Variants`.
 CHOICES = {
-    "routing_kernel": Choice((True, False), "step"),
+    "routing_kernel": Choice((True, False), "step and tokens"),
     "combining_kernel": Choice((True, False), "step"),
-    "vocabulary_kernel": Choice((True, False), "step"),
-    "norms_kernel": Choice((True, False), "step"),
-    "heads_kernel": Choice((True, False), "step"),
+    "vocabulary_kernel": Choice((True, False), "step and tokens"),
+    "norms_kernel": Choice((True, False), "step and tokens"),
+    "heads_kernel": Choice((True, False), "step and tokens"),
     "attention_kernel": Choice((True, False), "step"),
     "attention_block": Choice((1 << 18, 1 << 19, 1 << 20, 1 << 21), "long step"),
-    "conditioning_product": Choice(("batched", "decoded", "whole"), "step"),
+    "conditioning_product": Choice(("batched", "decoded", "whole"), "unsure step"),
     "prefill_chunk": Choice((256, 512, 1024), "prefill"),
 }
 

@@ -100,23 +100,29 @@ def _time_parts(model: Model, tokenizer: Tokenizer, prompt: list[int], **options
     return clock.ms_per_step(response.denoising_steps + response.causal_passes)
 
 
+class _Timed:
+    """Stands in for a function or a module, and charges its calls to a part."""
+
+    def __init__(self, inner: Callable[..., Any], part: str, clock: parts.PartClock) -> None:
+        self._inner, self._part, self._clock = inner, part, clock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self._clock.running:
+            return self._inner(*arguments, **keywords)
+        mx.eval([argument for argument in arguments if isinstance(argument, mx.array)])
+        self._clock.switch(self._part)
+        result = self._inner(*arguments, **keywords)
+        mx.eval(result)
+        self._clock.switch(parts.OTHER)
+        return result
+
+
 @contextmanager
 def _clocked(model: Model, clock: parts.PartClock) -> Iterator[None]:
     """Wraps the very functions that a step calls, so that the step itself carries no timing code."""
-
-    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if not clock.running:
-                return function(*arguments, **keywords)
-            mx.eval([argument for argument in arguments if isinstance(argument, mx.array)])
-            clock.switch(part)
-            result = function(*arguments, **keywords)
-            mx.eval(result)
-            clock.switch(parts.OTHER)
-            return result
-
-        return call
-
     targets: list[tuple[object, str, str]] = [
         *((layer, name, part) for layer in model.decoder.layers for name, part in _LAYER_PARTS.items()),
         (model, "embed_canvas", parts.CONDITIONING),
@@ -128,5 +134,5 @@ def _clocked(model: Model, clock: parts.PartClock) -> Iterator[None]:
     ]
     with ExitStack() as stack:
         for owner, name, part in targets:
-            stack.enter_context(shadowed(owner, name, timed(part, getattr(owner, name))))
+            stack.enter_context(shadowed(owner, name, _Timed(getattr(owner, name), part, clock)))
         yield

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -19,8 +19,7 @@ from ...sampling.step import Denoising, Step
 from ...sampling.tokens import TokenRule
 from ...text.prompt import Prompt
 
-CONTEXT, LONG_CONTEXT, PREFILL = 1024, 8192, 2048
-_CHECKED_ROWS = 16
+CONTEXT, LONG_CONTEXT, PREFILL, TOKENS = 1024, 8192, 2048, 16
 
 
 class Work(NamedTuple):
@@ -32,13 +31,13 @@ def context(model: Model, tokens: int) -> Cache:
     return prefill(model, Prompt(_tokens(model, min(tokens, model.config.text.max_position_embeddings // 2))))
 
 
-def canvas_step(model: Model, cache: Cache, rows: int) -> Work:
+def canvas_step(model: Model, cache: Cache, rows: int, **sampler: Any) -> Work:
     """Of a canvas of noise, with a self-conditioning signal that goes in and one that comes out."""
     tokens = _tokens(model, rows)
     signal = model.embed(mx.array(np.roll(tokens, 1)))
     noise = draw_noise(np.random.default_rng(0), rows, model.config.text.vocab_size)
     unending = replace(model.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
-    step = Step(cache, Denoising(Canvas(tokens), signal), noise, unending)
+    step = Step(cache, Denoising(Canvas(tokens), signal), noise, replace(unending, **sampler))
 
     def outputs() -> list[mx.array]:
         (after,) = run_pass(model, [step])
@@ -62,7 +61,7 @@ def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
 
     def outputs() -> list[mx.array]:
         layers = causal_layers(model, cache, rows)
-        return [mx.concatenate([model.head(layers()) for _ in range(_CHECKED_ROWS)])]
+        return [mx.concatenate([model.head(layers()) for _ in range(TOKENS)])]
 
     return Work(run, outputs)
 
@@ -87,13 +86,19 @@ def canvas_layers(model: Model, cache: Cache, rows: int) -> Callable[[], object]
     return lambda: mx.eval(model.forward(x, [Segment(cache, rows)]).hidden)
 
 
-def _step(model: Model, tokens: int) -> Work:
-    return canvas_step(model, context(model, tokens), model.config.sampler.canvas_length)
+def _step(model: Model, tokens: int, **sampler: float) -> Work:
+    return canvas_step(model, context(model, tokens), model.config.sampler.canvas_length, **sampler)
+
+
+def _step_and_tokens(model: Model) -> Work:
+    """For a variant that serves both kinds of decoding. So many tokens cost about what the step does."""
+    step, token = _step(model, CONTEXT), causal_pass(model, context(model, CONTEXT), 1)
+    return Work(lambda: [step.run(), *(token.run() for _ in range(TOKENS))], lambda: step.outputs() + token.outputs())
 
 
 def _prefill(model: Model) -> Work:
     run = partial(context, model, PREFILL)
-    return Work(run, lambda: [model.predict(run(), mx.array(_tokens(model, _CHECKED_ROWS)))])
+    return Work(run, lambda: [model.predict(run(), mx.array(_tokens(model, TOKENS)))])
 
 
 def _tokens(model: Model, count: int) -> np.ndarray:
@@ -104,7 +109,8 @@ def _tokens(model: Model, count: int) -> np.ndarray:
 PASSES: dict[str, Callable[[Model], Work]] = {
     "step": lambda model: _step(model, CONTEXT),
     "long step": lambda model: _step(model, LONG_CONTEXT),
-    "token": lambda model: causal_pass(model, context(model, CONTEXT), 1),
-    "long token": lambda model: causal_pass(model, context(model, LONG_CONTEXT), 1),
+    # At this temperature every row is unsure, whatever the weights, and so multiplies the whole embedding table.
+    "unsure step": lambda model: _step(model, CONTEXT, t_max=10.0),
+    "step and tokens": _step_and_tokens,
     "prefill": _prefill,
 }

@@ -27,7 +27,7 @@ BOUNDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 # The default stays unless another option takes less than this share of its time.
 MARGIN = 0.98
 STAGES = 1 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
-_SECONDS = 8.0
+_SECONDS = 6.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +69,8 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     for name, (options, timed_on) in CHOICES.items():
         progress(name)
         default = getattr(Variants(), name)
-        if name.endswith("_kernel") and not kernel.runs_metal():
-            contests.append(Contest(name, timed_on, [Trial(option=default, problem="not run here")], None))
+        if name.endswith("_kernel") and not kernel.are_on():
+            contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
         if timed_on not in expected:
