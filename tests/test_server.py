@@ -240,7 +240,7 @@ def nested(depth):
         ({"functions": [{"name": "weather"}]}, "Send tools"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": "hi"}, "messages: Input should be a valid list"),
-        ({"messages": HELLO * 2049}, "at most 2048"),
+        ({"messages": HELLO * 16_385}, "at most 16384"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, r"messages\[0\].role"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, r"content\[0\].type"),

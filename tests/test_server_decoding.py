@@ -58,6 +58,11 @@ def test_logprobs_in_a_chat(server, pair, decoding):
         assert values == pytest.approx([value for t in own for value in (t.logprob, *dict(t.top).values())], abs=1e-4)
 
 
+def test_the_bytes_of_a_characters_tokens_spell_it(server):
+    (choice,) = server.chat("hi", logprobs=True, extra_body={"decoding": "causal", "regex": "世"}).choices
+    assert [token.bytes for token in choice.logprobs.content] == [[byte] for byte in "世".encode()]
+
+
 def test_echo_scores_the_prompt_as_an_evaluation_harness_asks(server, pair):
     prompts = [pair.tokenizer.encode(text) for text in ("<bos>abc", "<bos>de")]
     asked = {"model": "any", "prompt": prompts, "echo": True, "logprobs": 1, "temperature": 0}

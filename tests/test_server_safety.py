@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
+from mlx_dgemma import PromptCache, complete
 from mlx_dgemma.cli import main, serve
 from mlx_dgemma.server.errors import ApiError
 from mlx_dgemma.server.guard import Guard, host_name
@@ -26,6 +27,7 @@ from .served import serving, until
 from .test_server import data_url, with_images
 
 KEY = {"Authorization": "Bearer secret"}
+KEPT = "A prompt from before the restart."
 FLAGS = [
     "--batch-size=1",
     "--max-queue=1",
@@ -37,7 +39,11 @@ FLAGS = [
 
 @pytest.fixture(scope="module")
 def narrow(pair, tmp_path_factory):
-    with serving(pair.folder, tmp_path_factory.mktemp("narrow") / "log", *FLAGS, "-m5", key="secret") as server:
+    folder = tmp_path_factory.mktemp("narrow")
+    complete(*pair[2:], KEPT, max_tokens=1, prompt_cache=(cache := PromptCache()))
+    cache.save(folder / "cache", pair.model)
+    flags = [*FLAGS, "-m5", "--prompt-cache-file", folder / "cache", "--top-k=1", "--dtype=float32"]
+    with serving(pair.folder, folder / "log", *flags, key="secret") as server:
         yield server
 
 
@@ -53,6 +59,13 @@ def test_it_listens_on_loopback_and_flags_set_the_defaults(narrow):
     assert narrow.url.startswith("http://127.0.0.1:")
     assert narrow.chat("SAY abcdefgh END").choices[0].message.content == "abcde"
     assert narrow.chat("SAY abcdefgh END", max_tokens=-1).choices[0].message.content == "abcdefgh"
+    replies = [narrow.chat("hi", temperature=9, extra_body={"decoding": "causal"}) for _ in range(2)]
+    assert replies[0].choices[0].message.content == replies[1].choices[0].message.content  # by --top-k
+
+
+def test_it_starts_with_the_prompt_cache_file(narrow):
+    usage = narrow.chat(KEPT).usage
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens
 
 
 @pytest.mark.parametrize(
@@ -231,7 +244,7 @@ def test_many_clients_of_which_some_leave(server):
     until(lambda: server.health()["active_bytes"] <= warm + 2000)  # a request's conditioning alone is twice that
 
 
-def test_sigterm_answers_every_client_and_ends_cleanly(narrow, tmp_path):
+def test_sigterm_answers_every_client_and_ends_cleanly(narrow, pair, tmp_path):
     """The last to use this server."""
     stalled = http.client.HTTPConnection(narrow.url.removeprefix("http://"), timeout=60)
     stalled.request("POST", "/v1/completions", b"{", KEY | {"Content-Length": "9"})
@@ -245,6 +258,8 @@ def test_sigterm_answers_every_client_and_ends_cleanly(narrow, tmp_path):
     assert narrow.process.wait(60) == 0
     stalled.close()
     assert "Traceback" not in narrow.log.read_text()
+    saved = PromptCache.load(narrow.log.with_name("cache"), pair.model)
+    assert complete(*pair[2:], "HOLD", max_tokens=1, prompt_cache=saved).cached_tokens > 10
 
 
 @pytest.mark.parametrize(
@@ -254,6 +269,8 @@ def test_sigterm_answers_every_client_and_ends_cleanly(narrow, tmp_path):
         (["--allowed-origins", "localhost:3000"], "such as http://localhost:3000"),
         (["--allowed-hosts", "http://a.test"], "--allowed-hosts"),
         (["--prompt-cache-gb", "nan"], "--prompt-cache-gb"),
+        (["--prompt-cache-gb", "0", "--prompt-cache-file", "kept"], "Use one of them"),
+        (["--top-p", "2"], "top_p"),
         (["--max-tokens", "0"], "max_tokens"),
         (["--t-min", "5"], "above t_max"),
         (["--port", "taken", "--model", "absent"], "Change --port"),

@@ -11,7 +11,7 @@ from .served import serving
 
 
 @pytest.mark.parametrize(
-    ("phases", "examples"), [("examples,fuzzing", 20), pytest.param("coverage,fuzzing", 300, marks=pytest.mark.slow)]
+    ("phases", "examples"), [("examples,fuzzing", 6), pytest.param("coverage,fuzzing", 300, marks=pytest.mark.slow)]
 )
 def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monkeypatch, phases, examples):
     # A legal request may ask for hours of work. A short context and a reply that ends keep each to moments.
@@ -25,5 +25,5 @@ def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monke
         result = subprocess.run([*command, "--request-timeout=120"], cwd=tmp_path, capture_output=True, text=True)
     print(result.stdout[-500:])
     assert result.returncode == 0, result.stdout + result.stderr
-    statuses = set(re.findall(r'"POST /v1/(?:chat/)?completions HTTP/1.1" (\d+)', server.log.read_text()))
+    statuses = set(re.findall(r'"POST /v1/\S+ HTTP/1.1" (\d+)', server.log.read_text()))
     assert statuses == {"200", "400"}

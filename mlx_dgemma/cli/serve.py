@@ -6,13 +6,15 @@ import re
 import signal
 import socket
 from importlib.util import find_spec
+from pathlib import Path
 
 import click
 
 from ..config.sampler import SamplerConfig
-from ..server.settings import DEFAULT_MAX_QUEUE, Settings
+from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
 from ..text.terminal import printable
 from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
+from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
 from .terminal.signals import handling
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
@@ -42,6 +44,7 @@ class _PrintableFormatter(logging.Formatter):
     help="Memory for the bodies and images of the requests under way.",
 )
 @click.option("--prompt-cache-gb", type=click.FloatRange(0, 1e6), help="0 turns the prompt cache off. [default: 6]")
+@prompt_cache_file_option
 @click.option("--think", is_flag=True, help="Let the model think, where a request does not say.")
 @click.option("-m", "--max-tokens", type=int, help="Where a request does not say; -1 for no limit. [default: 4096]")
 @decoding_options
@@ -60,6 +63,7 @@ def serve(
     max_queue: int,
     max_queue_gb: float,
     prompt_cache_gb: float | None,
+    prompt_cache_file: Path | None,
     think: bool,
     max_tokens: int | None,
     sampler: SamplerConfig,
@@ -78,6 +82,9 @@ def serve(
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise click.UsageError("--api-key must be printable ASCII without spaces, and not empty. Choose another.")
     cache_gb = DEFAULT_MAX_BYTES / 1e9 if prompt_cache_gb is None else prompt_cache_gb
+    cache_bytes = int(require_number("--prompt-cache-gb", cache_gb, allow_zero=True) * 1e9)
+    if prompt_cache_file and not cache_bytes:
+        raise click.UsageError("--prompt-cache-gb 0 leaves nothing for --prompt-cache-file to keep. Use one of them.")
     settings = Settings(
         model_name=model_path,
         host=host,
@@ -87,7 +94,6 @@ def serve(
         batch_size=batch_size,
         max_queue=max_queue,
         max_queue_bytes=int(require_number("--max-queue-gb", max_queue_gb, allow_zero=True) * 1e9),
-        prompt_cache_bytes=int(require_number("--prompt-cache-gb", cache_gb, allow_zero=True) * 1e9),
         max_tokens=max_tokens,
         think=think,
         decoding=decoding or "diffusion",
@@ -100,6 +106,7 @@ def serve(
         if not is_loopback(host) and not api_key:
             click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+        kept = PromptCacheFile(prompt_cache_file, model, cache_bytes)
 
         from ..server import serving
 
@@ -108,7 +115,8 @@ def serve(
         ready = printable(
             f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1\nAnthropic base URL: {address}"
         )
-        serving.serve(model, tokenizer, settings, listener, lambda: click.echo(ready, err=True))
+        served = Served(model, tokenizer, settings)
+        serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.save)
 
 
 def _split(values: tuple[str, ...]) -> list[str]:

@@ -7,21 +7,21 @@ from collections.abc import Callable
 import uvicorn
 
 from ..generation.api import make_request
-from ..model.transformer import Model
 from ..prompt_cache import PromptCache
-from ..text.tokenizer import Tokenizer
 from .app import make_app
 from .handler import Handler
-from .settings import Served, Settings
+from .settings import Served
 
 # For a client that has stopped sending or reading. All others are answered at once.
 _HANG_UP_SECONDS = 3
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, handler: Handler, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, handler: Handler, on_ready: Callable[[], None], on_stopped: Callable[[], None]
+    ) -> None:
         super().__init__(config)
-        self._handler, self._on_ready = handler, on_ready
+        self._handler, self._on_ready, self._on_stopped = handler, on_ready, on_stopped
 
     async def main_loop(self) -> None:
         self._handler.worker.start()
@@ -32,19 +32,29 @@ class _Server(uvicorn.Server):
             await self._handler.stop()  # before uvicorn waits for the replies to end
         asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, self._hang_up)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        self._on_stopped()
+
     def _hang_up(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
 def serve(
-    model: Model, tokenizer: Tokenizer, settings: Settings, listener: socket.socket, on_ready: Callable[[], None]
+    served: Served,
+    prompt_cache: PromptCache,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+    on_stopped: Callable[[], None],
 ) -> None:
+    """`on_stopped` is called once every client is answered. After a signal this function may never return."""
+    model, tokenizer, settings = served
     # Defaults that no request could run with are an error now, not a 400 for every client.
     probe = "Hello" if settings.think else [0]
     make_request(model, tokenizer, probe, {"sampler": settings.sampler, "enable_thinking": settings.think})
 
-    handler = Handler(Served(model, tokenizer, settings), PromptCache(settings.prompt_cache_bytes))
+    handler = Handler(served, prompt_cache)
     config = uvicorn.Config(
         make_app(handler),
         http="h11",
@@ -53,4 +63,4 @@ def serve(
         log_config=None,
         proxy_headers=False,
     )
-    _Server(config, handler, on_ready).run([listener])
+    _Server(config, handler, on_ready, on_stopped).run([listener])

@@ -14,7 +14,7 @@ MAX_BODY_BYTES = 64_000_000
 MAX_NESTING = 64
 MAX_VALUES = 500_000  # in a body; about twice the token ids that a context holds
 MAX_IMAGES = 32
-MAX_MESSAGES = 2048  # Google's template takes time in the square of their number
+MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_CHOICES = 16
 MAX_STOPS = 64
@@ -34,7 +34,6 @@ class Settings:
     batch_size: int
     max_queue: int
     max_queue_bytes: int
-    prompt_cache_bytes: int
     # For requests that do not say.
     max_tokens: int | None
     think: bool

@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+import re
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,8 @@ from ..fields import Fields, Items
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import arguments_of
 from .choices import ChoicesBody, ChoicesWriter, present, read_choices
+
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 
 
 class ImageUrl(Fields):
@@ -119,8 +122,6 @@ def _message(place: str, message: ChatMessage) -> Json:
     if message.extra("function_call"):
         raise unsupported(f"{place}.function_call", OLD_TOOLS)
     read = message.model_dump(include=set(ChatMessage.model_fields) - {"content", "refusal"}, exclude_none=True)
-    if message.role == "developer":  # the template knows that name only in the first message
-        read["role"] = "system"
     if not isinstance(message.content, list):
         return read | {"content": first_given(message.content, message.refusal, "" if message.role == "tool" else None)}
     return read | {"content": [_part(f"{place}.content[{index}]", part) for index, part in enumerate(message.content)]}
@@ -164,7 +165,8 @@ class ChatWriter(ChoicesWriter):
 
     def _token(self, token: int, logprob: float) -> Json:
         text = self.token_text(token)
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+        byte = _BYTE_PIECE.fullmatch(self.served.tokenizer.vocabulary.piece(token))
+        return {"token": text, "logprob": logprob, "bytes": [int(byte[1], 16)] if byte else list(text.encode())}
 
 
 def _call(call: ToolCall) -> Json:

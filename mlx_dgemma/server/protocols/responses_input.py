@@ -86,8 +86,7 @@ def read_input(instructions: str | None, given: str | list[Item]) -> tuple[list[
         if isinstance(item, OutputItem):
             messages.append(tool_message(item.call_id, _parts(f"{place}.output", item.output)))
         elif isinstance(item, MessageItem) and item.role != "assistant":
-            role = "user" if item.role == "user" else "system"
-            messages.append({"role": role, "content": as_paragraphs(_parts(f"{place}.content", item.content))})
+            messages.append({"role": item.role, "content": as_paragraphs(_parts(f"{place}.content", item.content))})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append(assistant_message())
