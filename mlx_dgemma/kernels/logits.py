@@ -30,7 +30,7 @@ def _where_set(words: mx.array, bits: mx.array, logits: mx.array) -> mx.array:
 def in_parts(logits: mx.array, size: int) -> mx.array:
     """[rows, parts, size], of which the last part is filled up with -inf."""
     if spare := -logits.shape[1] % size:
-        logits = mx.pad(logits, ((0, 0), (0, spare)), constant_values=-mx.inf)
+        logits = mx.pad(logits, [(0, 0), (0, spare)], constant_values=-mx.inf)
     return mx.unflatten(logits, 1, (-1, size))
 
 

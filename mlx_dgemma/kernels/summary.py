@@ -82,7 +82,7 @@ def _summarize_plain(
         terms = weigh(blocks, *scaling)
         weights = terms[0].flatten(1)[:, : logits.shape[1]]
     else:
-        quarters = mx.split(blocks, 4, axis=-1)
+        quarters = list(mx.split(blocks, 4, axis=-1))
         terms = _add_quarters(0, quarters, *scaling), _add_quarters(1, quarters, *scaling)
     masses, weighted_logs = (each.sum(axis=-1) for each in terms)
     total = masses.sum(axis=-1, keepdims=True)

@@ -23,15 +23,17 @@ def slab_count(embedding: nn.Module, product: str) -> int:
 def mix_slabs(embedding: nn.Module, weights: mx.array, product: str) -> mx.array:
     """[slabs, rows, vocab / slabs] weights to [rows, hidden] sums."""
     names = [name for name in ("weight", "scales", "biases") if embedding.get(name) is not None]
-    table = [mx.unflatten(embedding[name], 0, (weights.shape[0], -1)) for name in names]
+    table = {name: mx.unflatten(embedding[name], 0, (weights.shape[0], -1)) for name in names}
+    codes = table["weight"]
     stored_as = {"group_size": embedding.group_size, "bits": embedding.bits, "mode": embedding.mode}
     if product == "batched":
-        sums = mx.quantized_matmul(weights, *table, transpose=False, **stored_as)
+        sums = mx.quantized_matmul(weights, codes, table["scales"], table.get("biases"), transpose=False, **stored_as)
     else:
         parts: list[mx.array] = []
         for index, own in enumerate(weights):
             # Without the dependency, MLX is free to decode every slab before it multiplies by the first.
-            slab = mx.depends([array[index] for array in table], parts[-1:] or [own])
-            parts.append(own @ mx.dequantize(*slab, dtype=weights.dtype, **stored_as))
+            (slab,) = mx.depends([codes[index]], parts[-1:] or [own])
+            biases = table["biases"][index] if "biases" in table else None
+            parts.append(own @ mx.dequantize(slab, table["scales"][index], biases, dtype=weights.dtype, **stored_as))
         sums = mx.stack(parts)
     return sums.astype(mx.float32).sum(axis=0).astype(weights.dtype)

@@ -1,6 +1,6 @@
 """All that a step reads from its [rows, vocab] logits, with no sort of the vocabulary. `kernels` has the passes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -25,7 +25,8 @@ class Distribution(NamedTuple):
     weights: mx.array | None
 
     def of_rows(self, rows: mx.array) -> "Distribution":
-        return self._make(each[rows] if isinstance(each, mx.array) and each.ndim == 2 else each for each in self)
+        own: list[Any] = [each[rows] if isinstance(each, mx.array) and each.ndim == 2 else each for each in self]
+        return Distribution(*own)
 
 
 class Reading(NamedTuple):
