@@ -21,14 +21,13 @@ class Heads(NamedTuple):
 def _split_plain(x: mx.array, positions: mx.array, heads: Heads) -> list[mx.array]:
     """[rows, heads, dim] to three of [heads, rows, dim]. The last heads are the values, which may be the keys too."""
     x = mx.fast.rms_norm(x, None, heads.eps)
-
-    def rotated(x: mx.array) -> mx.array:
-        turn = {"traditional": False, "base": None, "scale": 1.0, "freqs": heads.periods}
-        return mx.fast.rope(x[:, :, None], x.shape[2], offset=positions, **turn).squeeze(2)  # type: ignore[arg-type]
-
-    queries = rotated(x[:, : heads.queries] * heads.query_weight)
-    keys = rotated(x[:, heads.queries : heads.queries + heads.keys] * heads.key_weight)
-    return [each.swapaxes(0, 1) for each in (queries, keys, x[:, -heads.keys :])]
+    pairs = (heads.query_weight, heads.queries), (heads.key_weight, heads.keys)
+    weights = mx.concatenate([mx.broadcast_to(weight, (count, weight.size)) for weight, count in pairs])
+    scaled = (x[:, : len(weights)] * weights)[:, :, None]
+    turned = mx.fast.rope(
+        scaled, x.shape[2], traditional=False, base=None, scale=1.0, offset=positions, freqs=heads.periods
+    )
+    return [each.swapaxes(0, 1) for each in (*mx.split(turned.squeeze(2), [heads.queries], 1), x[:, -heads.keys :])]
 
 
 # A SIMD group writes one head of one row: the queries' heads come first, then the keys', then the values'.

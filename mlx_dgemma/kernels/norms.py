@@ -30,7 +30,8 @@ def _add_attention_plain(x: mx.array, attended: mx.array, weights: Sequence[mx.a
     """The residual stream after attention, and then its norms for the shared MLP, the experts and the router."""
     own, shared, routed, router = weights
     x = x + mx.fast.rms_norm(attended, own, eps)
-    return [x, *(mx.fast.rms_norm(x, weight, eps) for weight in (shared, routed, router * x.shape[1] ** -0.5))]
+    normed = mx.fast.rms_norm(x, None, eps)
+    return [x, *(normed * weight for weight in (shared, routed, router * x.shape[1] ** -0.5))]
 
 
 _ADD_ATTENTION = Shader(
