@@ -11,6 +11,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.launches import cost
+from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
+from benchmarks.step_graphs import token_graph
+from benchmarks.step_peers import gemma4_token_graph
 from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.cache import Block, Cache, join
@@ -178,3 +182,13 @@ def test_an_eager_pass_writes_in_place_too(pair, long_cache):
     passed = pair.model.forward(pair.model.embed(mx.array([5])), [segment])
     mx.eval(passed.hidden)
     assert addresses(passed.extended(0)) == before
+
+
+def test_a_token_costs_no_more_than_mlx_lms_and_its_kernels_do_not_grow():
+    """Counted at the real widths, on five sliding layers and a global one."""
+    text = REAL_TEXT | {"num_hidden_layers": 6}
+    model = lazy_model(raw_config(text))
+    short, long = (cost(token_graph(model, context)) for context in (1024, 32_768))
+    theirs = cost(gemma4_token_graph(text, 32_768))
+    assert short.kernels == long.kernels <= theirs.kernels
+    assert long.weights + long.not_weights <= theirs.weights + theirs.not_weights

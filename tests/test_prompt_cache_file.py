@@ -115,8 +115,11 @@ def test_a_file_of_the_first_format_still_serves(pair):
     assert cached_tokens(pair._replace(model=model, tokenizer=tokenizer), [2, 40, 41, 42], store)[0] == 3
 
 
-@pytest.mark.parametrize("command", [["generate"], ["chat"]])
-def test_a_command_keeps_its_prompt_cache_in_a_file(pair, tmp_path, command):
+@pytest.mark.parametrize("command", [["generate"], ["generate", "--prompts", "lines.txt"], ["chat"]])
+def test_a_command_keeps_its_prompt_cache_in_a_file(pair, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    Path("lines.txt").write_text("a document\n")
+
     def run(path, *flags):
         arguments = [*command, "--model", pair.folder, "-m", 1, "--decoding", "causal", "--prompt-cache-file", path]
         return CliRunner().invoke(main, [*map(str, arguments), *flags], input="a document\n")
@@ -127,4 +130,4 @@ def test_a_command_keeps_its_prompt_cache_in_a_file(pair, tmp_path, command):
     assert run(path, "--dtype", "float32").exit_code == 0
     assert "was saved in the type float32" in run(path, "--dtype", "float16").stderr
     assert path.stat().st_ino == written  # a miss would have stored a snapshot, and written the file again
-    assert run(tmp_path / "absent" / "kept").exit_code
+    assert "--prompt-cache-file cannot write in" in run(tmp_path / "absent" / "kept").stderr

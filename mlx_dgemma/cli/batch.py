@@ -20,7 +20,6 @@ from ..generation.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_
 from ..generation.request import Request
 from ..generation.response import GenerationResponse
 from ..model.transformer import Model
-from ..prompt_cache import PromptCache
 from ..text.messages import as_messages
 from ..text.records import naming, read_prompts
 from ..text.terminal import printable
@@ -28,6 +27,7 @@ from ..text.tokenizer import Tokenizer
 from .common import describe
 from .documents import read_document
 from .measuring import check_outputs, say
+from .prompt_cache_file import PromptCacheFile
 from .reply_file import Json, ReplyFile, as_line
 
 MAX_FILE_BYTES = 256_000_000
@@ -62,13 +62,15 @@ def generate_batch(
     system: str | None,
     options: Json,
     batch_size: int,
+    prompt_cache_file: Path | None,
 ) -> None:
     lines = _read_lines(path, system, options)
-    check_outputs({"--output": output}, [path])
+    check_outputs({"--output": output, "--prompt-cache-file": prompt_cache_file}, [path])
     settings = _describe_settings(model_flags | {"system": system}, options)
     with _opened(output, settings) as file:
         model, tokenizer = load()
-        shared = {"prompt_cache": PromptCache()}
+        kept = PromptCacheFile(prompt_cache_file, model)
+        shared = {"prompt_cache": kept.cache}
 
         def request_for(line: _Line) -> Request:
             with naming(line.place):
@@ -88,7 +90,7 @@ def generate_batch(
         if done:
             say(f"{len(done):,} of {len(lines):,} lines have their reply already.")
         left, failures = [line for line in lines if line.number not in done], 0
-        with tqdm(total=len(lines), initial=len(done), unit=" replies", disable=None) as bar:
+        with kept, tqdm(total=len(lines), initial=len(done), unit=" replies", disable=None) as bar:
             for index, outcome in as_finished(model, map(request_for, left), batch_size):
                 line = left[index]
                 if isinstance(outcome, Exception):

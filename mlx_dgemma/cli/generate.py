@@ -80,11 +80,10 @@ def generate(
     load = partial(load_model, model_path, adapter_path, revision, dtype)
     if prompts_path is not None:
         refuse(("prompt", "images"), "with --prompts, each line has its own prompt and images.")
-        refuse(("prompt_cache_file",), "it is for one prompt. The lines of --prompts share a cache of their own.")
         from .batch import generate_batch
 
         model_flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype}
-        return generate_batch(prompts_path, output, load, model_flags, system, options, batch_size)
+        return generate_batch(prompts_path, output, load, model_flags, system, options, batch_size, prompt_cache_file)
     for_lines = ("output", "batch_size", "continue_final_message", "tool_choice", "parallel_tool_calls")
     refuse(for_lines, "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 def _checked(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     """Before the load, so that a long prefill is not lost for want of a folder."""
     path = path and path.expanduser()
-    check_outputs({"--prompt-cache-file": path}, [])
+    try:
+        check_outputs({"--prompt-cache-file": path}, [])
+    except OSError as error:
+        raise click.UsageError(str(error)) from None
     return path
 
 

@@ -43,6 +43,7 @@ def prefill_chunk(model: Model, cache: Cache, prompt: Prompt, breaks: Collection
 
 def prefill(model: Model, prompt: Prompt) -> Cache:
     cache = Cache.empty(model.config.text)
+    cache.expected = len(prompt.tokens)
     while cache.length < len(prompt.tokens):
         cache = prefill_chunk(model, cache, prompt)
     return cache

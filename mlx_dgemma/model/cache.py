@@ -71,7 +71,8 @@ class Buffer:
 
     def write(self, new: Block) -> None:
         first = self.kept - self.start
-        for array, update in zip(self.rows, new, strict=True):
+        # MLX takes an update of a whole array for that array, and this one may be a view of a larger one.
+        for array, update in zip(self.rows, new.compact() if new.tokens == self.rows.tokens else new, strict=True):
             array[:, :, first : first + new.tokens] = update
         self.last_written = weakref.ref(new.keys)
 
@@ -119,8 +120,9 @@ class Cache:
                 blocks = [piece for block in moved for piece in block.split(BLOCK_TOKENS)]
                 moved = [blocks.pop()] if blocks and blocks[-1].tokens + tokens <= BLOCK_TOKENS else []
                 layers[index] = tuple(blocks)
-            room = Block(*(mx.zeros((1, layer.kv_heads, spare, layer.head_dim), dtype) for _ in range(2)))
-            buffers[index] = Buffer(join([*moved, room]), self.length - count_tokens(moved), self.length)
+            zeros = mx.broadcast_to(mx.array(0, dtype), (1, layer.kv_heads, spare, layer.head_dim))
+            rows = join([*moved, Block(zeros, zeros)])
+            buffers[index] = Buffer(rows, self.length - count_tokens(moved), self.length)
         self.layers, self.buffers = tuple(layers), buffers
 
     def held(self, layer: LayerConfig, index: int, more: int = 0) -> list[Block]:

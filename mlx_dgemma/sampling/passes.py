@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import mlx.core as mx
 
+from ..model.cache import Block
 from ..model.transformer import Model
 from .causal import CausalResult, CausalStep, read_causal_rows
 from .step import Denoising, Step, finish_step
@@ -25,7 +26,10 @@ def run_pass(model: Model, steps: Sequence[AnyStep]) -> list[Result]:
     causal = {index: step for index, step in enumerate(steps) if isinstance(step, CausalStep)}
     canvases = {index: step for index, step in enumerate(steps) if isinstance(step, Step)}
     # Whatever is dropped before the graph runs is freed layer by layer. Only fast mode keeps a canvas's keys.
-    kept = {index: passed.blocks[index] if step.settings.fast else () for index, step in canvases.items()}
+    kept = {
+        index: tuple(map(Block.compact, passed.blocks[index])) if step.settings.fast else ()
+        for index, step in canvases.items()
+    }
     results: dict[int, Result] = {}
     if causal:
         readings = read_causal_rows(model, list(causal.values()), [hidden[index] for index in causal])
