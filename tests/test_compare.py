@@ -217,7 +217,7 @@ def test_bfloat16_finds_a_fault_in_one_layer(coarse_trace, folder, tmp_path, mon
     (model,) = report["models"]
     assert report["headline"].startswith("Differs") and model["summary"]["first_divergent_layer"] == place
     failing = {index for errors in model["own_layer_errors"].values() for index, e in enumerate(errors) if e > 0.03}
-    assert len(failing) == 1  # the error does not pass on to later layers
+    assert report["caveat"] is None and len(failing) == 1  # the error does not pass on to later layers
 
 
 def test_the_headline_says_what_bfloat16_cannot_find(coarse_trace, folder, monkeypatch):
@@ -243,6 +243,7 @@ def test_each_judged_figure_stands_beside_its_limit_and_failing_steps_are_marked
     rows = {line.split("  ")[0]: line.split() for line in output.splitlines()}
     assert "FAILS" in rows[str(high["step"])] and "FAILS" not in rows[str(low["step"])]
     assert " ".join(rows["KL divergence"][2:]) == f"{number(high['kl'])} <= {low['kl']:g} FAILS 1 of 2"
+    assert "may be rounding that piled up" in output.splitlines()[-1]
     page = (tmp_path / "page.html").read_text()
     assert f'<tr class="failing"><td>prompt 1, canvas 1, step {high["step"]}<' in page
     assert f"<tr><td>prompt 1, canvas 1, step {low['step']}<" in page

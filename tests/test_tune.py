@@ -15,8 +15,10 @@ from mlx_dgemma.cli import main
 from mlx_dgemma.config import published
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import CHOICES, M2_MAX_PRICES, Prices, Variants, estimated_prices
-from mlx_dgemma.measuring.tune import clock, layers, passes, prices, search
+from mlx_dgemma.measuring.tune import checking, clock, layers, passes, prices, search
+from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.sampling import step
 from mlx_dgemma.tuned import Tuning, read_tuning, tuning_path, write_tuning
 
 from .checkpoints import PLAIN, SHARED, needs_shared
@@ -66,7 +68,7 @@ def plant(brief, monkeypatch):
         monkeypatch.setattr(Model, "forward", slow_forward)
         monkeypatch.setattr(Model, "head", slow_head)
         monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-        monkeypatch.setattr(search, "CHOICES", {"prefill_chunk": CHOICES["prefill_chunk"]})
+        monkeypatch.setattr(search, "CHOICES", {"prefill_chunk": CHOICES["prefill_chunk"]._replace(timed_on="step")})
 
     return plant
 
@@ -122,6 +124,15 @@ def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant):
     output = run("tune", "--model", pair.folder).stdout
     assert "differs" in output and "prefill_chunk 256 fails: no kernel for this shape" in output
     assert read_tuning(pair.model.config.text).variants.prefill_chunk == 1024
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Experts, "__call__"), (step, "condition")])
+def test_a_fault_in_the_layers_or_the_sampler_shows_in_bfloat16(pair, brief, monkeypatch, owner, name):
+    model, _ = mlx_dgemma.load(pair.folder, dtype="bfloat16")
+    plain, right = checking.run_apart(model, "step")[1], getattr(owner, name)
+    assert checking.largest_error(plain, checking.run_apart(pair.model, "step")[1]) < checking.BOUNDS["bfloat16"]
+    monkeypatch.setattr(owner, name, lambda *given: right(*given) * (mx.arange(64) % 8 > 0))
+    assert checking.largest_error(checking.run_apart(model, "step")[1], plain) > checking.BOUNDS["bfloat16"]
 
 
 def test_with_no_model_a_few_random_layers_price_the_whole_and_a_near_tie_keeps_the_default(plant, monkeypatch):

@@ -7,7 +7,7 @@ from statistics import fmean
 from ...versioned import Format
 from ..shared.results import Figures, Setup, summarize
 from ..shared.trace import Header, top_count
-from .checks import Finding, Outcome, run_checks
+from .checks import JUDGED, Finding, Outcome, run_checks
 from .metrics import FreeRun, LayerErrors, PromptReport, similarity
 from .thresholds import Thresholds
 
@@ -100,9 +100,14 @@ def judge(
 
 def _headline(models: Sequence[ModelReport]) -> tuple[str, str | None]:
     """The verdict, and what an agreement does not rule out."""
-    differing = sum(not model.agrees for model in models)
-    if differing:
-        return "Differs from the reference" + f": {differing} of {len(models)} models" * (len(models) > 1), None
+    if differing := [model for model in models if not model.agrees]:
+        headline = "Differs from the reference" + f": {len(differing)} of {len(models)} models" * (len(models) > 1)
+        if not all(map(_may_be_rounding, differing)):
+            return headline, None
+        return headline, (
+            "Each layer alone agrees, so this may be rounding that piled up, or a fault of long contexts or of the "
+            "sampler. --dtype float32 with the model's own folder as --reference tells them apart."
+        )
     if all(model.thresholds_for == "float32" for model in models):
         return "Agrees with the reference", None
     if any(model.own_layer_errors is None for model in models):
@@ -114,6 +119,11 @@ def _headline(models: Sequence[ModelReport]) -> tuple[str, str | None]:
         "Nor may one that touches few positions, such as a single wrong expert or a window off by one. The sharp test "
         "is --dtype float32 with the model's own folder as --reference."
     )
+
+
+def _may_be_rounding(model: ModelReport) -> bool:
+    piled_up = all(finding.check in JUDGED.keys() - {"own_layer_error"} for finding in model.findings)
+    return piled_up and model.own_layer_errors is not None and not model.thresholds_for.startswith("float32")
 
 
 def make_report(header: Header, models: list[ModelReport]) -> Report:

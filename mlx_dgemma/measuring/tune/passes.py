@@ -24,7 +24,7 @@ CONTEXT, LONG_CONTEXT, PREFILL, TOKENS = 1024, 8192, 2048, 16
 
 class Work(NamedTuple):
     run: Callable[[], object]  # what is timed
-    outputs: Callable[[], list[mx.array]]  # what must not depend on the variant, each [rows, width]
+    check: Callable[[], dict[str, mx.array]]  # runs what is checked, and gives what the sampler made, by row
 
 
 def context(model: Model, tokens: int) -> Cache:
@@ -39,13 +39,13 @@ def canvas_step(model: Model, cache: Cache, rows: int, **sampler: Any) -> Work:
     unending = replace(model.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
     step = Step(cache, Denoising(Canvas(tokens), signal), noise, replace(unending, **sampler))
 
-    def outputs() -> list[mx.array]:
+    def check() -> dict[str, mx.array]:
         (after,) = run_pass(model, [step])
         assert isinstance(after, Denoising) and after.conditioning is not None and after.canvas.prediction is not None
         entropy = mx.array(after.canvas.prediction.entropy)[:, None]
-        return [model.predict(cache, mx.array(tokens), signal), after.conditioning, 1 + entropy]
+        return {"self-conditioning": after.conditioning, "entropy": 1 + entropy}  # near 0, its error is absolute
 
-    return Work(lambda: run_pass(model, [step]), outputs)
+    return Work(lambda: run_pass(model, [step]), check)
 
 
 def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
@@ -59,23 +59,18 @@ def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
         assert isinstance(result, CausalResult)
         cache = result.cache
 
-    def outputs() -> list[mx.array]:
-        layers = causal_layers(model, cache, rows)
-        return [mx.concatenate([model.head(layers()) for _ in range(TOKENS)])]
-
-    return Work(run, outputs)
+    return Work(run, partial(_repeat, run, TOKENS))
 
 
-def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], mx.array]:
+def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], None]:
     """The part of a causal pass that grows with the number of layers."""
     x = model.embed(mx.array(_tokens(model, rows)))
 
-    def run() -> mx.array:
+    def run() -> None:
         nonlocal cache
         result = model.forward(x, [Segment(cache, rows, causal=True, eager=True)])
         cache = result.extended(0, 1)
         mx.eval(result.hidden, cache.arrays)
-        return result.hidden
 
     return run
 
@@ -93,12 +88,18 @@ def _step(model: Model, tokens: int, **sampler: float) -> Work:
 def _step_and_tokens(model: Model) -> Work:
     """For a variant that serves both kinds of decoding. So many tokens cost about what the step does."""
     step, token = _step(model, CONTEXT), causal_pass(model, context(model, CONTEXT), 1)
-    return Work(lambda: [step.run(), *(token.run() for _ in range(TOKENS))], lambda: step.outputs() + token.outputs())
+    return Work(lambda: (step.run(), _repeat(token.run, TOKENS)), lambda: step.check() | token.check())
 
 
 def _prefill(model: Model) -> Work:
     run = partial(context, model, PREFILL)
-    return Work(run, lambda: [model.predict(run(), mx.array(_tokens(model, TOKENS)))])
+    return Work(run, partial(_repeat, run, 1))
+
+
+def _repeat(run: Callable[[], object], times: int) -> dict[str, mx.array]:
+    for _ in range(times):
+        run()
+    return {}
 
 
 def _tokens(model: Model, count: int) -> np.ndarray:
@@ -110,7 +111,7 @@ PASSES: dict[str, Callable[[Model], Work]] = {
     "step": lambda model: _step(model, CONTEXT),
     "long step": lambda model: _step(model, LONG_CONTEXT),
     # At this temperature every row is unsure, whatever the weights, and so multiplies the whole embedding table.
-    "unsure step": lambda model: _step(model, CONTEXT, t_max=10.0),
+    "unsure step": lambda model: _step(model, CONTEXT, t_max=3.0),
     "step and tokens": _step_and_tokens,
     "prefill": _prefill,
 }

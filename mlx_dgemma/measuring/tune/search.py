@@ -5,9 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import mlx.core as mx
-import numpy as np
-
 from ... import cpu
 from ...config.tuning import CHOICES, Variants
 from ...device import choose_dtype, dtype_name
@@ -16,14 +13,11 @@ from ...model.transformer import Model
 from ...tuned import Tuning
 from ...weights.layout import Checkpoint
 from ...weights.loading import build_model
+from .checking import BOUNDS, Outputs, largest_error, run_apart
 from .clock import time_in_turn
 from .layers import first_layers
-from .passes import PASSES, Work
 from .prices import CANVAS_ROWS, CAUSAL_ROWS, measure_prices
 
-# The relative error that nine rows in ten must keep to. The tenth is left out because rounding can send a token to
-# another expert.
-BOUNDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 # The default stays unless another option takes less than this share of its time.
 MARGIN = 0.98
 STAGES = 1 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
@@ -65,7 +59,6 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     contests = [_hold("dtype", "step", entrants, default, _outputs(entrants[default], "step"))]
     plain = entrants[contests[0].winner]
     del entrants  # the other type's weights
-    expected: dict[str, list[np.ndarray]] = {}
     for name, (options, timed_on) in CHOICES.items():
         progress(name)
         default = getattr(Variants(), name)
@@ -73,10 +66,8 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
             contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
-        if timed_on not in expected:
-            expected[timed_on] = _outputs(plain, timed_on)
         entrants = {option: _Entrant(plain.model, replace(variants, **{name: option})) for option in options}
-        contests.append(_hold(name, timed_on, entrants, default, expected[timed_on]))
+        contests.append(_hold(name, timed_on, entrants, default, _outputs(plain, timed_on)))
         variants = entrants[contests[-1].winner].variants
     plain.model.variants = variants
     prices = measure_prices(plain.model, len(checkpoint.config.text.layers), progress)
@@ -89,18 +80,16 @@ def candidate_types() -> list[str]:
     return [default] if cpu.is_in_use() else [default, *({"float16", "bfloat16"} - {default})]
 
 
-def _hold(
-    name: str, timed_on: str, entrants: Mapping[Any, _Entrant], default: Any, expected: list[np.ndarray]
-) -> Contest:
+def _hold(name: str, timed_on: str, entrants: Mapping[Any, _Entrant], default: Any, expected: Outputs) -> Contest:
     bound = max(BOUNDS[dtype_name(entrant.model.dtype)] for entrant in entrants.values())
     trials, runs = {}, {}
     for option, entrant in entrants.items():
         try:
-            work: Work = entrant.call(PASSES[timed_on], entrant.model)
-            error = max(map(_error, _as_numpy(entrant.call(work.outputs)), expected))
+            work, outputs = entrant.call(run_apart, entrant.model, timed_on)
         except (ValueError, RuntimeError) as failure:  # MLX has no kernel for it on this chip, or it overflows
             trials[option] = Trial(option=option, problem="fails", cause=str(failure))
             continue
+        error = largest_error(outputs, expected)
         trials[option] = Trial(option=option, error=error, bound=bound, problem="differs" * (error > bound))
         if error <= bound:
             runs[option] = partial(entrant.call, work.run)
@@ -112,14 +101,5 @@ def _hold(
     return Contest(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
 
 
-def _outputs(entrant: _Entrant, timed_on: str) -> list[np.ndarray]:
-    return _as_numpy(entrant.call(lambda: PASSES[timed_on](entrant.model).outputs()))
-
-
-def _as_numpy(outputs: list[mx.array]) -> list[np.ndarray]:
-    return [np.array(output.astype(mx.float32)) for output in outputs]
-
-
-def _error(ours: np.ndarray, plain: np.ndarray) -> float:
-    by_row = np.linalg.norm(ours - plain, axis=-1) / np.maximum(np.linalg.norm(plain, axis=-1), 1e-30)
-    return float(np.quantile(by_row, 0.9)) if np.isfinite(by_row).all() else np.inf
+def _outputs(entrant: _Entrant, timed_on: str) -> Outputs:
+    return entrant.call(run_apart, entrant.model, timed_on)[1]
