@@ -23,7 +23,8 @@ class Variants:
 
     def without_kernels(self) -> "Variants":
         """MLX's own operations alone, which have gradients."""
-        return replace(self, **{field.name: False for field in fields(self) if field.name.endswith("_kernel")})
+        off: dict[str, Any] = {field.name: False for field in fields(self) if field.name.endswith("_kernel")}
+        return replace(self, **off)
 
 
 class Choice(NamedTuple):
