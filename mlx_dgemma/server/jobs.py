@@ -43,7 +43,8 @@ class Job:
     async def unless_failed(self, work: Awaitable[T]) -> T:
         """Gives up `work` as soon as the client leaves or the server stops."""
         task = asyncio.ensure_future(work)
-        await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [task, self._failure]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._failure.done():
             if not task.cancel():
                 task.exception()  # or asyncio would log it

@@ -117,7 +117,7 @@ def arguments_of(call: ToolCall) -> str:
 
 def _with_calls_as_text(response: GenerationResponse) -> GenerationResponse:
     """A client that offered no tool would drop a call."""
-    parts = [
+    parts: list[Part] = [
         Text(f"call:{part.name}{arguments_of(part)}") if isinstance(part, ToolCall) else part
         for part in response._ordered
     ]

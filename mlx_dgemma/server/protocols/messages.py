@@ -201,7 +201,7 @@ class MessagesWriter(BlockWriter):
     def start(self, prompt_tokens: int) -> list[Json]:
         """How much of the prompt was cached is known only later, so the last event has the whole usage."""
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
     def open_block(self, first: Part) -> Iterator[Json]:
