@@ -9,7 +9,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
 import mlx_dgemma
@@ -102,6 +102,22 @@ def test_pixels_equal_the_processors(pair, size):
     )
     assert list(theirs["image_position_ids"][0][rows * columns - 1]) == [columns - 1, rows - 1]
     assert patches.tokens == theirs["num_soft_tokens_per_image"][0]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_large_picture_is_scaled_in_bands_to_the_processors_pixels(pair, monkeypatch, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = saved(noise(310, 170), exif=exif)
+    theirs = PROCESSOR(images=[ImageOps.exif_transpose(Image.open(io.BytesIO(content)))])["pixel_values"][0]
+
+    copies, new = [], Image.Image._new
+    monkeypatch.setattr(image_reading, "_BAND_PIXELS", 4000)
+    monkeypatch.setattr(image_reading, "_MAX_COPIED_PIXELS", 4000)
+    monkeypatch.setattr(Image.Image, "_new", lambda self, core: copies.append(core.size) or new(self, core))
+    ours = read_image(content, pair.model.config.vision).pixels.reshape(-1, theirs.shape[1])
+    np.testing.assert_array_equal(ours, theirs[: len(ours)])
+    assert max(width * height for width, height in copies) < 310 * 170 / 2
 
 
 def test_large_activations_stay_finite_beside_a_float16_model(folder, each_path):
@@ -202,6 +218,7 @@ def test_heic_without_the_extra_names_it(pair, monkeypatch):
         (saved(noise(80, 80))[:900], "truncated"),
         (b"P5 20000 20000 255\n", "170,000,000 pixels"),
         (b"P5 13100 13100 255\n", "170,000,000 pixels"),
+        (b"P5 1 300000 255\n", "250,000 on a side"),
         ("missing.png", "no image file"),
         ("https://example.invalid/cat.png", "not fetched"),
         ("data:image/png;base64,A", "base64"),

@@ -6,19 +6,33 @@ import io
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from ..config.model import VisionConfig
 
 IMAGE_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that the reference offers
 MAX_PIXELS = 170_000_000
+MAX_SIDE = 250_000  # scaling takes memory for each row and column, whatever their length
 MAX_FILE_BYTES = 1_000_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_BAND_PIXELS = 2_000_000
+_MAX_COPIED_PIXELS = 64_000_000
+# By EXIF orientation: how to turn the stored picture, whether its columns become rows, and whether the last come first.
+_TURNS = {
+    2: (Image.Transpose.FLIP_LEFT_RIGHT, False, False),
+    3: (Image.Transpose.ROTATE_180, False, True),
+    4: (Image.Transpose.FLIP_TOP_BOTTOM, False, True),
+    5: (Image.Transpose.TRANSPOSE, True, False),
+    6: (Image.Transpose.ROTATE_270, True, False),
+    7: (Image.Transpose.TRANSVERSE, True, True),
+    8: (Image.Transpose.ROTATE_90, True, True),
+}
 
 # A chat sends all its pictures again with every turn. Each takes 2 MB here, or 8 at the largest budget.
 _REMEMBERED = 128
@@ -44,11 +58,11 @@ def read_image(source: object, config: VisionConfig) -> Patches:
     if isinstance(source, Patches):
         return source
     if isinstance(source, Image.Image):
-        return _cut(_decode("the image", source), config)
+        return _cut(_scaled(*_decode("the image", source), config), config)
     name, content = _read_bytes(source)
     key = (hashlib.sha256(content).digest(), config)
     with _lock:
-        patches = _recent.pop(key, None) or _cut(_decode(name, content), config)
+        patches = _recent.pop(key, None) or _cut(_scaled(*_decode(name, content), config), config)
         _recent[key] = patches
         while len(_recent) > _REMEMBERED or sum(each.levels.nbytes for each in _recent.values()) > _REMEMBERED_BYTES:
             del _recent[next(iter(_recent))]
@@ -75,25 +89,64 @@ def _read_bytes(source: object) -> tuple[str, bytes]:
     return str(path), path.read_bytes()
 
 
-def _decode(name: str, source: bytes | Image.Image) -> Image.Image:
-    """Upright, 8-bit RGB, with white behind what is transparent."""
+def _decode(name: str, source: bytes | Image.Image) -> tuple[Image.Image, int]:
+    """The picture as it is stored, and its EXIF orientation."""
     formats = _formats_for(name, source) if isinstance(source, bytes) else ()
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(source), formats=formats) if isinstance(source, bytes) else source
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(image)
+            image.load()
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except Image.DecompressionBombError:
-        raise ValueError(f"Cannot use {name}: it has over {MAX_PIXELS:,} pixels. Scale it down first.") from None
+        limits = f"{MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side"
+        raise ValueError(f"Cannot use {name}: it has over {limits}. Scale it down first.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         cause = "it is not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"Cannot read {name}: {cause}. Save it again as JPEG or PNG.") from None
     if not image.width or not image.height:
         raise ValueError(f"Cannot use {name}: it has no pixels.")
+    return image, orientation
+
+
+def _scaled(image: Image.Image, orientation: int, config: VisionConfig) -> Image.Image:
+    """Upright, in RGB, and at the size that the reference gives it.
+
+    It is converted in bands, and those of a huge picture are narrowed at once, so that it is in memory only once.
+    That gives the same pixels but for a very tall picture, whose height Pillow scales first, with other rounding.
+    """
+    from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+    width, height = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
+    patch, kernel = config.patch_size, config.pooling_kernel_size
+    size = get_aspect_ratio_preserving_size(height, width, patch, config.max_soft_tokens * kernel**2, kernel)[::-1]
+    if max(size) > config.position_embedding_size * patch:
+        raise ValueError(f"A {width} by {height} image is too narrow for this model. Crop or pad it.")
+    is_over_one = image.mode == "F" and any(np.nan_to_num(band).max() > 1 for _, band in _bands(image, 1))
+    white = 65_535 if image.mode != "F" else 255 if is_over_one else 1
+    narrowed = Image.new("RGB", (width if width * height <= _MAX_COPIED_PIXELS else min(width, size[0]), height))
+    for top, band in _bands(image, orientation):
+        narrowed.paste(_as_rgb(band, white).resize((narrowed.width, band.height), Image.Resampling.BICUBIC), (0, top))
+    return narrowed.resize(size, Image.Resampling.BICUBIC)
+
+
+def _bands(image: Image.Image, orientation: int) -> Iterator[tuple[int, Image.Image]]:
+    """The upright picture's rows, some at a time, each band with the number of its first."""
+    turn, sideways, backwards = _TURNS.get(orientation, (None, False, False))
+    width, height = image.size[::-1] if sideways else image.size
+    rows = max(1, _BAND_PIXELS // width)
+    for top in range(0, height, rows):
+        bottom = min(top + rows, height)
+        start, stop = (height - bottom, height - top) if backwards else (top, bottom)
+        band = image.crop((start, 0, stop, width) if sideways else (0, start, width, stop))
+        yield top, band if turn is None else band.transpose(turn)
+
+
+def _as_rgb(image: Image.Image, white: int) -> Image.Image:
+    """With white behind what is transparent."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip 16-bit and floating-point grey, not scale it
         values = np.nan_to_num(np.asarray(image))
-        white = 65_535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -122,12 +175,11 @@ def _cut(image: Image.Image, config: VisionConfig) -> Patches:
         patch_size=config.patch_size,
         pooling_kernel_size=config.pooling_kernel_size,
         max_soft_tokens=config.max_soft_tokens,
+        do_resize=False,
         do_rescale=False,
     )
     output = processor(images=[image], return_tensors="np")
     columns, rows = (int(last) + 1 for last in output["image_position_ids"][0].max(axis=0))
-    if max(rows, columns) > config.position_embedding_size:
-        raise ValueError(f"A {image.width} by {image.height} image is too narrow for this model. Crop or pad it.")
     # The processor's padding is masked out in the reference, so it is left out here.
     levels = output["pixel_values"][0, : rows * columns].astype(np.uint8).reshape(rows, columns, -1)
     digest = hashlib.sha256(f"{rows} {columns}".encode() + levels.tobytes()).digest()
