@@ -38,16 +38,23 @@ def running_cache(model: Model, context: int, rows: int) -> Cache:
 
 
 def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = True, canvases: int = 1) -> Graph:
-    """A canvas pass, up to its logits."""
-    caches = [running_cache(model, context, rows) for _ in range(canvases)]
+    """A canvas pass, up to its logits. With fewer rows than the canvas has, it is a partial pass of fast mode."""
+    width = model.config.sampler.canvas_length
+    caches = [running_cache(model, context, width) for _ in range(canvases)]
+    earlier = filler_cache(model, width)
+    partial: dict[str, Any] = (
+        {"positions": mx.array(np.arange(rows)), "earlier": [each[0] for each in earlier.layers]}
+        if rows < width
+        else {}
+    )
 
     def run(tokens: mx.array, signal: mx.array) -> Any:
         embedded = [model.embed_canvas(tokens[each], signal[each] if conditioned else None) for each in range(canvases)]
-        hidden = model.forward(mx.concatenate(embedded), [Segment(cache, rows) for cache in caches]).hidden
+        hidden = model.forward(mx.concatenate(embedded), [Segment(cache, rows, **partial) for cache in caches]).hidden
         return [model.head(each) for each in mx.split(hidden, canvases)]
 
     signal = mx.zeros((canvases, rows, model.config.text.hidden_size), model.dtype)
-    return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=caches)
+    return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=[*caches, earlier])
 
 
 def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
@@ -69,9 +76,8 @@ def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 
     def run(tokens: mx.array, uniforms: mx.array) -> Any:
         passed = model.forward(model.embed(tokens), [Segment(cache, rows, causal=True)])
         logits, rule, kernel = model.head(passed.hidden), TokenRule(temperature), model.variants.vocabulary_kernel
-        return sample_tokens(logits, model.config.text.softcap, rule, uniforms, kernel=kernel), passed.extended(
-            0
-        ).arrays
+        sampled = sample_tokens(logits, model.config.text.softcap, rule, uniforms, kernel=kernel)
+        return sampled, passed.extended(0).arrays
 
     return on_metal(run, mx.zeros(rows, mx.int32), mx.zeros((rows, 2)), weights=model, caches=[cache])
 

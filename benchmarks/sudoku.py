@@ -26,7 +26,6 @@ from mlx_dgemma.config.model import TextConfig
 from mlx_dgemma.demo.puzzles import CELLS, SIDE
 from mlx_dgemma.demo.sudoku import Grid, as_text, make_open_puzzle, read_reply, solves
 from mlx_dgemma.model.attention import Segment
-from mlx_dgemma.model.cache import Cache
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.text.tokenizer import Tokenizer
 
@@ -41,15 +40,8 @@ def denoise(model: Model, tokenizer: Tokenizer, puzzle: Grid, seed: int, **sampl
 
 
 def left_to_right(model: Model, tokenizer: Tokenizer, puzzle: Grid, seed: int) -> Grid:
-    """Greedy next-token decoding through the causal pass, with a cache."""
-    tokens = tokenizer.apply_chat_template([{"role": "user", "content": as_text(puzzle)}], add_generation_prompt=True)
-    cache, reply = Cache.empty(model.config.text), []
-    for _ in range(CELLS):
-        result = model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens), causal=True)])
-        cache = result.extended(0)
-        tokens = [int(model.head(result.hidden[-1:]).argmax())]
-        reply += tokens
-    return read_reply(tokenizer.decode(reply))
+    options: dict[str, Any] = {"decoding": "causal", "temperature": 0, "speculate": False, "max_tokens": CELLS}
+    return read_reply(mlx_dgemma.generate(model, tokenizer, as_text(puzzle), **options))
 
 
 def fill_first_half(model: Model, tokenizer: Tokenizer, puzzle: Grid, solution: Grid, seed: int) -> Grid:
@@ -90,14 +82,14 @@ def compare_decoders(model: Model, tokenizer: Tokenizer, puzzles: Sequence[Grid]
         "One pass": partial(denoise, max_denoising_steps=1),
         "Full denoising": denoise,
         "`fast`": partial(denoise, fast=True),
-        "Left to right": left_to_right,
+        "Causal, at temperature 0": left_to_right,
     }
     print(f"| Decoding | Solved of {len(puzzles)} | Passes after the prompt's | Rows | MFLOP |\n|---|---|---|---|---|")
     for name, decode in decoders.items():
         with counting() as totals:
             solved = sum(solves(decode(model, tokenizer, puzzle, seed), puzzle) for seed, puzzle in enumerate(puzzles))
         passes, rows, flop = (totals[key] / len(puzzles) for key in ("passes", "rows", "flop"))
-        print(f"| {name} | {solved} | {passes - 1:.1f} | {rows:.0f} | {flop / 1e6:.0f} |", flush=True)
+        print(f"| {name} | {solved} | {passes - 1:.2f} | {rows:.0f} | {flop / 1e6:.1f} |", flush=True)
 
 
 def measure_steering(model: Model, tokenizer: Tokenizer, count: int) -> None:

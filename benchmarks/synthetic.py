@@ -23,6 +23,15 @@ def canvas_entropies() -> list[np.ndarray]:
     return steps
 
 
+def short_reply_entropies() -> list[np.ndarray]:
+    """A 12-token reply, with the accepted counts that diffgemma's log shows for one. Its padding settles first."""
+    steps = []
+    for accepted in (5, 251, 254, 256, 256):
+        # The rule also takes the surest of the rows that are over the bound.
+        steps.append(np.array([*[MEAN_ENTROPY[0]] * (WIDTH - accepted), 2 * ENTROPY_BOUND, *[1e-4] * (accepted - 1)]))
+    return steps
+
+
 def candidates_needed(entropies: np.ndarray, exponent: float) -> np.ndarray:
     """How many of its likeliest tokens self-conditioning needs, for each row of these entropies.
 

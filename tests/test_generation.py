@@ -332,13 +332,6 @@ def test_fifty_replies_leave_nothing_behind(pair):
     assert max(held_after(3 + 7 * index % 60) for index in range(50)) <= first
 
 
-def test_fast_mode_computes_fewer_rows_and_ends_on_a_full_pass(pair, monkeypatch):
-    widths, head = [], pair.model.head
-    monkeypatch.setattr(type(pair.model), "head", lambda _, hidden: widths.append(len(hidden)) or head(hidden))
-    complete(*pair[2:], "hi", seed=0, max_tokens=16, sampler=SamplerConfig(fast=True, max_denoising_steps=11))
-    assert widths == [16, 6, 6, 6, 6, 6, 6, 6, 16, 6, 16]
-
-
 def test_a_raw_prompt_keeps_its_markers(pair):
     assert complete(*pair[2:], "<bos><|turn>a", raw=True, max_tokens=1).prompt_tokens == 3
     assert pair.tokenizer.encode("<bos><|turn>") == [ID["<bos>"], ID["<|turn>"]]

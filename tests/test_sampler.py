@@ -7,12 +7,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import mlx_dgemma
-from mlx_dgemma.config.sampler import SamplerSettings
+from benchmarks.fast_cost import replay
+from benchmarks.synthetic import short_reply_entropies
+from mlx_dgemma.config.sampler import SamplerConfig, SamplerSettings
 from mlx_dgemma.config.tuning import CHOICES, Variants
 from mlx_dgemma.kernels import summary
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
 from mlx_dgemma.sampling.conditioning import condition
-from mlx_dgemma.sampling.fast import FULL_PASS_INTERVAL, Frozen, choose_rows
+from mlx_dgemma.sampling.fast import Frozen, choose_rows
 from mlx_dgemma.sampling.vocabulary import MAX_DROPPED_MASS, read_logits
 
 from .oracle import as_numpy
@@ -146,21 +148,37 @@ def test_a_canvas_ends_when_stable_and_confident_or_at_the_cap(history, threshol
             break
 
 
-@given(seeds, st.integers(1, 47), st.floats(0, 1))
-def test_fast_mode_takes_the_surest_unsettled_rows_and_enough_for_the_fast_kernel(seed, steps, share):
+@given(seeds, st.floats(0, 1), st.none() | st.integers(1, 256))
+def test_fast_mode_computes_every_unsettled_row_of_the_reply_in_few_sizes(seed, share, length):
     random = np.random.default_rng(seed)
-    entropy, settled, tokens = random.exponential(1, 256), random.random(256) < share, np.arange(256)
-    canvas = Canvas(tokens, steps, Prediction(tokens, tokens, entropy), accepted=settled)
-    rows = choose_rows(canvas, Frozen((), tokens), SamplerSettings(fast=True))
-    assert (rows is None) == (steps % FULL_PASS_INTERVAL == 0 or steps == 47 or settled.all())
+    entropy, accepted, tokens = random.exponential(1, 256), random.random(256) < share, np.arange(256)
+    is_new = random.random(256) > share
+    canvas = Canvas(tokens, 1, Prediction(tokens, tokens, entropy), accepted, length)
+    rows = choose_rows(canvas, Frozen((), tokens + is_new))
+    unsettled = set(np.flatnonzero((~accepted | is_new)[:length]))
+    size = min(size for size in (8, 16, *range(32, 257, 32)) if size >= len(unsettled))
+    assert (rows is None) == (size == 256)
     if rows is not None:
-        assert len(set(rows)) in (64, 96)
-        waiting = [row for row in np.argsort(entropy) if not settled[row]]
-        assert set(waiting[:96]) <= set(rows)
+        assert len(set(rows)) == len(rows) == size and unsettled <= set(rows)
+        assert rows.max() < max(size, length or 256)
 
 
-@pytest.mark.parametrize(("new", "full_pass"), [(95, False), (96, True)])
-def test_fast_mode_takes_a_full_pass_when_new_tokens_would_fill_a_partial_one(new, full_pass):
-    tokens = np.arange(256)
-    canvas = Canvas(tokens, 1, Prediction(tokens, tokens, tokens / 256), accepted=tokens < new)
-    assert (choose_rows(canvas, Frozen((), tokens + 1), SamplerSettings(fast=True)) is None) == full_pass
+@pytest.mark.parametrize(("fast", "end_entropy", "converges"), [(True, 0, True), (True, 3, False), (False, 0, False)])
+def test_only_fast_mode_ignores_what_follows_an_accepted_end_token(fast, end_entropy, converges):
+    rules = SamplerSettings().overridden(SamplerConfig(fast=fast))
+    canvas, noise = Canvas(np.zeros(4, int)), Noise(np.zeros((4, 2)), np.zeros(4, int))
+    for after_end in (7, 8):
+        tokens = np.array([5, 1, after_end, 1])
+        canvas = advance(canvas, Prediction(tokens, tokens, np.array([0.08, end_entropy, 2, 2])), noise, rules, [1])
+    assert (canvas.converged, canvas.length) == (converges, 2 if converges else None)
+
+
+@pytest.mark.parametrize(("own", "given", "used"), [(0.005, None, 0.05), (0.2, None, 0.2), (0.005, 0.01, 0.01)])
+def test_fast_mode_stops_sooner_unless_told_when(own, given, used):
+    rules = SamplerSettings(confidence_threshold=own).overridden(SamplerConfig(fast=True, confidence_threshold=given))
+    assert rules.confidence_threshold == used
+
+
+def test_fast_mode_spends_two_full_passes_on_a_published_short_reply():
+    widths = ([len(rows) for rows in replay(short_reply_entropies(), 12, fast)] for fast in (False, True))
+    assert list(widths) == [[256] * 5, [256, 256, 16, 8, 8]]

@@ -111,7 +111,7 @@ _sampler_flags = _stack(
     click.option("--confidence-threshold", type=float, help="The mean entropy under which a canvas may end."),
     click.option("--stability-threshold", type=int, help="For how many steps a canvas must stay the same."),
     click.option("--canvas-length", type=int, help="The tokens in one canvas."),
-    click.option("--fast", is_flag=True, help="Compute only unsettled rows. Changes the algorithm."),
+    click.option("--fast", is_flag=True, help="Skip settled rows and stop sooner. Changes the algorithm."),
 )
 
 

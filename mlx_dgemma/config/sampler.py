@@ -9,13 +9,15 @@ DECODINGS = ("diffusion", "causal", "auto")
 MAX_CANVAS_LENGTH = 2048
 # How many replies are under way at once.
 DEFAULT_BATCH_SIZE = 8
+# The mean entropy at which fast mode stops. On the real weights, answers are published to be as good with it.
+FAST_CONFIDENCE_THRESHOLD = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerConfig:
     """Overrides of the checkpoint's sampler. A field left unset takes the checkpoint's value.
 
-    `fast` changes the algorithm: most steps compute only some of the canvas.
+    `fast` changes the algorithm: a step computes only the unsettled rows, and a canvas stops sooner.
     """
 
     max_denoising_steps: int | None = None
@@ -59,8 +61,10 @@ class SamplerSettings:
         SamplerConfig(**asdict(self))
 
     def overridden(self, overrides: SamplerConfig | None) -> "SamplerSettings":
-        given = asdict(overrides) if overrides else {}
-        return replace(self, **{name: value for name, value in given.items() if value is not None})
+        given = {name: value for name, value in (asdict(overrides) if overrides else {}).items() if value is not None}
+        if given.get("fast"):
+            given.setdefault("confidence_threshold", max(self.confidence_threshold, FAST_CONFIDENCE_THRESHOLD))
+        return replace(self, **given)
 
     def temperature(self, steps_done: int) -> float:
         """Falls linearly from `t_max`, and would reach `t_min` one step after the cap."""

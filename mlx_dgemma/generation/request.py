@@ -104,7 +104,7 @@ class Request(BaseRequest):
         state = Denoising(Canvas(draw_tokens(self._random, width, vocab_size)))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
-            step = Step(self.context.cache, state, noise, self._settings)
+            step = Step(self.context.cache, state, noise, self._settings, end_tokens=self._reply.end_tokens)
             state = yield step._replace(greedy=options.temperature == 0, logprobs=options.logprobs)
             self._reply.count(denoising_steps=1)
             if self._drafts:

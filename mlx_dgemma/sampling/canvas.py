@@ -1,5 +1,6 @@
 """The sampler's rules for one canvas. They act on a few hundred numbers, so they run on the host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Canvas:
     steps: int = 0
     prediction: Prediction | None = None  # the last step's; its argmax is what gets committed
     accepted: np.ndarray | None = None
+    length: int | None = None  # in fast mode, up to the first accepted end token: no later position counts
     stable_steps: int = 0  # how many steps in a row have repeated the argmax before them
     converged: bool = False
     finished: bool = False
@@ -57,24 +59,24 @@ def accept(entropy: np.ndarray, bound: float) -> np.ndarray:
     return accepted
 
 
-def is_confident(prediction: Prediction, settings: SamplerSettings) -> bool:
-    return bool(prediction.entropy.mean() < settings.confidence_threshold)
-
-
 def advance(
-    canvas: Canvas, prediction: Prediction, noise: Noise, settings: SamplerSettings, *, may_converge: bool = True
+    canvas: Canvas, prediction: Prediction, noise: Noise, settings: SamplerSettings, end_tokens: Sequence[int] = ()
 ) -> Canvas:
     """Nothing is locked: every step accepts anew, and every rejected position gets fresh noise."""
     accepted = accept(prediction.entropy, settings.entropy_bound)
     sampled = prediction.sampled if noise.sampled is None else noise.sampled
-    repeated = canvas.prediction is not None and np.array_equal(canvas.prediction.argmax, prediction.argmax)
-    stable_steps = canvas.stable_steps + 1 if repeated else 0
-    converged = may_converge and stable_steps >= settings.stability_threshold and is_confident(prediction, settings)
+    ends = np.flatnonzero(accepted & np.isin(prediction.argmax, end_tokens)) if settings.fast else ()
+    length = int(ends[0]) + 1 if len(ends) else None
+    before, now = canvas.prediction, prediction.argmax[:length]
+    stable_steps = canvas.stable_steps + 1 if before is not None and np.array_equal(before.argmax[:length], now) else 0
+    confident = bool(prediction.entropy[:length].mean() < settings.confidence_threshold)
+    converged = confident and stable_steps >= settings.stability_threshold
     return Canvas(
         tokens=np.where(accepted, sampled, noise.tokens).astype(np.int32),
         steps=canvas.steps + 1,
         prediction=prediction,
         accepted=accepted,
+        length=length,
         stable_steps=stable_steps,
         converged=converged,
         finished=converged or canvas.steps + 1 >= settings.max_denoising_steps,

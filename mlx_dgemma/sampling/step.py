@@ -39,11 +39,12 @@ class Step(NamedTuple):
     constraints: Constraints = UNCONSTRAINED
     greedy: bool = False  # an accepted position takes its likeliest token
     logprobs: int | None = None  # how many alternatives
+    end_tokens: Sequence[int] = ()  # fast mode drops the rows after one
 
     @property
     def positions(self) -> np.ndarray | None:
         """Those that it computes, or None for all."""
-        return choose_rows(self.state.canvas, self.state.frozen, self.settings)
+        return choose_rows(self.state.canvas, self.state.frozen)
 
     @property
     def rows(self) -> int:
@@ -85,7 +86,7 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
         prediction = Prediction(*(_patched(old, rows, new) for old, new in pairs))
         tokens = _patched(before.frozen.tokens, rows, tokens[rows])
     noise = noise._replace(tokens=constraints.pinned(noise.tokens))
-    canvas = advance(before.canvas, prediction, noise, settings, may_converge=rows is None)
+    canvas = advance(before.canvas, prediction, noise, settings, step.end_tokens)
     logprobs = None
     if wanted is not None and (canvas.finished or settings.fast):
         logprobs = as_token_logprobs(argmax, wanted)
@@ -116,22 +117,3 @@ def _patched(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
     result = old.copy()
     result[rows] = new
     return result
-
-
-# For callers that have yet to move to passes.run_pass.
-def denoise(model: Model, steps: Sequence[Step]) -> list[Denoising]:
-    from .passes import run_pass
-
-    return run_pass(model, steps)  # type: ignore[return-value]
-
-
-class Rows(NamedTuple):
-    segment: Segment
-    tokens: mx.array
-    conditioning: mx.array | None
-
-
-def run_layers(model: Model, canvases: Sequence[Rows]) -> list[tuple[mx.array, tuple[Block, ...]]]:
-    embedded = mx.concatenate([model.embed_canvas(each.tokens, each.conditioning) for each in canvases])
-    result = model.forward(embedded, [each.segment for each in canvases])
-    return list(zip(mx.split(result.hidden, len(canvases)), result.blocks, strict=True))
