@@ -353,6 +353,7 @@ def test_the_first_format_opens_whole_and_the_terminal_opens_an_export(chat):
         (json.dumps(saved | {"version": 2}), "newer"),
         (json.dumps(saved | {"messages": [remote]}), "not a data URL"),
         (json.dumps(saved | {"page": {"conversation": record | {"last": 9}}}), "damaged"),
+        (EXPORTED.read_text(encoding="utf-8").replace("Be brief.", "Be long.", 1), "have been edited"),
     ):
         chat.import_file(content.encode())
         expect(chat.notices).to_contain_text(words)

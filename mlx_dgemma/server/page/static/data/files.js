@@ -8,9 +8,10 @@ const FORMAT = "mlx-dgemma-chat";
 const VERSION = 1;
 const MAX_MEGABYTES = 500; // about the longest string that browsers make
 
+const answer = ({ text, thought }) => [{ role: "assistant", content: text, ...(thought && { reasoning: thought }) }];
+
 export async function toFile(conversation) {
   const images = await readImages(imagesOf(conversation.exchanges));
-  const answer = ({ text, thought }) => [{ role: "assistant", content: text, ...(thought && { reasoning: thought }) }];
   const messages = toMessages(conversation, images, answer);
   return { format: FORMAT, version: VERSION, messages, page: { conversation, images } };
 }
@@ -26,6 +27,9 @@ export async function fromFile(file) {
   const { conversation, images } = saved.page ?? fromMessages(saved.messages, file.name.replace(/\.json$/i, ""));
   const fault = faultOf(conversation);
   if (fault) throw new Error(fault);
+  if (saved.page && textsOf(saved.messages) !== textsOf(toMessages(conversation, {}, answer))) {
+    throw new Error('its "messages" have been edited and its "page" has not. Remove "page" to import the messages');
+  }
   const urls = Object.entries(images ?? {});
   if (!urls.every(([, url]) => typeof url === "string" && url.startsWith("data:"))) {
     throw new Error("it has an image that is not a data URL");
@@ -33,6 +37,11 @@ export async function fromFile(file) {
   const ids = new Map(urls.map(([id, url]) => [id, addImage(url)]));
   conversation.exchanges.forEach((exchange) => (exchange.images = exchange.images.map((id) => ids.get(id) ?? newId())));
   return { ...conversation, id: newId(), revision: "", updated: Date.now() };
+}
+
+function textsOf(messages) {
+  const textOf = (content) => (Array.isArray(content) ? content.map((part) => part?.text ?? "").join("") : content);
+  return JSON.stringify([messages].flat().map((message) => [textOf(message?.content), message?.reasoning]));
 }
 
 function fromMessages(messages, title) {
