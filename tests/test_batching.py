@@ -167,7 +167,7 @@ def test_the_prompt_cache_keeps_only_so_many_snapshots(pair, monkeypatch):
 
 
 def test_a_request_waits_until_the_memory_that_it_will_need_is_free(pair, monkeypatch):
-    allow_cache_of(monkeypatch, pair.model, 1000)  # two short caches, which are mostly spare room
+    allow_cache_of(monkeypatch, pair.model, 1750)  # two short caches, which are mostly spare room
     queue = Scheduler(pair.model)
     requests = [start(pair, queue, [5] * 10, max_tokens=limit) for limit in (16, 16, 300, 16)]
     queue.advance()

@@ -18,7 +18,7 @@ from benchmarks.step_peers import gemma4_token_graph
 from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.cache import Block, Cache, join
-from mlx_dgemma.model.memory import cache_bytes, growth_bytes
+from mlx_dgemma.model.memory import cache_bytes
 from mlx_dgemma.model.transformer import softcapped
 
 from .oracle import TOLERANCE, as_numpy, largest_difference, random_ids
@@ -172,7 +172,6 @@ def test_a_cache_holds_no_more_memory_than_is_counted_for_it(pair, request):
             mx.eval(cache.arrays)
             mx.synchronize()
             counted = cache_bytes(config, model.dtype, cache.length)
-            counted += contiguous * growth_bytes(config, model.dtype, 0)
             assert mx.get_active_memory() - before < 1.02 * counted
         del cache
 

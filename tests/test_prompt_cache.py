@@ -129,7 +129,7 @@ def test_long_questions_about_one_document_hit_from_the_third_on(pair, monkeypat
     monkeypatch.setattr(context, "_REACH", 64)
     monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 48)
     if memory == "short":  # for a contiguous copy
-        allow_cache_of(monkeypatch, pair.model, 1200)
+        allow_cache_of(monkeypatch, pair.model, 700)
     store, document = PromptCache(), random_ids(0, 100)
     prompts = [[*document, *[401 + number] * 80] for number in range(3)]
     assert hits(pair, prompts[:2], store) == [0, 0]

@@ -27,7 +27,7 @@ def array_bytes(tree: object) -> int:
 
 def cache_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
     """Of a running request's cache, with its buffers' spare room."""
-    spare = SPARE_TOKENS * sum(_row_bytes(layer, dtype) for layer in config.layers)
+    spare = sum(_row_bytes(layer, dtype) * (SPARE_TOKENS if layer.window else GROWTH_TOKENS) for layer in config.layers)
     return key_value_bytes(config, dtype, tokens) + spare
 
 
@@ -45,9 +45,8 @@ def global_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
 
 
 def growth_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
-    """What a contiguous cache adds: more spare room, and a global layer's old buffer while it moves to a larger one."""
-    widest = max((_row_bytes(layer, dtype) for layer in config.layers if not layer.window), default=0)
-    return global_bytes(config, dtype, GROWTH_TOKENS) + widest * tokens
+    """What a contiguous cache adds: a global layer's old buffer while it moves to a larger one."""
+    return tokens * max((_row_bytes(layer, dtype) for layer in config.layers if not layer.window), default=0)
 
 
 def _row_bytes(layer: LayerConfig, dtype: mx.Dtype) -> int:
