@@ -100,8 +100,8 @@ def test_with_the_kernels_source_running_every_choice_is_timed_and_agrees(build_
     quantized = mlx_dgemma.convert(build_pair("wide").folder, tmp_path / "four", quantize=True)
     with executing() as calls:
         output = run("tune", "--model", quantized).stdout
-    print(output, shader_names() - set(calls))
-    assert calls and output.count("chosen") == 1 + len(CHOICES) and "differs" not in output and "fails" not in output
+    assert set(calls) == shader_names()
+    assert output.count("chosen") == 1 + len(CHOICES) and "differs" not in output and "fails" not in output
 
 
 def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):
