@@ -81,9 +81,8 @@ def read_causal_rows(
         tokens = np.array(rows).tolist()
         kept = next((index for index, token in enumerate(step.guess) if token != tokens[index]), len(step.guess))
         tokens = tokens[: kept + 1]
-        require_finite(
-            model, NO_TOKEN not in tokens and (logprobs is None or np.isfinite(logprobs.chosen[:kept]).all())
-        )
+        finite = logprobs is None or bool(np.isfinite(logprobs.chosen[:kept]).all())
+        require_finite(model, finite and NO_TOKEN not in tokens)
         readings.append((tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs)))
     return readings
 

@@ -28,7 +28,7 @@ def choose_rows(canvas: Canvas, frozen: Frozen | None) -> np.ndarray | None:
     dropped = np.arange(width) >= (canvas.length or width)
     # An accepted token is computed once more, so that the others attend to it and not to the noise before it.
     settled = canvas.accepted & (canvas.tokens == frozen.tokens)
-    count = _rounded_up(np.count_nonzero(~settled & ~dropped), width)
+    count = _rounded_up(int(np.sum(~settled & ~dropped)), width)
     if count >= width:
         return None
     # Spare rows go to the least sure of the settled positions, and then to those that follow the end token.

@@ -123,7 +123,7 @@ def _scaled(image: Image.Image, orientation: int, config: VisionConfig) -> Image
     size = get_aspect_ratio_preserving_size(height, width, patch, config.max_soft_tokens * kernel**2, kernel)[::-1]
     if max(size) > config.position_embedding_size * patch:
         raise ValueError(f"A {width} by {height} image is too narrow for this model. Crop or pad it.")
-    is_over_one = image.mode == "F" and any(np.nan_to_num(band).max() > 1 for _, band in _bands(image, 1))
+    is_over_one = image.mode == "F" and any(np.nan_to_num(np.asarray(band)).max() > 1 for _, band in _bands(image, 1))
     white = 65_535 if image.mode != "F" else 255 if is_over_one else 1
     narrowed = Image.new("RGB", (width if width * height <= _MAX_COPIED_PIXELS else min(width, size[0]), height))
     for top, band in _bands(image, orientation):

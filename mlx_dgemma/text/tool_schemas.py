@@ -34,7 +34,8 @@ def declare_tools(tools: list[Schema]) -> tuple[list[Schema], tuple[str, ...]]:
     """The tools as the templates can print them, and a sentence for each thing that is lost."""
     inliner, declared, notices = _Inliner(), [], []
     for tool in tools:
-        function, lost = dict(tool["function"]), []
+        function = dict(tool["function"])
+        lost: list[str] = []
         if function.get("parameters"):
             parameters, lost = inliner.run(function["parameters"])
             parameters = _printable(parameters | {"type": "object"})
@@ -65,7 +66,7 @@ class _Inliner:
     def _inline(self, schema: Any, around: tuple[str, ...], depth: int) -> Any:
         if not isinstance(schema, dict):
             return schema
-        inlined = {}
+        inlined: Schema = {}
         for key, value in schema.items():
             if key in _NAMED_SCHEMAS and isinstance(value, dict):
                 inlined[key] = {name: self._inline(each, around, depth + 1) for name, each in value.items()}
