@@ -13,13 +13,13 @@ import numpy as np
 
 from mlx_dgemma.config.model import LayerConfig, parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
+from mlx_dgemma.measuring.tune.layers import FOUR_BITS, random_weight
 from mlx_dgemma.model.cache import BLOCK_TOKENS, Block, Cache
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
 from mlx_dgemma.weights.plan import recipe_schemes
-from mlx_dgemma.weights.quantization import Scheme, as_settings
+from mlx_dgemma.weights.quantization import as_settings
 
-FOUR_BITS = Scheme(64, 4, "affine")
 REAL_TEXT = FULL_SIZE_CONFIG["text_config"]
 SCALE_TEXT = REAL_TEXT | {
     "vocab_size": 24_576,
@@ -76,7 +76,8 @@ def write_random_checkpoint(folder: Path, raw: dict[str, Any], quantized: bool) 
     random = np.random.default_rng(0)
     for layer, arrays in shards.items():
         filled = {
-            name: _fill(random, name, like, schemes.get(name.rpartition(".")[0])) for name, like in arrays.items()
+            name: random_weight(random, name, like.shape, schemes.get(name.rpartition(".")[0]))
+            for name, like in arrays.items()
         }
         mx.save_safetensors(str(folder / f"model-{layer}.safetensors"), filled, {"format": "mlx"})
         del filled
@@ -85,20 +86,6 @@ def write_random_checkpoint(folder: Path, raw: dict[str, Any], quantized: bool) 
     (folder / "config.json").write_text(json.dumps(raw | settings))
     tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-
-
-def _fill(random: np.random.Generator, name: str, like: mx.array, scheme: Scheme | None) -> mx.array:
-    if like.ndim == 1:
-        return mx.full(like.shape, 0.25 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0, like.dtype)
-    if like.dtype == mx.uint32:
-        return mx.array(random.integers(0, 2**32, like.shape, dtype=np.uint32))
-    if scheme:  # the codes then stand for weights from -0.03 to 0.03
-        return mx.full(like.shape, -0.03 if name.endswith(".biases") else 0.06 / (2**scheme.bits - 1), like.dtype)
-    # A random sign and mantissa under one exponent: bfloat16 values of magnitude 1/64 to 1/32.
-    bits = random.integers(0, 2**16, like.shape, dtype=np.uint16)
-    bits &= 0x807F
-    bits |= 0x3C80
-    return mx.array(bits).view(mx.bfloat16)
 
 
 def peak_resident_gb() -> float:

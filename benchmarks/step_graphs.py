@@ -66,7 +66,8 @@ def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
         return reading, condition(model, reading, needed) if needed.any() else ()
 
     inputs = mx.zeros((len(needed), text.vocab_size), model.dtype), mx.array(0.8), mx.zeros((len(needed), 2))
-    return on_metal(run, *inputs, weights=model.decoder.embed_tokens)
+    graph = on_metal(run, *inputs, weights=model.decoder.embed_tokens)
+    return graph._replace(nodes=[node._replace(part="after the logits") for node in graph.nodes])
 
 
 def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 0.4) -> Graph:

@@ -16,9 +16,9 @@ PROMPT = [7 * index % 20_000 + 10 for index in range(1024)]
 def time_ours(folder: str, dtype: str, steps: int) -> list[float]:
     import mlx_dgemma
 
-    model, tokenizer = mlx_dgemma.load(folder, dtype=None if dtype == "default" else dtype)
+    model, tokenizer = mlx_dgemma.load(folder, dtype=dtype)
     responses = mlx_dgemma.stream_generate(model, tokenizer, PROMPT, drafts=True, seed=0)
-    return [time.perf_counter() for _ in itertools.islice(responses, steps + 2)][1:]
+    return [time.process_time() for _ in itertools.islice(responses, steps + 2)][1:]
 
 
 def time_mlx_vlm(folder: str, dtype: str, steps: int) -> list[float]:
@@ -42,7 +42,7 @@ def time_mlx_vlm(folder: str, dtype: str, steps: int) -> list[float]:
     def clock(*arguments: Any) -> bool:
         """Its loop asks the stop rule once a step, which is where it syncs."""
         stops = stop_rule(*arguments)
-        times.append(time.perf_counter())
+        times.append(time.process_time())
         if len(times) == steps + 3:
             raise InterruptedError
         return stops
