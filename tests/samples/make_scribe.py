@@ -1,6 +1,7 @@
 """Trains the model of `tests/scribe.py` from nothing: `python -m tests.samples.make_scribe WORK_FOLDER`.
 
 After an interruption, the same command goes on. Another machine rounds differently, and so gets other weights.
+The committed ones are from a save before the run's end: causal replies are right, and a canvas errs now and then.
 """
 
 import json
