@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from mlx_dgemma.config.model import read_config
 from mlx_dgemma.structured.constraint import read_constraint
-from mlx_dgemma.structured.decimals import between
+from mlx_dgemma.structured.decimals import decimal_range
 from mlx_dgemma.structured.guide import Guide
 from mlx_dgemma.structured.matchers import matches
-from mlx_dgemma.structured.patterns import anywhere, translate
+from mlx_dgemma.structured.patterns import search_terminal, translate
 from mlx_dgemma.text import markers
 from mlx_dgemma.text.reply import ReplyParser
 from mlx_dgemma.text.tokenizer import Tokenizer
@@ -207,7 +207,9 @@ decimals = st.decimals(-120, 120, places=2) | st.sampled_from(["0", "1", "-1", "
 @settings(max_examples=25)
 @given(st.none() | decimals, st.none() | decimals, st.lists(decimals))
 def test_a_range_holds_its_decimals_however_they_are_padded(least, most, others):
-    grammar = "start: RANGE\nRANGE: " + between(*(None if each is None else float(each) for each in (least, most)))
+    grammar = "start: RANGE\nRANGE: " + decimal_range(
+        *(None if each is None else float(each) for each in (least, most))
+    )
     near = [
         bound + step for bound in (least, most) if bound is not None for step in (0, Decimal("1e-9"), Decimal("-1e-9"))
     ]
@@ -312,7 +314,7 @@ def test_any_walk_matches_its_regex_as_python_reads_it(regex, seed):
 def test_a_pattern_is_searched_for_as_python_does(first, second, form, text):
     pattern = form.format(first, second)
     found = re.search(pattern.replace("$", r"\Z"), text)
-    assert matches(f"start: {anywhere(translate(pattern))}", text) == bool(found)
+    assert matches(f"start: {search_terminal(translate(pattern))}", text) == bool(found)
 
 
 @pytest.mark.parametrize("adds_a_space", [False, True])

@@ -148,7 +148,7 @@ def test_anything_gives_json_data_or_nothing(body):
 
 def test_a_long_call_is_read_and_a_hopeless_one_is_given_up(monkeypatch):
     assert arguments_of("{rows:[" + "{a:x§}," * 2000 + "]}") == {"rows": [{"a": "x"}] * 2000}
-    steps, spend = [], tool_calls._Reader._spend
-    monkeypatch.setattr(tool_calls._Reader, "_spend", lambda self, count: steps.append(count) or spend(self, count))
+    steps, spend = [], tool_calls._Parser._spend
+    monkeypatch.setattr(tool_calls._Parser, "_spend", lambda self, count: steps.append(count) or spend(self, count))
     body = "{" + "a:x,b:y§," * 200 + "!"  # each pair doubles the readings
     assert arguments_of(body) is None and len(steps) < 50 * len(body)

@@ -1,4 +1,4 @@
-"""What a client asks of the engine, whichever protocol it speaks, with nothing dropped unsaid."""
+"""The one request that every protocol's body becomes. Each field is applied, reported as ignored, or refused."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -20,7 +20,8 @@ _CONTINUING = "send continue_final_message to /v1/chat/completions, or the whole
 _NO_FORCING = "the sampler cannot force or ban tokens. Leave it out"
 _STATELESS = "this server stores nothing. Send the whole conversation as input, with the earlier replies' output"
 OLD_TOOLS = "it is the old form of tools. Send tools"
-# Passing over one of these would change what the answer means. Each has its reason, and values that ask for nothing.
+# Refused unless the protocol declares them, since ignoring one would change what the answer means.
+# Each has the reason for the message, and the values that are harmless.
 _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     **dict.fromkeys(("response_format", "output_format"), (_NO_GRAMMAR, ({"type": "text"},))),
     **dict.fromkeys(("grammar", "json_schema", "regex", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
@@ -46,23 +47,22 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
 @dataclass(frozen=True, kw_only=True)
 class ApiRequest:
     prompts: list[PromptLike]  # each gets `n` choices, in a row
-    options: Json  # the library's
-    ignored: list[str]
+    options: Json  # as `stream_generate` takes them
+    ignored: list[str]  # fields without effect
     n: int = 1
     stream: bool = False
     drafts: bool = False
-    generates: bool = True
-    scores_prompts: bool = False
+    generates: bool = True  # False if scoring the prompts gives the whole answer
+    scores_prompts: bool = False  # for echo with logprobs
     template: list[str | Slot] | None = None  # to fill, in place of a free reply
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         return self.n * len(self.prompts)
 
     @property
-    def places(self) -> int:
-        """In the scheduler."""
-        return self.choices * self.generates + len(self.prompts) * self.scores_prompts
+    def num_engine_requests(self) -> int:
+        return self.num_choices * self.generates + len(self.prompts) * self.scores_prompts
 
     @property
     def images(self) -> list[Json]:
@@ -77,20 +77,23 @@ class ApiRequest:
 
 
 def make_request(
-    body: Body, settings: Settings, prompts: list[Any], options: Json, unused: Mapping[str, object], **others: Any
+    body: Body, settings: Settings, prompts: list[Any], options: Json, no_effect: Mapping[str, object], **others: Any
 ) -> ApiRequest:
-    """Adds the shared fields to what a protocol has read. Those of `unused` that are true are reported as ignored."""
+    """Adds the shared fields to what a protocol has read. The true entries of `no_effect` are reported as ignored."""
     _refuse_unsupported(body)
     seed = None if body.seed is None or body.seed == -1 else body.seed % 2**64
     options = options | {"seed": seed, "image_tokens": body.image_tokens}
     ignored = ["model"] * bool(body.model and body.model != settings.model_name)
-    ignored += [*(name for name in body.undeclared() if name not in _UNSUPPORTED), *filter(unused.get, unused)]
+    ignored += [
+        *(name for name in body.unknown_fields() if name not in _UNSUPPORTED),
+        *filter(no_effect.get, no_effect),
+    ]
     if isinstance(body, GenerationBody):
         decoding, not_applied = read_decoding(body, settings)
         options |= decoding | {
             "retry_empty": body.retry_empty,
-            "max_tokens": first_given(options.get("max_tokens"), settings.max_tokens),
-            "stop": [stop for stop in options.get("stop") or () if stop],  # a form's empty field
+            "max_tokens": first_not_none(options.get("max_tokens"), settings.max_tokens),
+            "stop": [stop for stop in options.get("stop") or () if stop],  # some clients send an empty string
         }
         options |= _read_constraint(body, options.get("json_schema"))
         if options["stop"] and (options["json_schema"], options["regex"]) != (None, None):
@@ -106,17 +109,17 @@ def make_request(
     return request
 
 
-def schema_of(place: str, given: Format | None) -> Json | None:
+def format_schema(path: str, given: Format | None) -> Json | None:
     if given is None or given.type == "text":
         return None
     if given.type == "json_object":
         return {"type": "object"}
     if (schema := (given.json_schema or given).given_schema) is None:
-        raise ApiError(400, f"{place} has the type json_schema, but no schema. Add one.", param=place)
+        raise ApiError(400, f"{path} has the type json_schema, but no schema. Add one.", param=path)
     return schema
 
 
-def first_given(*values: Any) -> Any:
+def first_not_none(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
@@ -124,16 +127,16 @@ def text_part(text: str | None) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(place: str, url: str | None) -> Json:
-    """The library would take any other string for a file to read."""
+def image_part(path: str, url: str | None) -> Json:
+    """Only data URLs: the library would open any other string as a path."""
     if not (url and url.startswith("data:")):
-        message = f"{place}: the server fetches no URL and reads no file. Send the image as data:image/png;base64,..."
-        raise ApiError(400, message, param=place, code="invalid_image_url")
+        message = f"{path}: the server fetches no URL and reads no file. Send the image as data:image/png;base64,..."
+        raise ApiError(400, message, param=path, code="invalid_image_url")
     return {"type": "image", "image": url}
 
 
-def as_paragraphs(parts: list[Json]) -> list[Json]:
-    """The template would run texts that follow each other together, with not even a space between them."""
+def join_paragraphs(parts: list[Json]) -> list[Json]:
+    """Joins neighbouring text parts with a blank line. The template would put nothing between them."""
     joined: list[Json] = []
     for kind, run in groupby(parts, key=lambda part: part["type"]):
         alike = list(run)
@@ -151,7 +154,7 @@ def named_tool(name: object) -> Json:
 
 
 def tool_message(call_id: str, parts: list[Json]) -> Json:
-    parts = as_paragraphs(parts)
+    parts = join_paragraphs(parts)
     only_text = all(part["type"] == "text" for part in parts)  # which every template takes as a string
     content = "".join(part["text"] for part in parts) if only_text else parts
     return {"role": "tool", "tool_call_id": call_id, "content": content}
@@ -161,15 +164,15 @@ def assistant_message(text: str = "", thought: str = "", calls: Iterable[Json] =
     return {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": list(calls)}
 
 
-def _read_constraint(body: GenerationBody, format_schema: Json | None) -> Json:
-    if body.json_schema and format_schema is not None:
+def _read_constraint(body: GenerationBody, from_format: Json | None) -> Json:
+    if body.json_schema and from_format is not None:
         raise ApiError(400, "json_schema and the format each give a schema. Send one of them.", param="json_schema")
-    return {"json_schema": body.json_schema or format_schema, "regex": body.regex or None}
+    return {"json_schema": body.json_schema or from_format, "regex": body.regex or None}
 
 
 def _refuse_unsupported(body: Body) -> None:
     for name, (reason, harmless) in _UNSUPPORTED.items():
         value = body.extra(name)
-        # By type too: 0 can ask for something where false does not.
+        # The type is compared too: 0 == False, but `logprobs: 0` asks for something.
         if not any(value == each and type(value) is type(each) for each in (None, [], {}, *harmless)):
             raise unsupported(name, reason)

@@ -42,8 +42,8 @@ def make_app(handler: Handler) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        only_page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-        return json_response({"object": "list", "data": [card], **only_page})
+        paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        return json_response({"object": "list", "data": [card], **paging})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -60,7 +60,7 @@ def make_app(handler: Handler) -> FastAPI:
     app.include_router(page.router(settings, handler.served.model.config))
     app.openapi = partial(_with_bodies, app.openapi)  # type: ignore[method-assign]
     for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_failure)
+        app.add_exception_handler(kind, _error_response)
     app.add_middleware(Guard, settings)
     if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
@@ -102,7 +102,7 @@ def _model_card(served: Served) -> dict[str, Any]:
     return {"id": name, **openai, **anthropic, "lifecycle": "active"}
 
 
-async def _answer_failure(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = f"The routes are POST {', '.join(PROTOCOLS)}, and GET /v1/models and /health."
         missing = f"There is no {request.method} {request.scope['path']}. {routes}"

@@ -1,4 +1,4 @@
-"""A request's way of decoding: its own fields over the server's defaults, less those that do not apply to it."""
+"""A request's decoding options: its own fields over the server's defaults, without those that do not apply."""
 
 from dataclasses import fields, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""From what a client asks to the requests that the scheduler runs. It is slow, so it runs off the event loop."""
+"""Turns an `ApiRequest` into the scheduler's requests. Building prompts is slow, so this runs in a thread."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ from .settings import Served
 
 
 def read_image_part(part: Json, request: ApiRequest, served: Served) -> None:
-    """Its patches take the place of its data URL."""
+    """Replaces the part's data URL with its patches."""
     part["image"] = read_image(part["image"], vision_of(served.model.config, request.options["image_tokens"]))
 
 
@@ -42,7 +42,7 @@ def make_engine_requests(
             own = replace(options, seed=seed, prompt_progress_callback=progress)
             choices.append(Request(model, tokenizer, prompt, own, request.drafts))
         if request.scores_prompts:
-            # The token at the end is arbitrary: its alternatives tell what is likeliest to follow the prompt.
+            # A dummy token is scored last: its top logprobs give the likeliest token after the prompt.
             rest, own = [*prompt.tokens[1:].tolist(), 0], replace(options, logprobs=options.logprobs or 1)
             scores.append(ScoreRequest(model, tokenizer, Prompt(prompt.tokens[:1]), own, rest))
     return choices + scores

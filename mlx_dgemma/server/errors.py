@@ -36,7 +36,7 @@ class ApiError(Exception):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # This shape has no code. Agents shorten their conversation when they see these words.
+        # Anthropic's errors have no code. Its agents compact their conversation when they see these words.
         message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + self.message
         return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -1,4 +1,4 @@
-"""The fields that all protocols share. One that is not declared is one that the server does not act on."""
+"""The request fields that all protocols share. The server acts only on declared fields, and reports the others."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
@@ -9,29 +9,29 @@ from ..config.sampler import MAX_CANVAS_LENGTH
 from .settings import MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS
 
 T = TypeVar("T")
-# A list of which only the first bad item is reported: a problem for each would take seconds.
-Items = Annotated[list[T], Field(fail_fast=True)]
+# Validation stops at the first bad item: an error for each item of a long list would take seconds.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 Tagged = Annotated[T, Field(discriminator="type")]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[FailFastList[Stop], Field(max_length=MAX_STOPS)]
 TokenLimit = Annotated[int, Field(ge=-1, description="-1 for no limit.")]
 
 
-class Fields(BaseModel):
+class ApiModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     def extra(self, name: str) -> object:
         return (self.model_extra or {}).get(name)
 
-    def undeclared(self) -> Iterator[str]:
-        """Its own, and those of its groups of options."""
+    def unknown_fields(self) -> Iterator[str]:
+        """The names that were sent but are not declared, here and in nested objects."""
         yield from (name for name, value in (self.model_extra or {}).items() if value is not None)
         for group in type(self).model_fields:
-            if isinstance(inner := getattr(self, group), Fields):
-                yield from (f"{group}.{name}" for name in inner.undeclared())
+            if isinstance(inner := getattr(self, group), ApiModel):
+                yield from (f"{group}.{name}" for name in inner.unknown_fields())
 
 
-class Body(Fields):
+class Body(ApiModel):
     model: str | None = Field(None, description="Any name gets the one model that is served.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 for a random one.")
     image_tokens: int | None = Field(None, description="For each image: 70, 140, 280, 560 or 1120.")
@@ -46,16 +46,16 @@ class Body(Fields):
     fast: bool | None = Field(None, description="Changes the algorithm.")
 
 
-class PredictedText(Fields):
+class PredictedText(ApiModel):
     text: str
 
 
-class Prediction(Fields):
+class Prediction(ApiModel):
     type: Literal["content"] = "content"
-    content: str | Items[PredictedText]
+    content: str | FailFastList[PredictedText]
 
 
-class SchemaFields(Fields):
+class SchemaFields(ApiModel):
     name: str | None = None
     strict: bool | None = Field(None, description="The reply fits the schema either way.")
     given_schema: dict[str, Any] | None = Field(None, alias="schema")
@@ -70,7 +70,7 @@ class GenerationBody(Body):
     stream: bool | None = None
     retry_empty: bool | None = None
     decoding: Literal["diffusion", "causal", "auto"] | None = None
-    # Diffusion passes over these, so their ranges are checked only where they apply.
+    # Diffusion ignores these, so their ranges are checked only where they apply.
     temperature: Annotated[float, Field(strict=False, le=1e6)] | None = None
     top_p: Annotated[float, Field(strict=False)] | None = None
     top_k: Annotated[int, Field(strict=False)] | None = None

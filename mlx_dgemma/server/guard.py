@@ -1,4 +1,4 @@
-"""Who may ask. It is checked before a body is read."""
+"""Middleware that checks the Host, the Origin and the API key before a body is read."""
 
 import hmac
 import ipaddress
@@ -51,7 +51,7 @@ class Guard:
 
     def check(self, path: str, headers: Headers) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._knows(host_name(host)):
+        if not self._is_allowed_host(host_name(host)):
             raise ApiError(403, f"The host {host!r} is not this server's. If it is yours, pass it to --allowed-hosts.")
         allowed = (f"http://{host}", f"https://{host}", *self._settings.allowed_origins)
         if origin is not None and origin.lower() not in allowed and "*" not in allowed:
@@ -64,8 +64,8 @@ class Guard:
                 message = f"The API key is missing or wrong. Send the server's --api-key as {ways}"
                 raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
-    def _knows(self, name: str | None) -> bool:
-        """A hostile page can point its own name at this machine, but it cannot take an address for its name."""
+    def _is_allowed_host(self, name: str | None) -> bool:
+        """Against DNS rebinding. That attack needs a domain name, so IP addresses are safe to allow."""
         if name is None:
             return False
         return name in self._names or is_loopback(name) or (self._on_network and _as_address(name) is not None)

@@ -1,4 +1,4 @@
-"""One POST, in any protocol, from its first byte to its last."""
+"""Handles a POST in any protocol: receives the body, builds its prompts, submits them, and sends the reply."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ T = TypeVar("T")
 IGNORED_HEADER = "X-Ignored-Parameters"
 KEEP_ALIVE_SECONDS = 5.0
 _KEEP_ALIVE = ": keep-alive\n\n"
-# Clients choose these names, so the header and the log take only so many, and so much of each.
+# Clients choose the names of ignored fields, so the header and the log cap their number and length.
 _MAX_NAMES, _MAX_NAME_LENGTH, _MAX_LOGGED = 40, 64, 1000
 _LARGE_BODY_MEMORY = 500_000  # about 600 short messages, or a photo
 
@@ -42,21 +42,21 @@ class Handler:
         self.served, self.prompt_cache = served, prompt_cache
         self.jobs = Jobs(served.settings)
         self.worker = Worker(served.model, served.settings.batch_size)
-        # Large requests take turns on threads of their own, so that a small one never waits for them.
-        self._small, self._large = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
-        self._images = ThreadPoolExecutor(1)  # one decoded picture at a time
+        # Large requests have a pool of their own, so that a small one never waits for them.
+        self._small_pool, self._large_pool = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
+        self._image_pool = ThreadPoolExecutor(1)  # one decoded picture at a time
         self._logged: set[str] = set()
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
     async def generate(self, protocol: Protocol, http: HttpRequest) -> Response:
         async with self._receiving(http) as (job, upload):
-            request, writer = await self._off_loop(job, upload, self._read, protocol, upload)
-            self.jobs.take_places(job, request.places)  # before the prompt is built, so that a refusal is quick
+            request, writer = await self._in_thread(job, upload, self._read, protocol, upload)
+            self.jobs.admit(job, request.num_engine_requests)  # before the prompt is built, so that a refusal is quick
             await self._read_images(job, upload, request)
             progress = partial(self.worker.tell_progress, job)
             build = partial(make_engine_requests, request, self.served, self.prompt_cache, progress)
-            requests = await self._off_loop(job, upload, build)
-        headers = self._report(request.ignored, requests[0].prompt.notices)
+            requests = await self._in_thread(job, upload, build)
+        headers = self._report_ignored(request.ignored, requests[0].prompt.notices)
         self.worker.submit(job, requests, tell_waiting=request.drafts)
         opening = writer.start(len(requests[0].prompt.tokens))
         if request.stream:
@@ -64,13 +64,13 @@ class Handler:
             return StreamingResponse(_stream(job, writer, opening), headers=headers, media_type="text/event-stream")
         while update := await job.next():
             writer.add(*update)
-        return json_response(writer.whole(), headers=headers)
+        return json_response(writer.full_response(), headers=headers)
 
     async def count_tokens(self, protocol: Protocol, http: HttpRequest) -> int:
         async with self._receiving(http) as (job, upload):
-            request, _ = await self._off_loop(job, upload, self._read, protocol, upload)
+            request, _ = await self._in_thread(job, upload, self._read, protocol, upload)
             await self._read_images(job, upload, request)
-            return await self._off_loop(job, upload, count_prompt_tokens, request, self.served)
+            return await self._in_thread(job, upload, count_prompt_tokens, request, self.served)
 
     async def stop(self) -> None:
         """Answers every client at once, and then waits for the pass that is running."""
@@ -98,12 +98,12 @@ class Handler:
         try:
             async for chunk in http.stream():
                 upload.add(chunk)
-                self._hold(job, upload.memory)
+                self._reserve_memory(job, upload.memory)
         except ClientDisconnect:
             raise ApiError(499, "The client left.") from None
 
     async def _close_with_connection(self, job: Job, http: HttpRequest) -> None:
-        """This message comes when the client leaves, and also once it is answered."""
+        """ASGI sends `http.disconnect` when the client hangs up, and also after the response is complete."""
         try:
             while (await http.receive())["type"] != "http.disconnect":
                 pass
@@ -115,13 +115,13 @@ class Handler:
         self.worker.drop(job)
         self.worker.reserve(self.jobs.held_bytes)
 
-    def _hold(self, job: Job, size: int) -> None:
-        self.jobs.hold(job, size)
+    def _reserve_memory(self, job: Job, size: int) -> None:
+        self.jobs.reserve_memory(job, size)
         self.worker.reserve(self.jobs.held_bytes)
 
-    async def _off_loop(self, job: Job, upload: Upload, work: Callable[..., T], *arguments: Any) -> T:
-        """Work that has not begun when the job fails is never done."""
-        threads = self._large if upload.memory > _LARGE_BODY_MEMORY else self._small
+    async def _in_thread(self, job: Job, upload: Upload, work: Callable[..., T], *arguments: Any) -> T:
+        """If the job fails while `work` is still queued, the work is cancelled."""
+        threads = self._large_pool if upload.memory > _LARGE_BODY_MEMORY else self._small_pool
         return await job.unless_failed(asyncio.wrap_future(threads.submit(work, *arguments)))
 
     def _read(self, protocol: Protocol, upload: Upload) -> tuple[ApiRequest, Writer]:
@@ -133,15 +133,14 @@ class Handler:
         """One by one, so that the work ends when the client leaves. A small file can take long to decode."""
         held = upload.parsed_memory
         for part in request.images:
-            await job.unless_failed(
-                asyncio.wrap_future(self._images.submit(read_image_part, part, request, self.served))
-            )
+            decoding = self._image_pool.submit(read_image_part, part, request, self.served)
+            await job.unless_failed(asyncio.wrap_future(decoding))
             held += part["image"].levels.nbytes
-            self._hold(job, held)
-        self._hold(job, held)
+            self._reserve_memory(job, held)
+        self._reserve_memory(job, held)
 
-    def _report(self, ignored: Sequence[str], notices: Sequence[str]) -> dict[str, str]:
-        """What has no effect is named in a header, and once in the log."""
+    def _report_ignored(self, ignored: Sequence[str], notices: Sequence[str]) -> dict[str, str]:
+        """The header that names the ignored fields. Each is also logged, once."""
         ignored = [*ignored, *["tools.parameters"] * bool(notices)]
         names = [quote(name, "", errors="replace")[:_MAX_NAME_LENGTH] for name in ignored[:_MAX_NAMES] if name]
         if new := self._not_yet_logged(names):
@@ -159,7 +158,7 @@ class Handler:
 
 async def _stream(job: Job, writer: Writer, opening: list[Json]) -> AsyncIterator[str]:
     def encoded(events: list[Json]) -> str:
-        """With nothing to send, as after a canvas of padding, it keeps the stream alive."""
+        """With no events, as after a canvas of padding, a comment keeps the stream alive."""
         return "".join(map(writer.encode, events)) or _KEEP_ALIVE
 
     yield encoded(opening)

@@ -1,4 +1,4 @@
-"""The HTTP requests under way, and the room for more. Only the event loop touches them."""
+"""The HTTP requests in flight, and the limits on their number and memory. Only the event loop touches them."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -18,7 +18,7 @@ _MAX_UNREAD = 256
 
 
 class Progress(NamedTuple):
-    """Of a prompt's prefill. Without a total, it waits in the queue."""
+    """The tokens prefilled so far. A `total` of 0 means that the request waits in the queue."""
 
     done: int = 0
     total: int = 0
@@ -34,7 +34,7 @@ class Job:
     """One HTTP request, from its first byte to its last."""
 
     def __init__(self) -> None:
-        self.unfinished = 0  # of its requests
+        self.unfinished = 0  # how many of its engine requests
         self.held_bytes = 0  # its body and its images
         self.requests: Sequence[BaseRequest] = ()
         self._updates: asyncio.Queue[tuple[int, Update] | ApiError | None] = asyncio.Queue()
@@ -76,7 +76,7 @@ class Job:
 
 class Jobs:
     def __init__(self, settings: Settings) -> None:
-        self._places, self._max_bytes = settings.batch_size + settings.max_queue, settings.max_queue_bytes
+        self._max_requests, self._max_bytes = settings.batch_size + settings.max_queue, settings.max_queue_bytes
         self._open: set[Job] = set()
         self._stopping = False
 
@@ -94,19 +94,20 @@ class Jobs:
         self._open.add(job := Job())
         return job
 
-    def hold(self, job: Job, size: int) -> None:
-        """A request that is alone is held only to the limits of a single one."""
+    def reserve_memory(self, job: Job, size: int) -> None:
+        """Sets the job's memory, or raises a 429. A job that is alone may exceed the limit."""
         others = self.held_bytes - job.held_bytes
         if others and size > job.held_bytes and others + size > self._max_bytes:
             raise _full("The requests under way fill the memory that is kept for them", "--max-queue-gb")
         job.held_bytes = size
 
-    def take_places(self, job: Job, choices: int) -> None:
-        if choices > self._places:
-            raise ApiError(400, f"This server makes at most {self._places} choices at once. Lower n.", param="n")
-        if choices + sum(each.unfinished for each in self._open) > self._places:
-            raise _full(f"The queue is full, at {self._places} replies", "--max-queue")
-        job.unfinished = choices
+    def admit(self, job: Job, count: int) -> None:
+        """Counts its engine requests against the queue, or refuses them."""
+        if count > self._max_requests:
+            raise ApiError(400, f"This server makes at most {self._max_requests} choices at once. Lower n.", param="n")
+        if count + sum(each.unfinished for each in self._open) > self._max_requests:
+            raise _full(f"The queue is full, at {self._max_requests} replies", "--max-queue")
+        job.unfinished = count
 
     def close(self, job: Job) -> None:
         self._open.discard(job)

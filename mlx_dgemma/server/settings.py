@@ -1,4 +1,4 @@
-"""What the server's flags set, and the limits that no flag moves."""
+"""What the server's flags set, and the fixed limits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Settings:
     batch_size: int
     max_queue: int
     max_queue_bytes: int
-    # For requests that do not say.
+    # Defaults for requests.
     max_tokens: int | None
     think: bool
     decoding: str

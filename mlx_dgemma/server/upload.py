@@ -14,7 +14,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 _NO_OBJECT = "The body must be a JSON object, sent with the header Content-Type: application/json."
 _TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
-_BYTES_PER_VALUE = 300  # each has a dict or a model around it
+_BYTES_PER_VALUE = 300  # an estimate, with the dict or pydantic model that holds it
 
 
 class Upload:
@@ -31,7 +31,7 @@ class Upload:
 
     @property
     def memory(self) -> int:
-        """While it is parsed, it is also there as bytes and as text."""
+        """The peak, during parsing, when the bytes and the decoded text are in memory too."""
         return self.parsed_memory + 2 * self.size
 
     def add(self, chunk: bytes) -> None:
@@ -43,7 +43,7 @@ class Upload:
         self._content += chunk
 
     def parse(self, kind: type[AnyBody]) -> AnyBody:
-        """Gives up the bytes."""
+        """Can be called once: it frees the raw bytes."""
         content, self._content = self._content, bytearray()
         if not (content and self._is_json):
             raise ApiError(400, _NO_OBJECT)
@@ -62,7 +62,7 @@ class Upload:
             raise _explain(error, given) from None
 
     def _count_values(self, chunk: bytes) -> None:
-        """Outside strings, each item of a list or an object follows a comma or an opening bracket."""
+        """Counts commas and opening brackets outside strings, since each value follows one. Nothing is parsed."""
         unescaped = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" * unescaped.endswith(b"\\")
         pieces = unescaped.split(b'"')
@@ -86,14 +86,14 @@ def _check_nesting(given: object) -> None:
 
 
 def _explain(error: ValidationError, given: object) -> ApiError:
-    # A field that takes several types has a problem for each. The one that got furthest is the one that was meant.
+    # A union gives an error for each of its types. The deepest one is from the type that the client meant.
     problem = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-    place = ""
-    for depth, key in enumerate(problem["loc"], 1):  # among the keys are the types that pydantic tried
+    path = ""
+    for depth, key in enumerate(problem["loc"], 1):  # `loc` also holds the names of a union's types
         found = isinstance(given, list) if isinstance(key, int) else isinstance(given, dict) and key in given
         if found or (problem["type"] == "missing" and depth == len(problem["loc"])):
-            place += f"[{key}]" if isinstance(key, int) else f".{key}"
+            path += f"[{key}]" if isinstance(key, int) else f".{key}"
         if found:
             given = given[key]  # type: ignore[index]
-    param, message = place.lstrip("."), problem["msg"].replace(" after validation", "").rstrip(".")
+    param, message = path.lstrip("."), problem["msg"].replace(" after validation", "").rstrip(".")
     return ApiError(400, f"{param}: {message}." if param else f"{message}.", param=param or None)

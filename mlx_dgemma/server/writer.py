@@ -1,4 +1,4 @@
-"""What every protocol's replies are written from: each choice's thoughts, text and calls, in the model's order."""
+"""The base classes that turn a request's thoughts, text and calls, in the model's order, into a protocol's JSON."""
 
 import json
 import secrets
@@ -24,17 +24,20 @@ class Usage(NamedTuple):
 
 
 class Writer(ABC):
-    """Takes a request's updates as they come. A stream sends the events that its methods return."""
+    """Call `start`, then `add` for each update. A stream sends the events that they and `finish` return.
+
+    Without streaming, the events are dropped and `full_response` is sent.
+    """
 
     def __init__(self, request: ApiRequest, served: Served) -> None:
         self.request, self.served = request, served
-        self.responses: list[list[GenerationResponse]] = [[] for _ in range(request.choices)]
+        self.responses: list[list[GenerationResponse]] = [[] for _ in range(request.num_choices)]
 
     @abstractmethod
     def start(self, prompt_tokens: int) -> list[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def full_response(self) -> Json: ...
 
     def add(self, index: int, update: Update) -> list[Json]:
         assert isinstance(update, GenerationResponse)
@@ -52,7 +55,7 @@ class Writer(ABC):
         return [error.for_openai()]
 
     def keep_alive(self) -> list[Json]:
-        """For clients whose patience a comment does not renew."""
+        """Events for clients whose timeout an SSE comment does not reset."""
         return []
 
     def encode(self, event: Json) -> str:
@@ -89,7 +92,7 @@ class BlockWriter(Writer):
             if isinstance(part, ToolCall):
                 events += self._close()
         if response.finish_reason and self._open:
-            events += self._close(cut=response.finish_reason == "length")
+            events += self._close(truncated=response.finish_reason == "length")
         return events
 
     @abstractmethod
@@ -99,26 +102,26 @@ class BlockWriter(Writer):
     def fill_block(self, part: Part) -> Iterator[Json]: ...
 
     @abstractmethod
-    def close_block(self, whole: Part, block: Json) -> Iterator[Json]: ...
+    def close_block(self, merged: Part, block: Json) -> Iterator[Json]: ...
 
     @abstractmethod
-    def block(self, whole: Part, cut: bool) -> Json: ...
+    def block(self, merged: Part, truncated: bool) -> Json: ...
 
-    def _close(self, cut: bool = False) -> Sequence[Json]:
-        (whole,), self._open = merge_parts(self._open), []
-        events = list(self.close_block(whole, block := self.block(whole, cut)))
+    def _close(self, truncated: bool = False) -> Sequence[Json]:
+        (merged,), self._open = merge_parts(self._open), []
+        events = list(self.close_block(merged, block := self.block(merged, truncated)))
         self.blocks.append(block)
         return events
 
 
-def arguments_of(call: ToolCall) -> str:
+def arguments_json(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def _with_calls_as_text(response: GenerationResponse) -> GenerationResponse:
-    """A client that offered no tool would drop a call."""
+    """For a request without tools, whose client would drop a call unseen."""
     parts: list[Part] = [
-        Text(f"call:{part.name}{arguments_of(part)}") if isinstance(part, ToolCall) else part
+        Text(f"call:{part.name}{arguments_json(part)}") if isinstance(part, ToolCall) else part
         for part in response._ordered
     ]
     reason = "stop" if response.finish_reason == "tool_calls" else response.finish_reason

@@ -11,7 +11,7 @@ from ..text.messages import require_text
 from ..text.reply import Parts
 from ..text.tool_calls import parse_call
 from .matchers import GrammarError, compile_grammar, matches
-from .patterns import translate, whole
+from .patterns import fullmatch_terminal, translate
 from .schemas import Schema, SchemaError, as_json
 from .soundness import read_schema
 
@@ -24,38 +24,38 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 @dataclass(frozen=True, kw_only=True)
 class Constraint:
     schema: Schema | None
-    regex: str | None  # as a terminal
+    regex: str | None  # translated to a grammar's terminal
     tools: dict[str, Schema]  # those that may be called, each with what its arguments must fit
     must_call: bool
-    many_calls: bool
+    parallel_calls: bool
 
     @property
-    def has_answer(self) -> bool:
+    def constrains_text(self) -> bool:
         return self.schema is not None or self.regex is not None
 
     @property
     def text_is_free(self) -> bool:
-        return not (self.has_answer or self.must_call)
+        return not (self.constrains_text or self.must_call)
 
     def accepts(self, reply: Parts) -> bool:
-        """Whether a finished reply fits, in whatever way it was written."""
+        """Validates a finished reply directly, without the grammar."""
         calls = reply.tool_calls
-        if len(calls) < self.must_call or (len(calls) > 1 and not self.many_calls):
+        if len(calls) < self.must_call or (len(calls) > 1 and not self.parallel_calls):
             return False
-        if not all(call.name in self.tools and self.tools[call.name].fits(call.arguments) for call in calls):
+        if not all(call.name in self.tools and self.tools[call.name].is_valid(call.arguments) for call in calls):
             return False
-        # Clients parse any text beside calls too.
-        return not self.has_answer or bool(calls and not reply.text) or self._is_answer(reply.text)
+        # Text beside calls must fit too, since clients parse it.
+        return not self.constrains_text or bool(calls and not reply.text) or self._accepts_text(reply.text)
 
-    def _is_answer(self, text: str) -> bool:
+    def _accepts_text(self, text: str) -> bool:
         if self.schema is None:
             return matches(f"start: {self.regex}", text)
         try:
             value = json.loads(text)
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # json.loads takes NaN and lone surrogates
         except (ValueError, RecursionError):
             return False
-        return self.schema.fits(value)
+        return self.schema.is_valid(value)
 
 
 def read_constraint(
@@ -66,25 +66,25 @@ def read_constraint(
     tool_choice: object = "auto",
     parallel_tool_calls: bool = True,
 ) -> Constraint:
-    """`tools` have passed the prompt's checks."""
+    """Checks the options. The shape of `tools` has been checked with the prompt."""
     if json_schema is not None and regex is not None:
         raise ValueError("json_schema and regex cannot be used together. Put the regex in the schema, as a pattern.")
     functions = {tool["function"]["name"]: (index, tool["function"]) for index, tool in enumerate(tools or ())}
     mode, names = _read_choice(tool_choice, list(functions))
     must_call = mode in ("required", "one")
-    with _blaming("json_schema"):
+    with _prefix_errors("json_schema"):
         schema = None if json_schema is None else read_schema(as_json(json_schema))
     return Constraint(
         schema=schema,
         regex=None if regex is None else _read_regex(require_text("regex", regex)),
-        tools={name: _read_arguments(*functions[name], must_call) for name in names},
+        tools={name: _arguments_schema(*functions[name], must_call) for name in names},
         must_call=must_call,
-        many_calls=parallel_tool_calls and mode != "one",
+        parallel_calls=parallel_tool_calls and mode != "one",
     )
 
 
 @contextmanager
-def _blaming(option: str) -> Iterator[None]:
+def _prefix_errors(option: str) -> Iterator[None]:
     try:
         yield
     except SchemaError as error:
@@ -97,7 +97,7 @@ def _blaming(option: str) -> Iterator[None]:
 def _read_regex(regex: str) -> str:
     if len(regex) > MAX_REGEX_CHARACTERS:
         raise ValueError(f"regex has {len(regex):,} characters, and the limit is {MAX_REGEX_CHARACTERS:,}. Shorten it.")
-    terminal = whole(translate(regex, unicode_words=True))
+    terminal = fullmatch_terminal(translate(regex, unicode_words=True))
     try:
         matcher = compile_grammar(f"start: {terminal}")
     except GrammarError as error:
@@ -110,7 +110,7 @@ def _read_regex(regex: str) -> str:
 
 
 def _read_choice(choice: object, known: list[str]) -> tuple[str, list[str]]:
-    """One of the modes or "one", and the tools that may be called."""
+    """The mode, which is "one" for a named tool, and the tools that may be called."""
     match choice:
         case "none":
             return "none", []
@@ -133,12 +133,12 @@ def _read_choice(choice: object, known: list[str]) -> tuple[str, list[str]]:
     return mode, names
 
 
-def _read_arguments(index: int, function: Mapping[str, Any], must_call: bool) -> Schema:
-    """A call that is asked for is held to its schema too, where that can be enforced: its caller wants the data."""
+def _arguments_schema(index: int, function: Mapping[str, Any], must_call: bool) -> Schema:
+    """The schema that a call must fit: a strict tool's own, a required call's if enforceable, else any object."""
     name, strict = function["name"], bool(function.get("strict"))
     if parse_call(f"call:{name}{{}}") != (name, {}):
         raise ValueError(f"tools[{index}] is named {name!r}, which no call can hold. Use letters, digits, _ and -.")
     if strict or must_call:
-        with _blaming(f"tools[{index}] ({name}) is strict"), suppress(*(() if strict else (SchemaError,))):
+        with _prefix_errors(f"tools[{index}] ({name}) is strict"), suppress(*(() if strict else (SchemaError,))):
             return read_schema(as_json({**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}))
     return read_schema(as_json({"type": "object"}))

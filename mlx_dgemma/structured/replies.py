@@ -12,7 +12,7 @@ from .values import WHITESPACE, value_rule
 def reply_grammar(
     constraint: Constraint, tokenizer: Tokenizer, ends: Sequence[int], thinking: bool, in_thought: bool
 ) -> str:
-    """Free text and a free thought's tokens are not part of it."""
+    """Free text and the inside of a free thought are left out: `Guide` never feeds them to the matcher."""
     if not ends:
         raise ValueError("This checkpoint names no end token, so no reply could finish. Set its eos_token_id.")
     known = tokenizer.vocabulary.markers.keys()
@@ -23,7 +23,7 @@ def reply_grammar(
     if constraint.text_is_free:
         replies = ['""', *calls]
     else:
-        replies = calls if constraint.must_call else [_answer(constraint, tokenizer, rules), *calls]
+        replies = calls if constraint.must_call else [_text(constraint, tokenizer, rules), *calls]
         # A call may follow a thought that was not closed.
         after_thought = " | ".join([f"<thought_end> ({' | '.join(replies)})", *calls])
         if in_thought:
@@ -42,16 +42,16 @@ def _calls(constraint: Constraint, rules: dict[str, str]) -> str:
         rules[f"arguments{index}"] = value_rule(schema, in_call=True)
         calls.append(f"{literal(f'call:{name}')} arguments{index}")
     rules["call"] = f"<call> ({' | '.join(calls)}) <call_end>"
-    return "call+" if constraint.many_calls else "call"
+    return "call+" if constraint.parallel_calls else "call"
 
 
-def _answer(constraint: Constraint, tokenizer: Tokenizer, rules: dict[str, str]) -> str:
+def _text(constraint: Constraint, tokenizer: Tokenizer, rules: dict[str, str]) -> str:
     if constraint.schema is not None:
         rules["value"] = value_rule(constraint.schema, in_call=False)
         return f"/{WHITESPACE}/? value /{WHITESPACE}/?"
     rules["MATCH"] = str(constraint.regex)
     vocabulary = tokenizer.vocabulary
     if any(vocabulary.piece(token).startswith("▁") for token in vocabulary.encode("1")):
-        rules["SPACED"] = '" " MATCH | MATCH & ~/ (?s:.*)/'  # it adds a first space, and its decoder drops one
+        rules["SPACED"] = '" " MATCH | MATCH & ~/ (?s:.*)/'  # this tokenizer adds and drops a leading space
         return "SPACED"
     return "MATCH"

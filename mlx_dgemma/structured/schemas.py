@@ -26,7 +26,7 @@ Node = dict[str, Any]
 
 _NUMBER, _COUNT = {"type": "number"}, {"type": "integer", "minimum": 0, "maximum": 2**31}
 _STRING, _LIST, _MAP = {"type": "string"}, {"type": "array", "minItems": 1}, {"type": "object"}
-_SHAPES: dict[str, Node] = {
+_KEYWORDS: dict[str, Node] = {
     "type": {"if": {"type": "array"}, "then": {"items": {"enum": TYPES}, "minItems": 1}, "else": {"enum": TYPES}},
     "required": {"type": "array", "items": _STRING},
     "prefixItems": {"type": "array"},
@@ -38,9 +38,9 @@ _SHAPES: dict[str, Node] = {
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _NUMBER),
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"), _COUNT),
 }
-_WELL_FORMED = Draft202012Validator({"properties": _SHAPES})
-# Keywords that are in neither set say nothing about a value, as validators take them.
-_UNENFORCEABLE = {*Draft202012Validator.VALIDATORS, "dependencies", "$recursiveRef"} - _SHAPES.keys()
+_METASCHEMA = Draft202012Validator({"properties": _KEYWORDS})
+# A keyword that is neither here nor in `_KEYWORDS` is an annotation, which validators ignore too.
+_UNENFORCEABLE = {*Draft202012Validator.VALIDATORS, "dependencies", "$recursiveRef"} - _KEYWORDS.keys()
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
 _NO_CONSTRAINT: dict[str, tuple[object, ...]] = {
     "uniqueItems": (False,),
@@ -51,14 +51,14 @@ _NO_CONSTRAINT: dict[str, tuple[object, ...]] = {
 
 
 class SchemaError(ValueError):
-    """It names the keyword and its place. The caller adds whose schema it is."""
+    """The message names the keyword and its JSON pointer. The caller adds the option or the tool."""
 
 
 class Schema:
-    """Every `$ref` is `#/$defs/NAME`, for a name in `definitions`, and the whole is the one named `ROOT`."""
+    """A normalized schema: each `$ref` is `#/$defs/NAME` for a name in `definitions`, and `ROOT` names the top."""
 
     def __init__(self, original: Node) -> None:
-        if original.keys() - _ANNOTATIONS and not original.keys() & (_SHAPES.keys() | _UNENFORCEABLE):
+        if original.keys() - _ANNOTATIONS and not original.keys() & (_KEYWORDS.keys() | _UNENFORCEABLE):
             raise SchemaError(
                 f"none of its keys ({', '.join(original)[:200]}) is a keyword that constrains anything. Pass the "
                 'schema itself, as in {"type": "object", "properties": ...}, not an example or an object around it.'
@@ -66,65 +66,66 @@ class Schema:
         if not isinstance(original.get("$id", ""), str):
             raise SchemaError("$id at # is malformed: it must be a string.")
         self.definitions: dict[str, Node | bool] = {}
-        self.places: list[tuple[str, Node]] = []  # each subschema and its JSON pointer, inner ones first
+        self.subschemas: list[tuple[str, Node]] = []  # each with its JSON pointer, inner ones first
         self._names: dict[int, str] = {}
-        self._unread: list[tuple[str, object, str, Any]] = []
-        self._name(original, "#", Registry().resolver_with_root(DRAFT202012.create_resource(original)))
-        for name, target, place, resolver in self._unread:  # it grows meanwhile
-            self.definitions[name] = self._read(target, place, resolver, 0)
+        self._pending: list[tuple[str, object, str, Any]] = []
+        self._register(original, "#", Registry().resolver_with_root(DRAFT202012.create_resource(original)))
+        for name, target, pointer, resolver in self._pending:  # reading one can append more
+            self.definitions[name] = self._read(target, pointer, resolver, 0)
 
     @property
-    def whole(self) -> Node:
+    def document(self) -> Node:
         return {"$ref": f"#/$defs/{ROOT}", "$defs": self.definitions}
 
     def target(self, node: Node) -> Node | bool:
-        return self.definitions[name_of(node)]
+        return self.definitions[ref_name(node)]
 
-    def fits(self, value: object) -> bool:
+    def is_valid(self, value: object) -> bool:
         try:
-            return _Validator(self.whole).is_valid(value)
+            return _Validator(self.document).is_valid(value)
         except (RecursionError, OverflowError, UnicodeEncodeError):
             return False
 
-    def _name(self, target: object, place: str, resolver: Any) -> str:
+    def _register(self, target: object, pointer: str, resolver: Any) -> str:
+        """The name of `target` in `definitions`. A new one is queued to be read."""
         if id(target) not in self._names:
             self._names[id(target)] = f"d{len(self._names)}"
-            self._unread.append((self._names[id(target)], target, place, resolver))
+            self._pending.append((self._names[id(target)], target, pointer, resolver))
         return self._names[id(target)]
 
-    def _read(self, given: object, place: str, resolver: Any, depth: int) -> Node | bool:
+    def _read(self, given: object, pointer: str, resolver: Any, depth: int) -> Node | bool:
         if isinstance(given, bool):
             return given
         if not isinstance(given, dict):
-            raise SchemaError(f"{place} must be a schema, which is an object, not {json.dumps(given)[:80]}.")
+            raise SchemaError(f"{pointer} must be a schema, which is an object, not {json.dumps(given)[:80]}.")
         if depth > MAX_DEPTH:
-            raise SchemaError(f"{place} is nested more than {MAX_DEPTH} deep. Move parts of it to $defs.")
-        if len(self.places) >= MAX_SUBSCHEMAS:
+            raise SchemaError(f"{pointer} is nested more than {MAX_DEPTH} deep. Move parts of it to $defs.")
+        if len(self.subschemas) >= MAX_SUBSCHEMAS:
             raise SchemaError(
                 f"it has more than {MAX_SUBSCHEMAS:,} subschemas. Split the task, or share them in $defs."
             )
         if depth and isinstance(given.get("$id"), str):
             resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
-        node = _enforceable(_modernized(given), place)
+        node = _enforceable_keywords(_to_draft_2020(given), pointer)
         if "$ref" in node:
-            node["$ref"] = f"#/$defs/{self._resolve(node['$ref'], place, resolver)}"
-        node = map_subschemas(node, lambda child, step: self._read(child, f"{place}/{step}", resolver, depth + 1))
-        self.places.append((place, node))
+            node["$ref"] = f"#/$defs/{self._resolve(node['$ref'], pointer, resolver)}"
+        node = map_subschemas(node, lambda child, step: self._read(child, f"{pointer}/{step}", resolver, depth + 1))
+        self.subschemas.append((pointer, node))
         return node
 
-    def _resolve(self, reference: str, place: str, resolver: Any) -> str:
+    def _resolve(self, reference: str, pointer: str, resolver: Any) -> str:
         try:
             resolved = resolver.lookup(reference)  # the registry is empty, and has no way to fetch
         except Exception:  # a malformed schema raises whatever the search stumbles on
             raise SchemaError(
-                f"$ref at {place} points to {reference!r}, which is not in the schema. Nothing is fetched, so put it "
+                f"$ref at {pointer} points to {reference!r}, which is not in the schema. Nothing is fetched, so put it "
                 "in $defs."
             ) from None
-        return self._name(resolved.contents, reference, resolved.resolver)
+        return self._register(resolved.contents, reference, resolved.resolver)
 
 
 def as_json(given: object) -> str:
-    """A dict, or a class such as pydantic's."""
+    """The JSON text of a dict, or of a class with `model_json_schema()`. It is the key of the caches."""
     if callable(make := getattr(given, "model_json_schema", None)):
         given = make()
     if not isinstance(given, Mapping):
@@ -139,7 +140,7 @@ def as_json(given: object) -> str:
     return text
 
 
-def name_of(node: Node) -> str:
+def ref_name(node: Node) -> str:
     return str(node["$ref"]).removeprefix("#/$defs/")
 
 
@@ -149,7 +150,7 @@ def types_of(node: Node) -> list[str]:
 
 
 def map_subschemas(node: Node, change: Callable[[Any, str], Node | bool]) -> Node:
-    """A copy. `change` takes each subschema and the pointer to it."""
+    """A copy of `node` with `change(subschema, relative_pointer)` in place of each direct subschema."""
     mapped = dict(node)
     for keyword, value in node.items():
         if keyword in ("items", "additionalProperties"):
@@ -161,8 +162,8 @@ def map_subschemas(node: Node, change: Callable[[Any, str], Node | bool]) -> Nod
     return mapped
 
 
-def _modernized(given: Node) -> Node:
-    """Tuples and exclusive bounds as older drafts spell them."""
+def _to_draft_2020(given: Node) -> Node:
+    """Rewrites older drafts' tuples and boolean exclusive bounds in draft 2020-12."""
     node = dict(given)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
@@ -172,17 +173,19 @@ def _modernized(given: Node) -> Node:
     return node
 
 
-def _enforceable(given: Node, place: str) -> Node:
+def _enforceable_keywords(given: Node, pointer: str) -> Node:
+    """Keeps the keywords that a grammar enforces, drops annotations, and raises for the rest."""
+
     def refuse(keyword: str, why: str) -> SchemaError:
-        return SchemaError(f"{keyword} at {place} cannot be enforced{why}")
+        return SchemaError(f"{keyword} at {pointer} cannot be enforced{why}")
 
     for keyword, value in given.items():
         if keyword in _UNENFORCEABLE and value not in _NO_CONSTRAINT.get(keyword, ()):
             raise refuse(keyword, ". Remove it, and check that in the reply yourself.")
-    node = {keyword: value for keyword, value in given.items() if keyword in _SHAPES}
-    for error in _WELL_FORMED.iter_errors(node):
-        raise SchemaError(f"{error.path[0]} at {place} is malformed: {error.message[:200]}.")
-    node |= {keyword: int(value) for keyword, value in node.items() if _SHAPES[keyword] is _COUNT}
+    node = {keyword: value for keyword, value in given.items() if keyword in _KEYWORDS}
+    for error in _METASCHEMA.iter_errors(node):
+        raise SchemaError(f"{error.path[0]} at {pointer} is malformed: {error.message[:200]}.")
+    node |= {keyword: int(value) for keyword, value in node.items() if _KEYWORDS[keyword] is _COUNT}
 
     if (step := node.get("multipleOf")) and Fraction(step) != Fraction(str(step)):
         raise refuse("multipleOf", f": validators round when they divide by {step}. Use an integer of a smaller unit.")
@@ -206,23 +209,23 @@ def _enforceable(given: Node, place: str) -> Node:
                 raise refuse(keyword, " from 2**53 on. Make the number a string.")
             node[keyword] = sign * max(sign * node[keyword], -MAX_NUMBER)
         if exclusive in node and "number" in types_of(node):
-            # 0.99999999999999999 is below 1 as it is written, but not once it is read.
+            # 0.99999999999999999 is below 1 as text but equals 1 as a float, so add an inclusive bound just inside.
             inside = float(f"{node[exclusive] + sign * max(abs(node[exclusive]) * 1e-13, 1e-20):.15g}")
             node[inclusive] = sign * max(sign * inside, sign * node.get(inclusive, inside))
     return node
 
 
 def _numbers_in(value: object) -> Iterator[float]:
-    unread = [value]
-    for each in unread:
+    pending = [value]
+    for each in pending:
         if isinstance(each, list | dict):
-            unread += each.values() if isinstance(each, dict) else each
+            pending += each.values() if isinstance(each, dict) else each
         elif isinstance(each, int | float):
             yield each
 
 
 def _string_keyword(keyword: str) -> Callable[..., Iterator[ValidationError]]:
-    """Checked as the grammar checks it."""
+    """A validator for `pattern` or `format` that uses llguidance, so that it agrees with the grammar."""
 
     def check(validator: Any, wanted: str, value: object, schema: Node) -> Iterator[ValidationError]:
         if isinstance(value, str) and not matches(_grammar_of(keyword, wanted), json.dumps(value, ensure_ascii=False)):
@@ -237,7 +240,7 @@ def _grammar_of(keyword: str, wanted: str) -> str:
 
 
 def _any_of(validator: Any, options: list[Node], value: object, schema: Node) -> Iterator[ValidationError]:
-    """The standard one collects every option's errors, which is exponential in a recursive schema."""
+    """jsonschema's own collects every option's errors, which is exponential in a recursive schema."""
     if all(next(validator.descend(value, option), None) for option in options):
         yield ValidationError("anyOf")
 

@@ -6,27 +6,27 @@ from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
 from .matchers import GrammarError, compile_grammar, json_rule
-from .schemas import Node, Schema, SchemaError, map_subschemas, name_of, types_of
+from .schemas import Node, Schema, SchemaError, map_subschemas, ref_name, types_of
 
 # Deep enough for a union of references to objects, each with a reference to its tag.
-_OUTLINE_DEPTH = 4
+_TRUNCATED_DEPTH = 4
 
 
 @lru_cache(maxsize=256)
 def read_schema(text: str) -> Schema:
-    """No `oneOf` is left in it."""
+    """Parses and checks a schema. Each `oneOf` becomes an `anyOf`, or is refused."""
     schema = Schema(json.loads(text))
-    _require_an_end(schema)
-    for place, node in schema.places:
+    _check_recursion(schema)
+    for pointer, node in schema.subschemas:
         if "oneOf" in node:
-            _replace_one_of(schema, place, node)
-    if reason := _fault(schema.whole):
-        _name_the_fault(schema)
-        raise SchemaError(f"it cannot be {_verdict(reason)}")
+            _replace_one_of(schema, pointer, node)
+    if reason := _compile_error(schema.document):
+        _raise_at_keyword(schema)
+        raise SchemaError(f"it cannot be {_explain(reason)}")
     return schema
 
 
-def _fault(node: Node) -> str | None:
+def _compile_error(node: Node) -> str | None:
     try:
         compile_grammar(f"start: {json_rule(node)}")
     except GrammarError as error:
@@ -34,65 +34,67 @@ def _fault(node: Node) -> str | None:
     return None
 
 
-def _verdict(reason: str) -> str:
+def _explain(reason: str) -> str:
     if reason.startswith("Unsatisfiable schema: "):
         return f"met ({reason.removeprefix('Unsatisfiable schema: ').partition(':')[0]}). Loosen it."
     return f"enforced ({reason}). Remove it, and check that in the reply yourself."
 
 
-def _name_the_fault(schema: Schema) -> None:
-    """llguidance says why, but not where. The keywords at fault are those without which the smallest part compiles."""
-    for depth in (1, _OUTLINE_DEPTH):
-        for place, node in schema.places:
-            if reason := _fault(part := _outline(schema, node, depth)):
-                blamed = [key for key in part if not _fault({k: v for k, v in part.items() if k != key})] or list(part)
+def _raise_at_keyword(schema: Schema) -> None:
+    """llguidance says why but not where, so find the innermost failing subschema and the keywords that make it fail."""
+    for depth in (1, _TRUNCATED_DEPTH):
+        for pointer, node in schema.subschemas:
+            if reason := _compile_error(part := _truncate(schema, node, depth)):
+                blamed = [
+                    key for key in part if not _compile_error({k: v for k, v in part.items() if k != key})
+                ] or list(part)
                 keywords = " with ".join([key for key in blamed if key != "type"] or blamed)
-                raise SchemaError(f"{keywords} at {place} cannot be {_verdict(reason)}")
+                raise SchemaError(f"{keywords} at {pointer} cannot be {_explain(reason)}")
 
 
-def _outline(schema: Schema, node: Node, depth: int) -> Node:
-    """Its first levels, without references. It accepts all that `node` accepts."""
+def _truncate(schema: Schema, node: Node, depth: int) -> Node:
+    """The first `depth` levels of `node`, with references inlined. It accepts all that `node` accepts."""
 
     def inner(child: Node | bool, _: str = "") -> Node | bool:
-        return child if isinstance(child, bool) else depth == 1 or _outline(schema, child, depth - 1)
+        return child if isinstance(child, bool) else depth == 1 or _truncate(schema, child, depth - 1)
 
-    outline = map_subschemas(node, inner)
-    if outline.pop("$ref", None):
-        outline["allOf"] = [*outline.get("allOf", ()), inner(schema.target(node))]
-    if options := outline.pop("oneOf", None):
-        outline["allOf"] = [*outline.get("allOf", ()), {"anyOf": options}]
-    return outline
+    truncated = map_subschemas(node, inner)
+    if truncated.pop("$ref", None):
+        truncated["allOf"] = [*truncated.get("allOf", ()), inner(schema.target(node))]
+    if options := truncated.pop("oneOf", None):
+        truncated["allOf"] = [*truncated.get("allOf", ()), {"anyOf": options}]
+    return truncated
 
 
-def _replace_one_of(schema: Schema, place: str, node: Node) -> None:
-    """It is `anyOf` if no value fits two options. llguidance can prove that, but not for references or numbers."""
+def _replace_one_of(schema: Schema, pointer: str, node: Node) -> None:
+    """`oneOf` is `anyOf` if no value fits two options. llguidance proves that, but not for references or numbers."""
     options = node.pop("oneOf")
-    outlines = [each if isinstance(each, bool) else _outline(schema, each, _OUTLINE_DEPTH) for each in options]
+    shallow = [each if isinstance(each, bool) else _truncate(schema, each, _TRUNCATED_DEPTH) for each in options]
     numbers = {
-        each["const"] for each in outlines if isinstance(each, dict) and isinstance(each.get("const"), int | float)
+        each["const"] for each in shallow if isinstance(each, dict) and isinstance(each.get("const"), int | float)
     }
-    if len(numbers) < len(options) and (reason := _fault(_outline(schema, node, 2) | {"oneOf": outlines})):
+    if len(numbers) < len(options) and (reason := _compile_error(_truncate(schema, node, 2) | {"oneOf": shallow})):
         if not reason.startswith("oneOf"):
-            _name_the_fault(schema)
-            raise SchemaError(f"oneOf at {place} cannot be {_verdict(reason)}")
+            _raise_at_keyword(schema)
+            raise SchemaError(f"oneOf at {pointer} cannot be {_explain(reason)}")
         raise SchemaError(
-            f"oneOf at {place} cannot be enforced, since a value may fit two of its options. Use anyOf, or give each "
+            f"oneOf at {pointer} cannot be enforced, since a value may fit two of its options. Use anyOf, or give each "
             "option a required property with a const of its own."
         )
     node |= {"allOf": [*node.get("allOf", ()), {"anyOf": options}]} if "anyOf" in node else {"anyOf": options}
 
 
-def _require_an_end(schema: Schema) -> None:
-    """llguidance takes a definition that must hold itself, and a reply would go on for ever."""
+def _check_recursion(schema: Schema) -> None:
+    """Refuses a definition that must contain itself. llguidance accepts one, and the reply would never end."""
     try:
         TopologicalSorter({name: set(_aliases(node)) for name, node in schema.definitions.items()}).prepare()
         finite = _finite_definitions(schema)
     except CycleError as error:
         finite = schema.definitions.keys() - set(error.args[1])
-    for place, node in reversed(schema.places):
-        if "$ref" in node and name_of(node) not in finite:
+    for pointer, node in reversed(schema.subschemas):
+        if "$ref" in node and ref_name(node) not in finite:
             raise SchemaError(
-                f"$ref at {place} cannot be met, since it leads to a definition that must hold itself without end. "
+                f"$ref at {pointer} cannot be met, since it leads to a definition that must hold itself without end. "
                 "Put the inner one in an optional property, in an array, or in a property that may be null."
             )
 
@@ -109,10 +111,10 @@ def _finite_definitions(schema: Schema) -> set[str]:
 
 
 def _aliases(node: Node | bool) -> Iterator[str]:
-    """The definitions that apply to the same value."""
+    """The definitions that `node` refers to without descending into a property or an item."""
     if isinstance(node, dict):
         if "$ref" in node:
-            yield name_of(node)
+            yield ref_name(node)
         for child in (*node.get("allOf", ()), *node.get("anyOf", ()), *node.get("oneOf", ())):
             yield from _aliases(child)
 
@@ -120,13 +122,13 @@ def _aliases(node: Node | bool) -> Iterator[str]:
 def _is_finite(node: Node | bool, finite: set[str]) -> bool:
     if isinstance(node, bool):
         return True
-    named, least, first = node.get("properties", {}), node.get("minItems", 0), node.get("prefixItems", [])
+    named, min_items, first = node.get("properties", {}), node.get("minItems", 0), node.get("prefixItems", [])
     needed = {
         "object": [named.get(key, node.get("additionalProperties", True)) for key in node.get("required", ())],
-        "array": [*first, node.get("items", True)][:least],
+        "array": [*first, node.get("items", True)][:min_items],
     }
     return (
-        ("$ref" not in node or name_of(node) in finite)
+        ("$ref" not in node or ref_name(node) in finite)
         and all(_is_finite(each, finite) for each in node.get("allOf", ()))
         and all(any(_is_finite(each, finite) for each in node[key]) for key in node.keys() & {"anyOf", "oneOf"})
         and any(all(_is_finite(each, finite) for each in needed.get(kind, ())) for kind in types_of(node))

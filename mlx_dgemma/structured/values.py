@@ -10,12 +10,12 @@ from functools import lru_cache
 
 from jsonschema import Draft202012Validator
 
-from .decimals import between
+from .decimals import decimal_range
 from .matchers import GrammarError, compile_grammar, json_rule, literal
-from .patterns import anywhere
-from .schemas import ROOT, Node, Schema, name_of, types_of
+from .patterns import search_terminal
+from .schemas import ROOT, Node, Schema, ref_name, types_of
 
-MAX_WHITESPACE = 40  # a model that is denied its own words tends to write whitespace for as long as it may
+MAX_WHITESPACE = 40  # under a mask, a model tends to write whitespace for as long as it is allowed
 WHITESPACE = rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"
 MAX_UNORDERED_KEYS = 64  # a rule's parameter has one bit for each
 
@@ -48,22 +48,22 @@ _KEYWORDS = {
 _PLAIN = {"type"}.union(*_KEYWORDS.values())
 
 
-class _Entangled(Exception):
-    """The schema's parts have to be intersected, which only llguidance's own grammar does."""
+class _UnsupportedError(Exception):
+    """`_GrammarBuilder` cannot express this schema, as when its parts must be intersected."""
 
 
 @lru_cache(maxsize=256)
 def value_rule(schema: Schema, in_call: bool) -> str:
-    """The body of a rule. An entangled schema gets llguidance's own grammar, whose JSON a call may hold too."""
+    """The body of a rule. The fallback is llguidance's JSON grammar, which also serves in a call."""
     try:
-        grammar = _Writer(schema, in_call).grammar
+        grammar = _GrammarBuilder(schema, in_call).grammar
         compile_grammar(grammar)  # fails for an optional part that cannot be met, which llguidance's own leaves out
-    except (_Entangled, GrammarError):
-        return json_rule(schema.whole, WHITESPACE)
+    except (_UnsupportedError, GrammarError):
+        return json_rule(schema.document, WHITESPACE)
     return f"%lark {{\n{grammar}\n}}"
 
 
-class _Writer:
+class _GrammarBuilder:
     """Each method returns the name of a rule or a terminal, or a sequence of them."""
 
     def __init__(self, schema: Schema, in_call: bool) -> None:
@@ -77,7 +77,7 @@ class _Writer:
 
     def _define(self, *options: str, terminal: bool = False) -> str:
         if not options:
-            raise _Entangled
+            raise _UnsupportedError
         body = " | ".join(options)
         if (key := f"{terminal}{body}") not in self._names:
             self._names[key] = f"{'T' if terminal else 'r'}{len(self._names)}"
@@ -86,20 +86,20 @@ class _Writer:
 
     def _value(self, node: Node | bool) -> str:
         if node is False:
-            raise _Entangled
+            raise _UnsupportedError
         if node is True or not node:
             return "any"
         if node.keys() == {"$ref"}:
-            return name_of(node)
+            return ref_name(node)
         if node.keys() == {"anyOf"}:
             return self._define(*(self._value(each) for each in node["anyOf"] if each is not False))
         if node.keys() == {"allOf"} and len(node["allOf"]) == 1:
             return self._value(node["allOf"][0])
         if node.keys() - {"type"} in ({"enum"}, {"const"}, {"enum", "const"}):
-            return self._one_among(node)
+            return self._enum(node)
         if not node.keys() <= _PLAIN:
             if "$ref" in json.dumps(node) or {"object", "array"} & set(types_of(node)):
-                raise _Entangled
+                raise _UnsupportedError
             return self._define(json_rule(node))
         return self._define(*(self._of_type(kind, node) for kind in types_of(node)))
 
@@ -108,14 +108,14 @@ class _Writer:
             return self._object(node) if kind == "object" else self._array(node)
         keywords = _KEYWORDS.get("number" if kind == "integer" else kind, ())
         limits = {keyword: value for keyword, value in node.items() if keyword in keywords}
-        if limits:  # a terminal that matches nothing would be a dead end, and llguidance reports it only in its own
+        if limits:  # raises if no value fits them; as a plain terminal that would be a silent dead end
             compile_grammar("start: " + json_rule({"type": kind, **limits}))
         if kind == "string" and self._in_call and "format" not in limits:  # only llguidance knows the formats
             text = [f"/(?s:.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}})/"]
-            text += [anywhere(limits["pattern"])] if "pattern" in limits else []
+            text += [search_terminal(limits["pattern"])] if "pattern" in limits else []
             return self._quoted(" & ".join(text))
-        if kind == "number" and limits and "multipleOf" not in limits:  # an exclusive bound has an inclusive one by it
-            return self._define(between(limits.get("minimum"), limits.get("maximum")), terminal=True)
+        if kind == "number" and limits and "multipleOf" not in limits:  # `Schema` gave exclusive bounds inclusive ones
+            return self._define(decimal_range(limits.get("minimum"), limits.get("maximum")), terminal=True)
         if limits or kind in ("boolean", "null"):
             return self._define(json_rule({"type": kind, **limits}))
         return kind.upper()
@@ -123,50 +123,50 @@ class _Writer:
     def _quoted(self, *texts: str) -> str:
         return f"<quote> {self._define(*texts, terminal=True)} <quote>"
 
-    def _one_among(self, node: Node) -> str:
+    def _enum(self, node: Node) -> str:
         others = Draft202012Validator({keyword: value for keyword, value in node.items() if keyword != "enum"})
         values = list(filter(others.is_valid, node.get("enum") or [node["const"]]))
         if any(isinstance(value, dict | list) for value in values):
-            raise _Entangled
+            raise _UnsupportedError
         quoted = [literal(value) for value in values if isinstance(value, str) and self._in_call]
-        bare = [_in_json(value) for value in values if not (isinstance(value, str) and self._in_call)]
+        bare = [_json_literal(value) for value in values if not (isinstance(value, str) and self._in_call)]
         return self._define(
             *([self._quoted(*quoted)] if quoted else []), *([self._define(*bare, terminal=True)] if bare else [])
         )
 
     def _array(self, node: Node) -> str:
         first, rest = node.get("prefixItems", []), node.get("items", True)
-        least, most = node.get("minItems", 0), node.get("maxItems")
+        min_items, max_items = node.get("minItems", 0), node.get("maxItems")
         if rest is False:
-            most = len(first) if most is None else min(most, len(first))
-        if most is not None and most < least:
-            raise _Entangled
-        if most == 0:
+            max_items = len(first) if max_items is None else min(max_items, len(first))
+        if max_items is not None and max_items < min_items:
+            raise _UnsupportedError
+        if max_items == 0:
             return "OPEN_ARRAY CLOSE_ARRAY"
-        first = (first or [rest])[:most]
+        first = (first or [rest])[:max_items]
         after = ""  # built from the end
-        if most is None or most > len(first):
-            counts = f"{max(0, least - len(first))},{'' if most is None else most - len(first)}"
+        if max_items is None or max_items > len(first):
+            counts = f"{max(0, min_items - len(first))},{'' if max_items is None else max_items - len(first)}"
             after = f"(COMMA {self._value(rest)}){{{counts}}}"
         for index, item in reversed(list(enumerate(first))):
-            after = self._define(f"{'COMMA' * (index > 0)} {self._value(item)} {after}") + "?" * (index >= least)
+            after = self._define(f"{'COMMA' * (index > 0)} {self._value(item)} {after}") + "?" * (index >= min_items)
         return f"OPEN_ARRAY {after} CLOSE_ARRAY"
 
     def _object(self, node: Node) -> str:
-        """Keys that the schema does not name come after the required ones: masks then lead the model to those."""
-        named, unnamed = node.get("properties", {}), node.get("additionalProperties", True)
-        required = {key: named.get(key, unnamed) for key in node.get("required", ())}
+        """Additional keys are allowed only after the required ones, so the masks steer the model to those first."""
+        named, additional = node.get("properties", {}), node.get("additionalProperties", True)
+        required = {key: named.get(key, additional) for key in node.get("required", ())}
         wanted = required | {key: value for key, value in named.items() if value is not False}
         if len(wanted) > MAX_UNORDERED_KEYS:
-            raise _Entangled
+            raise _UnsupportedError
         entries = [self._define(f"{self._key(key)} COLON {self._value(value)}") for key, value in wanted.items()]
-        extra = unnamed is not False and self._define(
-            f"{self._other_key([*named, *required])} COLON {self._value(unnamed)}"
+        extra = additional is not False and self._define(
+            f"{self._additional_key([*named, *required])} COLON {self._value(additional)}"
         )
         if not entries:
             return f"OPEN_OBJECT {f'({extra} (COMMA {extra})*)?' if extra else ''} CLOSE_OBJECT"
 
-        # The parameter has a bit set for each key that has been written.
+        # A parametric rule of llguidance: its parameter has a bit set for each key that has been written.
         more, rest = f"more{len(self._lines)}", f"rest{len(self._lines)}"
         complete = f"%if is_ones([0:{len(required)}])" if required else ""
         follows = [f"COMMA {each} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(entries)]
@@ -178,18 +178,18 @@ class _Writer:
 
     def _key(self, key: str) -> str:
         if not self._in_call:
-            return self._define(_in_json(key), terminal=True)
+            return self._define(_json_literal(key), terminal=True)
         return self._define(self._quoted(literal(key)), *([literal(key)] if re.fullmatch(_BARE_KEY, key) else []))
 
-    def _other_key(self, taken: list[str]) -> str:
+    def _additional_key(self, declared: list[str]) -> str:
         if self._in_call:
-            other = f" & ~({' | '.join(map(literal, taken))})" if taken else ""
+            other = f" & ~({' | '.join(map(literal, declared))})" if declared else ""
             return self._define(self._define(f"BARE_KEY{other}", terminal=True), self._quoted(f"TEXT{other}"))
-        # Without escapes, with which a key that is taken could be spelt anew.
+        # No \u escapes here: they could spell a declared key a second way.
         return self._define(
-            f"PLAIN_STRING & ~({' | '.join(map(_in_json, taken))})" if taken else "STRING", terminal=True
+            f"PLAIN_STRING & ~({' | '.join(map(_json_literal, declared))})" if declared else "STRING", terminal=True
         )
 
 
-def _in_json(value: object) -> str:
+def _json_literal(value: object) -> str:
     return " | ".join(dict.fromkeys(literal(json.dumps(value, ensure_ascii=escaped)) for escaped in (False, True)))

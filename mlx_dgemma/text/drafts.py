@@ -24,7 +24,7 @@ def read_draft(
     end_tokens: Collection[int],
     in_thought: bool = False,
 ) -> Iterator[Run]:
-    """Up to the first accepted end token, without markers. `in_thought` is where the reply so far left off."""
+    """The text up to the first accepted end token. `in_thought` says that an earlier canvas left a thought open."""
     written = takewhile(lambda each: not (each[1] and each[0] in end_tokens), zip(tokens, accepted, strict=True))
     parser = ReplyParser(tokenizer, np.array(tokenizer.encode_rendered(markers.THOUGHT) if in_thought else []))
     for is_accepted, run in groupby(written, key=lambda each: each[1]):

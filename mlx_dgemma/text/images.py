@@ -1,4 +1,4 @@
-"""Pictures as people have them, to the patches that the vision tower takes."""
+"""Decodes, orients and resizes an image, and cuts it into the vision tower's patches."""
 
 import base64
 import hashlib
@@ -24,7 +24,7 @@ _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _BAND_PIXELS = 2_000_000
 _MAX_COPIED_PIXELS = 64_000_000
 # By EXIF orientation: how to turn the stored picture, whether its columns become rows, and whether the last come first.
-_TURNS = {
+_ORIENTATIONS = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, False, False),
     3: (Image.Transpose.ROTATE_180, False, True),
     4: (Image.Transpose.FLIP_TOP_BOTTOM, False, True),
@@ -34,16 +34,16 @@ _TURNS = {
     8: (Image.Transpose.ROTATE_90, True, True),
 }
 
-# A chat sends all its pictures again with every turn. Each takes 2 MB here, or 8 at the largest budget.
-_REMEMBERED = 128
-_REMEMBERED_BYTES = 256_000_000
-_recent: dict[tuple[bytes, VisionConfig], "Patches"] = {}
+# An LRU cache, since a chat sends all its images again with every turn. Each takes 2 MB, or 8 at the largest budget.
+_MAX_CACHED = 128
+_MAX_CACHED_BYTES = 256_000_000
+_cache: dict[tuple[bytes, VisionConfig], "Patches"] = {}
 _lock = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    levels: np.ndarray  # [rows, columns, values of a patch], as bytes
+    levels: np.ndarray  # uint8 pixel values: [rows, columns, values of a patch]
     tokens: int  # how many placeholders it fills
     digest: bytes
 
@@ -58,14 +58,14 @@ def read_image(source: object, config: VisionConfig) -> Patches:
     if isinstance(source, Patches):
         return source
     if isinstance(source, Image.Image):
-        return _cut(_scaled(*_decode("the image", source), config), config)
+        return _patchify(_resize(*_decode("the image", source), config), config)
     name, content = _read_bytes(source)
     key = (hashlib.sha256(content).digest(), config)
     with _lock:
-        patches = _recent.pop(key, None) or _cut(_scaled(*_decode(name, content), config), config)
-        _recent[key] = patches
-        while len(_recent) > _REMEMBERED or sum(each.levels.nbytes for each in _recent.values()) > _REMEMBERED_BYTES:
-            del _recent[next(iter(_recent))]
+        patches = _cache.pop(key, None) or _patchify(_resize(*_decode(name, content), config), config)
+        _cache[key] = patches
+        while len(_cache) > _MAX_CACHED or sum(each.levels.nbytes for each in _cache.values()) > _MAX_CACHED_BYTES:
+            del _cache[next(iter(_cache))]
     return patches
 
 
@@ -110,11 +110,11 @@ def _decode(name: str, source: bytes | Image.Image) -> tuple[Image.Image, int]:
     return image, orientation
 
 
-def _scaled(image: Image.Image, orientation: int, config: VisionConfig) -> Image.Image:
+def _resize(image: Image.Image, orientation: int, config: VisionConfig) -> Image.Image:
     """Upright, in RGB, and at the size that the reference gives it.
 
-    It is converted in bands, and those of a huge picture are narrowed at once, so that it is in memory only once.
-    That gives the same pixels but for a very tall picture, whose height Pillow scales first, with other rounding.
+    It is converted a band of rows at a time, and a huge image's bands are narrowed at once, so only one full copy is in
+    memory. The pixels equal those of one resize, except for a very tall image, whose height Pillow would scale first.
     """
     from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
@@ -132,15 +132,15 @@ def _scaled(image: Image.Image, orientation: int, config: VisionConfig) -> Image
 
 
 def _bands(image: Image.Image, orientation: int) -> Iterator[tuple[int, Image.Image]]:
-    """The upright picture's rows, some at a time, each band with the number of its first."""
-    turn, sideways, backwards = _TURNS.get(orientation, (None, False, False))
+    """The upright image in bands of rows, each with the index of its first row."""
+    transpose, sideways, backwards = _ORIENTATIONS.get(orientation, (None, False, False))
     width, height = image.size[::-1] if sideways else image.size
     rows = max(1, _BAND_PIXELS // width)
     for top in range(0, height, rows):
         bottom = min(top + rows, height)
         start, stop = (height - bottom, height - top) if backwards else (top, bottom)
         band = image.crop((start, 0, stop, width) if sideways else (0, start, width, stop))
-        yield top, band if turn is None else band.transpose(turn)
+        yield top, band if transpose is None else band.transpose(transpose)
 
 
 def _as_rgb(image: Image.Image, white: int) -> Image.Image:
@@ -168,7 +168,7 @@ def _formats_for(name: str, content: bytes) -> tuple[str, ...]:
     return ("HEIF",)
 
 
-def _cut(image: Image.Image, config: VisionConfig) -> Patches:
+def _patchify(image: Image.Image, config: VisionConfig) -> Patches:
     from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
     processor = Gemma4ImageProcessorPil(

@@ -48,7 +48,7 @@ Part = Text | Thought | ToolCall
 
 @dataclass
 class Parts:
-    """What is new."""
+    """The tokens of one `feed`, and the parts that they completed."""
 
     tokens: list[int] = field(default_factory=list)
     ordered: list[Part] = field(default_factory=list)  # as the model wrote them; no text is empty
@@ -85,10 +85,10 @@ class ReplyParser:
         self._prompt_digest = hashlib.sha256(prompt.tobytes()).digest()
         self._new: list[Part] = []
         self._state = _State.START
-        self._held: list[str] = []  # in any state but TEXT
-        self._held_text = ""
-        self._undecoded: list[int] = []
-        self._context: list[int] = []  # the tokens before those
+        self._held: list[str] = []  # decoded, but not yet known to be text, a thought or a call
+        self._held_text = ""  # text that may be the start of a stop string
+        self._undecoded: list[int] = []  # the bytes of an unfinished character
+        self._context: list[int] = []  # the tokens before those, which the decoder needs
         self._since_marker = 0  # tokens since the last marker that opens or closes something
         self._resume_thought(prompt.tolist())
 
@@ -102,7 +102,7 @@ class ReplyParser:
         return self._state in (_State.HEADER, _State.THOUGHT)
 
     def copy(self) -> "ReplyParser":
-        """To try tokens that may not be kept."""
+        """An independent parser in the same state, for trying tokens that may not be kept."""
         other = copy.copy(self)
         other._new, other._held, other._undecoded = [], [*self._held], [*self._undecoded]
         return other
@@ -165,7 +165,7 @@ class ReplyParser:
         if not force and text.endswith("\ufffd"):
             if count < _MAX_UNDECODED:
                 return
-            # The last three may begin a character. A cut inside one gives a longer text, with a stand-in for each byte.
+            # The last three bytes may begin a character. Cutting inside one adds U+FFFDs, so take the shortest text.
             texts = {end: self._tokenizer.decode_after(self._context, tokens[:end]) for end in range(count - 3, count)}
             count, text = min(texts.items(), key=lambda each: len(each[1]))
         self._context, self._undecoded = tokens[:count], tokens[count:]
@@ -222,17 +222,17 @@ class ReplyParser:
             self.call_count += isinstance(part, ToolCall)
 
     def _emit_text(self, text: str, last: bool = False) -> None:
-        """Up to the first place where a stop string starts, or still may."""
+        """Emits text up to the first stop string, and holds back an ending that may grow into one."""
         if self.stopped:
             return
         text = self._held_text + text.replace(QUOTE, '"')
-        place, longest = 0 if self._stop else len(text), max(map(len, self._stop), default=0)
-        while place < len(text):
-            rest = text[place : place + longest]
+        pos, longest = 0 if self._stop else len(text), max(map(len, self._stop), default=0)
+        while pos < len(text):
+            rest = text[pos : pos + longest]
             self.stop_string = min(filter(rest.startswith, self._stop), key=len, default=None)
             if self.stopped or (not last and any(stop.startswith(rest) for stop in self._stop)):
                 break
-            place += 1
-        if place:
-            self._new.append(Text(text[:place]))
-        self._held_text = text[place:]
+            pos += 1
+        if pos:
+            self._new.append(Text(text[:pos]))
+        self._held_text = text[pos:]

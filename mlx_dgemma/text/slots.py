@@ -34,7 +34,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Piece:
-    """Fixed text has one option, a slot with choices has one for each, and a free slot has none."""
+    """A stretch of the canvas. `options` are its allowed tokens: one for fixed text, one a choice, none if free."""
 
     width: int
     options: tuple[tuple[int, ...], ...] = ()

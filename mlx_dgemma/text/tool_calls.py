@@ -1,7 +1,7 @@
-"""The model's notation for a tool call, `call:name{key:<|"|>text<|"|>,count:2}`, and its slips.
+"""Parses the model's notation for a tool call, `call:name{key:<|"|>text<|"|>,count:2}`, with its common mistakes.
 
-The model often loses a string's markers, and then it is not plain where the string ends. So the reader yields every
-reading that such losses allow, and a call stands only if there is just one.
+The model often drops a string's quote markers, which leaves the string's end unclear. So the parser yields every parse
+that dropped markers allow, and the call is accepted only if there is exactly one.
 """
 
 import json
@@ -34,20 +34,20 @@ _NEXT_KEY = rf",(?:\s*+(?:[\w$.-]++|{_STRING})\s*+[:=]|(?>{BARE_KEY.pattern}):)"
 _STRING_END = {"}": re.compile(rf"{_NEXT_KEY}|(?:,|(?<!\s))\s*+\}}"), "]": re.compile(r"[,\]]")}
 # A damaged string that holds one of these may have swallowed the next entry.
 _NEXT_ENTRY = {"}": re.compile(r",[\w$.-]++:"), "]": re.compile(",")}
-# After one of these a whole value is that value, and not the start of a string that lost a marker.
-_SURE_END = {
+# Text after an intact value that shows that the value really ends there.
+_CERTAIN_END = {
     "}": re.compile(rf"""\s*+(?:,?\s*+\}}|,\s*+"[\w$.-]++":|,(?>{BARE_KEY.pattern})[:=](?!\s))"""),
     "]": re.compile(rf"(?<=[{QUOTE}\"'\]}}])\s*+[,\]]|,{QUOTE}"),
 }
-# What is surely a string though it has no quotes at all: words, a path, an address, a date or a time.
+# Unquoted text that can only be a string: words, a path, an address, a date or a time.
 _WORDS = re.compile(r"""(?!')(?:[^\n,:=\[\]{}"]|, |://|(?<=\d):(?=\d))+""")
 _MAYBE_NO_STRING = re.compile(r"[-+\d._e]*|\W*|[-+]?(?i:true|false|null|none|nil|undefined|nan|inf|infinity)")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-# The search for readings gives up after this many steps for each character. A well-formed call takes under one.
+# The search for parses gives up after this many steps for each character. A well-formed call takes under one.
 _STEPS_PER_CHARACTER = 4
-_DOUBTFUL: Any = object()  # a reading that cannot be ruled out, and is not safe to act on
+_AMBIGUOUS: Any = object()  # stands for a parse that is possible but unsafe to act on
 
-_Readings = Iterator[tuple[int, Any]]  # where each one ends, and its value
+_Parses = Iterator[tuple[int, Any]]  # each parse's end position and value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +60,9 @@ class ToolCall:
 
 
 def parse_call(text: str, closed: bool = True) -> tuple[str, dict[str, Any]] | None:
-    """The name and the arguments, or None unless `text` has just one reading as a call.
+    """The name and the arguments, or None unless `text` has exactly one parse as a call.
 
-    Nothing that is missing is made up for unless the model `closed` the call, since it may have been cut off.
+    Dropped markers and braces are repaired only if the model `closed` the call. Otherwise it may have been cut off.
     """
     if not (head := _HEAD.match(text)):
         return None
@@ -71,69 +71,70 @@ def parse_call(text: str, closed: bool = True) -> tuple[str, dict[str, Any]] | N
         body = f"{{{body[1:-1]}}}"
     if (body[:2], body[-2:]) == ("{{", "}}"):
         body = body[1:-1]
-    readings = _read(body, lost_markers=False)
-    if closed and not readings:
-        readings = _read(body or "{}", lost_markers=True) or _without_last_brace(body)
-    return (head[1], readings[0]) if len(readings) == 1 and isinstance(readings[0], dict) else None
+    parses = _parse(body, lost_markers=False)
+    if closed and not parses:
+        parses = _parse(body or "{}", lost_markers=True) or _parse_with_last_brace(body)
+    return (head[1], parses[0]) if len(parses) == 1 and isinstance(parses[0], dict) else None
 
 
-def _without_last_brace(body: str) -> list[Any]:
-    """Where an object lies inside, the brace could be missing there instead."""
-    readings = _read(body + "}", lost_markers=False)
-    return [each for each in readings if isinstance(each, dict) and not any(map(_holds_object, each.values()))]
+def _parse_with_last_brace(body: str) -> list[Any]:
+    """Parses with a closing brace added, unless the call has an inner object that the brace could belong to."""
+    parses = _parse(body + "}", lost_markers=False)
+    return [each for each in parses if isinstance(each, dict) and not any(map(_holds_object, each.values()))]
 
 
 def _holds_object(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_object, value)))
 
 
-def _read(body: str, lost_markers: bool) -> list[Any]:
-    """The first two different readings of all of `body`."""
-    readings = {}
+def _parse(body: str, lost_markers: bool) -> list[Any]:
+    """Up to two distinct parses of all of `body`, which is enough to tell whether it is ambiguous."""
+    parses = {}
     try:
-        for end, value in _Reader(body, lost_markers).whole_values(0, depth=0):
+        for end, value in _Parser(body, lost_markers).intact_values(0, depth=0):
             if end == len(body):
-                readings[repr(value)] = value
-            if len(readings) > 1:
+                parses[repr(value)] = value
+            if len(parses) > 1:
                 break
     except _TooComplexError:
-        return [_DOUBTFUL]
-    return list(readings.values())
+        return [_AMBIGUOUS]
+    return list(parses.values())
 
 
 class _TooComplexError(Exception):
     pass
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str, lost_markers: bool) -> None:
         self._text, self._lost_markers = text, lost_markers
         self._steps_left: float = 1000 + _STEPS_PER_CHARACTER * len(text)
 
-    def whole_values(self, place: int, depth: int) -> _Readings:
-        if opening := _OPENING.match(self._text, place):
+    def intact_values(self, pos: int, depth: int) -> _Parses:
+        """Objects, arrays, and scalars with both their quotes."""
+        if opening := _OPENING.match(self._text, pos):
             yield from self._containers(opening.end(), "}" if opening[1] == "{" else "]", depth + 1)
-        elif (scalar := _SCALAR.match(self._text, place)) and (value := _decode(scalar[1])) is not _DOUBTFUL:
+        elif (scalar := _SCALAR.match(self._text, pos)) and (value := _decode(scalar[1])) is not _AMBIGUOUS:
             yield scalar.end(), value
 
-    def _containers(self, start: int, bracket: str, depth: int) -> _Readings:
+    def _containers(self, start: int, bracket: str, depth: int) -> _Parses:
         if depth > MAX_DEPTH + 1:
             raise _TooComplexError
-        # Each unfinished reading: where it goes on, and its entries as a chain that it shares with the others.
+        # Each partial parse: its position, and its entries so far as a linked list, whose tail the others share.
         unfinished: list[tuple[int, Any]] = [(start, None)]
         while unfinished:
-            place, entries = unfinished.pop()
+            pos, entries = unfinished.pop()
             self._spend(1)
-            if closing := _CLOSING[bracket].match(self._text, place):
+            if closing := _CLOSING[bracket].match(self._text, pos):
                 yield closing.end(), self._collect(entries, bracket)
-                if self._text[place - 1] not in ",[":  # where an item may start, the bracket may also begin a string
+                if self._text[pos - 1] not in ",[":  # where an item may start, the bracket may also begin a string
                     continue
             key = None
             if bracket == "}":
-                if not (found := _KEY.match(self._text, place)):
+                if not (found := _KEY.match(self._text, pos)):
                     continue
-                key, place = found[1] if BARE_KEY.fullmatch(found[1]) else _decode(found[1]), found.end()
-            for end, value in self._values(place, bracket, depth):
+                key, pos = found[1] if BARE_KEY.fullmatch(found[1]) else _decode(found[1]), found.end()
+            for end, value in self._values(pos, bracket, depth):
                 if separator := _SEPARATOR[bracket].match(self._text, end):
                     unfinished.append((separator.end(), (entries, key, value)))
 
@@ -144,35 +145,36 @@ class _Reader:
             keys.append(key)
             values.append(value)
         self._spend(len(keys))
-        if _DOUBTFUL in keys + values or (self._lost_markers and bracket == "}" and len(set(keys)) < len(keys)):
-            return _DOUBTFUL
+        if _AMBIGUOUS in keys + values or (self._lost_markers and bracket == "}" and len(set(keys)) < len(keys)):
+            return _AMBIGUOUS
         return values[::-1] if bracket == "]" else dict(zip(keys[::-1], values[::-1], strict=True))
 
-    def _values(self, place: int, bracket: str, depth: int) -> _Readings:
-        whole = list(self.whole_values(place, depth))
-        yield from whole
-        if self._lost_markers and not any(self._is_sure(place, *reading, bracket) for reading in whole):
-            taken = {end for end, _ in whole}
-            for end, string in self._damaged_strings(place, bracket):
+    def _values(self, pos: int, bracket: str, depth: int) -> _Parses:
+        intact = list(self.intact_values(pos, depth))
+        yield from intact
+        if self._lost_markers and not any(self._is_certain(pos, *parse, bracket) for parse in intact):
+            taken = {end for end, _ in intact}
+            for end, string in self._damaged_strings(pos, bracket):
                 if end not in taken:
-                    yield end, _DOUBTFUL if _NEXT_ENTRY[bracket].search(self._text, place, end) else string
+                    yield end, _AMBIGUOUS if _NEXT_ENTRY[bracket].search(self._text, pos, end) else string
 
-    def _is_sure(self, start: int, end: int, value: Any, bracket: str) -> bool:
+    def _is_certain(self, start: int, end: int, value: Any, bracket: str) -> bool:
+        """Whether an intact value cannot also be the start of a string that lost a marker."""
         if isinstance(value, str):
             if value.rstrip().endswith((":", ",", "[")):  # it may run from one string's end to another's start
                 return False
         elif self._text.find(QUOTE, start, end) >= 0:
             return False
-        return bool(_SURE_END[bracket].match(self._text, end))
+        return bool(_CERTAIN_END[bracket].match(self._text, end))
 
-    def _damaged_strings(self, place: int, bracket: str) -> _Readings:
-        """A string holds no marker, so it reaches to the next one at most."""
+    def _damaged_strings(self, pos: int, bracket: str) -> _Parses:
+        """Strings that lost one marker or both. None can reach past the next marker."""
         text = self._text
-        marker = self._next_marker(place)
+        marker = self._next_marker(pos)
         if marker < len(text):
-            yield marker + 1, self._without_opening(text[place:marker])
-        opened = marker < len(text) and not text[place:marker].strip()
-        start, limit = (marker + 1, self._next_marker(marker + 1)) if opened else (place, marker)
+            yield marker + 1, self._unopened_string(text[pos:marker])
+        opened = marker < len(text) and not text[pos:marker].strip()
+        start, limit = (marker + 1, self._next_marker(marker + 1)) if opened else (pos, marker)
         for end in _STRING_END[bracket].finditer(text, start):
             self._spend((end.start() - start) / 64)
             if end.start() > limit:
@@ -181,26 +183,26 @@ class _Reader:
             if opened:
                 # A last quote may stand for the marker, and a last comma or space may be the notation's.
                 unclear = string.endswith(('"', "'")) or (end[0].endswith("}") and end[0] != "}")
-                yield end.start(), string if _is_balanced(string) and not unclear else _DOUBTFUL
+                yield end.start(), string if _is_balanced(string) and not unclear else _AMBIGUOUS
             elif string.strip() and _is_balanced(string):
                 yield start + len(string.rstrip()), _unquoted(string.strip())
                 if end[0].startswith(","):
                     break
 
-    def _without_opening(self, string: str) -> Any:
+    def _unopened_string(self, string: str) -> Any:
         if string.startswith(" ") and not string[1:2].isspace():
             # The space is the notation's only if the call has one after another colon too.
             self._spend(len(self._text) / 16)
             if len(re.findall(r"""[{,]\s?["']?[\w$.-]+["']?: """, self._text)) < 2:
-                return _DOUBTFUL
+                return _AMBIGUOUS
             string = string[1:]
         # A quote may stand for the marker, and a bracket may be the notation's.
         unclear = string.startswith(('"', "'")) or (string.startswith(("{", "[")) and not _is_balanced(string))
-        return _DOUBTFUL if unclear else string
+        return _AMBIGUOUS if unclear else string
 
-    def _next_marker(self, place: int) -> int:
-        found = self._text.find(QUOTE, place) % (len(self._text) + 1)
-        self._spend((found - place) / 256)
+    def _next_marker(self, pos: int) -> int:
+        found = self._text.find(QUOTE, pos) % (len(self._text) + 1)
+        self._spend((found - pos) / 256)
         return found
 
     def _spend(self, steps: float) -> None:
@@ -221,14 +223,14 @@ def _decode(scalar: str) -> Any:
         value = json.loads(scalar, strict=False)
         str(value).encode()  # an escape can spell half a character
     except ValueError:
-        return _DOUBTFUL
-    return _DOUBTFUL if isinstance(value, float) and not math.isfinite(value) else value
+        return _AMBIGUOUS
+    return _AMBIGUOUS if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _unquoted(string: str) -> Any:
     start = string.partition(",")[0]
     is_string = _DATE.fullmatch(start) or not _MAYBE_NO_STRING.fullmatch(start)
-    return string if is_string and _WORDS.fullmatch(string) else _DOUBTFUL
+    return string if is_string and _WORDS.fullmatch(string) else _AMBIGUOUS
 
 
 def _is_balanced(string: str) -> bool:

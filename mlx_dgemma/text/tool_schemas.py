@@ -5,6 +5,7 @@ Those are `type` (one name), `description`, `nullable`, a string's `enum`, an ar
 """
 
 import json
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 from urllib.parse import unquote
@@ -63,38 +64,44 @@ class _Inliner:
         self._lost: list[str] = []
         return self._inline(root, ("#",), 0), self._lost
 
-    def _inline(self, schema: Any, around: tuple[str, ...], depth: int) -> Any:
+    def _inline(self, schema: Any, ancestors: tuple[str, ...], depth: int) -> Any:
         if not isinstance(schema, dict):
             return schema
-        inlined: Schema = {}
-        for key, value in schema.items():
-            if key in _NAMED_SCHEMAS and isinstance(value, dict):
-                inlined[key] = {name: self._inline(each, around, depth + 1) for name, each in value.items()}
-            elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
-                inlined[key] = [self._inline(each, around, depth + 1) for each in value]
-            elif key not in _DEFINITIONS:
-                inlined[key] = self._inline(value, around, depth + 1) if key in _ONE_SCHEMA else value
+        inlined = _map_subschemas(schema, lambda each: self._inline(each, ancestors, depth + 1), drop=_DEFINITIONS)
         references = [str(inlined.pop(key)) for key in ("$ref", "$dynamicRef", "$recursiveRef") if key in inlined]
         for reference in references:
-            inlined = _merged(inlined, self._follow(reference, around, depth))
+            inlined = _merged(inlined, self._follow(reference, ancestors, depth))
         return inlined
 
-    def _follow(self, reference: str, around: tuple[str, ...], depth: int) -> Schema:
+    def _follow(self, reference: str, ancestors: tuple[str, ...], depth: int) -> Schema:
         target, size = self._find(reference)
         if target is None:
             self._lost.append(f"$ref {reference[:200]} is left out: it points to nothing in the schema")
             return {}
-        outline = {"type": target["type"]} if "type" in target else {}
-        if reference in around:
+        stub = {"type": target["type"]} if "type" in target else {}
+        if reference in ancestors:
             self._lost.append(f"$ref {reference[:200]} holds itself, and is written out only once")
             name = "the parameters" if reference == "#" else f"the {reference.rpartition('/')[2]} that holds it"
-            return outline | {"description": f"Has the same form as {name}."}
+            return stub | {"description": f"Has the same form as {name}."}
         if depth > MAX_REFERENCE_DEPTH or size > self._characters_left:
             limits = f"{MAX_REFERENCE_DEPTH} levels or {MAX_INLINED_CHARACTERS:,} characters"
             self._lost.append(f"references past {limits} are left out")
-            return outline
+            return stub
         self._characters_left -= size
-        return self._inline(target, (*around, reference), depth + 1)
+        return self._inline(target, (*ancestors, reference), depth + 1)
+
+
+def _map_subschemas(schema: Schema, change: Callable[[Any], Any], drop: tuple[str, ...]) -> Schema:
+    """A copy without the keywords in `drop`, and with `change` applied to each direct subschema."""
+    mapped = {key: value for key, value in schema.items() if key not in drop}
+    for key, value in mapped.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            mapped[key] = {name: change(each) for name, each in value.items()}
+        elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
+            mapped[key] = list(map(change, value))
+        elif key in _ONE_SCHEMA:
+            mapped[key] = change(value)
+    return mapped
 
 
 def _target(root: Schema, reference: str) -> tuple[Schema | None, int]:
@@ -109,19 +116,21 @@ def _target(root: Schema, reference: str) -> tuple[Schema | None, int]:
 
 
 def _merged(first: Schema, second: Schema) -> Schema:
-    """A schema that says what both do."""
+    """One schema with the constraints of both. Keywords that clash go into `allOf`."""
     merged, clashes = dict(first), {}
     for key, value in second.items():
-        mine = merged.setdefault(key, value)
-        if mine is value or mine == value or key in (*_LABELS, "default"):
+        existing = merged.setdefault(key, value)
+        if existing is value or existing == value or key in (*_LABELS, "default"):
             continue
         if key == "description":
-            merged[key] = _joined(mine, value)
-        elif key == "properties" and isinstance(mine, dict) and isinstance(value, dict):
-            both = {name: _merged(_as_schema(mine[name]), _as_schema(value[name])) for name in mine if name in value}
-            merged[key] = mine | value | both
-        elif key in ("required", "allOf") and isinstance(mine, list) and isinstance(value, list):
-            merged[key] = list({_as_json(each): each for each in mine + value}.values())
+            merged[key] = _joined(existing, value)
+        elif key == "properties" and isinstance(existing, dict) and isinstance(value, dict):
+            both = {
+                name: _merged(_as_schema(existing[name]), _as_schema(value[name])) for name in existing if name in value
+            }
+            merged[key] = existing | value | both
+        elif key in ("required", "allOf") and isinstance(existing, list) and isinstance(value, list):
+            merged[key] = list({_as_json(each): each for each in existing + value}.values())
         else:
             clashes[key] = value
     return _merged(merged, {"allOf": [clashes]}) if clashes and isinstance(merged.get("allOf", []), list) else merged
@@ -135,7 +144,7 @@ def _as_schema(value: Any) -> Schema:
 
 
 def _flattened(schema: Schema) -> Schema:
-    """With `allOf` merged in, null as `nullable`, and `anyOf` too where one schema can say the same."""
+    """Merges `allOf`, turns a null option into `nullable`, and merges `anyOf` where one schema is equivalent."""
     schema = dict(schema)
     if isinstance(schema.get("allOf"), list):
         for part in schema.pop("allOf"):
@@ -158,18 +167,18 @@ def _flattened(schema: Schema) -> Schema:
         types = [_types_of(option) for option in others]
         if all(types) and others:
             schema.setdefault("type", list(dict.fromkeys(name for names in types for name in names)))
-        said = [option.keys() - {"type", "title"} for option in others]
+        keywords = [option.keys() - {"type", "title"} for option in others]
         if all(
-            keys == {"enum"} and isinstance(option["enum"], list) for keys, option in zip(said, others, strict=True)
+            keys == {"enum"} and isinstance(option["enum"], list) for keys, option in zip(keywords, others, strict=True)
         ):
             schema = _merged(schema, {"enum": [value for option in others for value in option["enum"]]})
-        elif any(said):
+        elif any(keywords):
             schema[key] = others
     return schema
 
 
 def _types_of(schema: Schema) -> list[str]:
-    """As given, or as the other keywords imply. None for any value."""
+    """The declared types, or those that the other keywords imply. Empty if any value will do."""
     if given := schema.get("type"):
         return [str(each).lower() for each in (given if isinstance(given, list) else [given])]
     if isinstance(schema.get("enum"), list):
@@ -180,7 +189,7 @@ def _types_of(schema: Schema) -> list[str]:
 
 
 def _printable(given: Schema) -> Schema:
-    """One parameter, or one field of an object."""
+    """Rewrites one parameter or field. Keywords that the templates would drop move into its description."""
     schema = _flattened(given)
     kind = " or ".join(_types_of(schema)) or "any"
     if str(schema.get("type")).lower() != kind:
@@ -195,10 +204,10 @@ def _printable(given: Schema) -> Schema:
         if "properties" not in schema:  # the templates would take its keywords for fields
             fields = [key for key, value in schema.items() if isinstance(value, dict) and _is_field(key)]
             schema["properties"] = {key: schema.pop(key) for key in fields}
-        printed |= _mend_fields(schema)
-    rest = {key: schema.pop(key) for key in list(schema) if key not in printed and _says_something(key, schema)}
+        printed |= _rewrite_fields(schema)
+    rest = {key: schema.pop(key) for key in list(schema) if key not in printed and _belongs_in_description(key, schema)}
     if rest:
-        notes = ", ".join(f"{key}: {_as_json(_without_labels(key, value))}" for key, value in rest.items())
+        notes = ", ".join(f"{key}: {_as_json(value)}" for key, value in _without_labels(rest).items())
         schema["description"] = _joined(schema.get("description"), f"({notes})")
     if kind == "object":
         schema.setdefault("properties", {})
@@ -206,16 +215,16 @@ def _printable(given: Schema) -> Schema:
 
 
 def _printable_items(given: Schema) -> Schema:
-    """The templates print an array's `items` whole, but for its fields, and for keywords that are null."""
+    """The templates print every keyword of `items` that is not null, so only its fields and type need rewriting."""
     items = dict(given)
     if "type" in items and not isinstance(items["type"], str | list):
         del items["type"]
-    mended = _mend_fields(items)
-    return {key: value for key, value in items.items() if key in mended or key not in ("properties", "required")}
+    printed = _rewrite_fields(items)
+    return {key: value for key, value in items.items() if key in printed or key not in ("properties", "required")}
 
 
-def _mend_fields(schema: Schema) -> set[str]:
-    """Returns which of `properties` and `required` can be printed."""
+def _rewrite_fields(schema: Schema) -> set[str]:
+    """Rewrites `properties` in place, and returns which of `properties` and `required` can be printed."""
     if isinstance(fields := schema.get("properties"), dict):
         allowed = {name: field for name, field in fields.items() if field is not False}
         schema["properties"] = {quote_key(name): _printable(_as_schema(field)) for name, field in allowed.items()}
@@ -226,29 +235,19 @@ def _is_field(key: str) -> bool:
     return key not in _KEYWORDS and not key.startswith(("$", "x-"))
 
 
-def _says_something(key: str, schema: Schema) -> bool:
+def _belongs_in_description(key: str, schema: Schema) -> bool:
     value = schema[key]
     if key in _LABELS or key.startswith(("$", "x-")) or (value is None and key != "const"):
         return False
     if key in ("properties", "required"):
-        return True  # the templates would stumble over it
-    # The model writes the named fields anyway, and is free where there are none.
+        return True  # it is malformed, or belongs to another type, and would break the templates
+    # A boolean here tells the model nothing: it writes the named fields, or anything if there are none.
     return not (isinstance(value, bool) and key in ("additionalProperties", "unevaluatedProperties", "items"))
 
 
-def _without_labels(key: str, value: Any) -> Any:
-    """A keyword's value, without the titles that pydantic gives every schema in it."""
-
-    def bare(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return schema
-        return {key: _without_labels(key, value) for key, value in schema.items() if key not in _LABELS}
-
-    if key in _NAMED_SCHEMAS and isinstance(value, dict):
-        return {name: bare(each) for name, each in value.items()}
-    if key in _LISTS_OF_SCHEMAS and isinstance(value, list):
-        return list(map(bare, value))
-    return bare(value) if key in _ONE_SCHEMA else value
+def _without_labels(schema: Any) -> Any:
+    """Drops the titles that pydantic gives every subschema."""
+    return _map_subschemas(schema, _without_labels, drop=_LABELS) if isinstance(schema, dict) else schema
 
 
 def _joined(first: Any, second: Any) -> str:

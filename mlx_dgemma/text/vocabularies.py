@@ -1,5 +1,6 @@
 """The two kinds of tokenizer file, behind one interface in which text is never read as a marker."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -7,6 +8,8 @@ import sentencepiece
 import tokenizers
 
 from . import markers
+
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary(Protocol):
@@ -19,7 +22,12 @@ class Vocabulary(Protocol):
     def decode(self, ids: list[int]) -> str: ...
 
     def piece(self, token: int) -> str:
-        """As the file spells it, such as `<0x0A>` for a byte."""
+        """The token's entry in the file, such as `▁the`, or `<0x0A>` for a byte."""
+
+
+def fallback_byte(piece: str) -> bytes | None:
+    """The byte that a byte-fallback piece stands for, or None for any other piece."""
+    return bytes.fromhex(match[1]) if (match := _BYTE_PIECE.fullmatch(piece)) else None
 
 
 class _JsonVocabulary:

@@ -13,17 +13,21 @@ from ...generation.response import Draft, GenerationResponse, join
 from ...sampling.logprobs import TokenLogprob
 from ...text.drafts import read_draft
 from ...text.reply import Part
-from ..api_request import ApiRequest, Json, first_given, make_request, schema_of
+from ..api_request import ApiRequest, Json, first_not_none, format_schema, make_request
 from ..errors import ApiError
-from ..fields import Fields, Format, GenerationBody, Stop, Stops, TokenLimit
+from ..fields import ApiModel, Format, GenerationBody, Stop, Stops, TokenLimit
 from ..jobs import Progress, Update
 from ..settings import MAX_CHOICES, Served, Settings
 from ..writer import Writer, new_id
 
-_DONE: Json = {}
+_DONE: Json = {}  # stands for a stream's closing `[DONE]`
+_STATISTICS = (
+    *("canvases", "converged", "retried", "causal_passes", "speculated_tokens", "repairs"),
+    *("prompt_tps", "generation_tps"),
+)
 
 
-class StreamOptions(Fields):
+class StreamOptions(ApiModel):
     include_usage: bool | None = None
 
 
@@ -38,7 +42,7 @@ class ChoicesBody(GenerationBody):
 
 
 def read_choices(
-    body: ChoicesBody, settings: Settings, prompts: list[Any], options: Json, unused: Json, **others: Any
+    body: ChoicesBody, settings: Settings, prompts: list[Any], options: Json, no_effect: Json, **others: Any
 ) -> ApiRequest:
     if len(prompts) * (body.n or 1) > MAX_CHOICES:
         raise ApiError(400, f"The prompts times n make more than {MAX_CHOICES} choices. Send fewer.", param="prompt")
@@ -47,12 +51,12 @@ def read_choices(
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Send one of them.", param="max_tokens")
     options = options | {
-        "max_tokens": first_given(body.max_tokens, body.max_completion_tokens),
+        "max_tokens": first_not_none(body.max_tokens, body.max_completion_tokens),
         "stop": as_tuple(body.stop),
-        "json_schema": schema_of("response_format", body.response_format),
+        "json_schema": format_schema("response_format", body.response_format),
     }
     others |= {"n": body.n or 1, "drafts": bool(body.drafts)}
-    return make_request(body, settings, prompts, options, unused, **others)
+    return make_request(body, settings, prompts, options, no_effect, **others)
 
 
 class ChoicesWriter(Writer):
@@ -62,7 +66,11 @@ class ChoicesWriter(Writer):
 
     def __init__(self, body: ChoicesBody, request: ApiRequest, served: Served) -> None:
         super().__init__(request, served)
-        self._head = {"id": new_id(self.ID_PREFIX), "created": int(time.time()), "model": served.settings.model_name}
+        self._common_fields = {
+            "id": new_id(self.ID_PREFIX),
+            "created": int(time.time()),
+            "model": served.settings.model_name,
+        }
         self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
 
     @abstractmethod
@@ -90,34 +98,35 @@ class ChoicesWriter(Writer):
             deltas[-1]["logprobs"] = self.logprobs(index, response.logprobs)
         chunks = [self.chunk(index, delta) for delta in deltas]
         if response.finish_reason:  # in a chunk of its own: some clients read nothing else from that one
-            chunks.append(self.chunk(index, self.delta(index, []) | _ending(response)))
+            chunks.append(self.chunk(index, self.delta(index, []) | _finish_fields(response)))
         return chunks
 
     def finish(self) -> list[Json]:
-        usage = self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage()}
+        usage = self._common_fields | {"object": self.CHUNK, "choices": [], "usage": self._usage()}
         return [usage, _DONE] if self._sends_usage else [_DONE]
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         choices = []
         for index, reply in enumerate(map(join, self.responses)):
             logprobs = None if self.request.options["logprobs"] is None else self.logprobs(index, reply.logprobs)
             choices.append(
-                _choice(index, self.content(index, reply._ordered) | _ending(reply) | {"logprobs": logprobs})
+                _choice(index, self.content(index, reply._ordered) | _finish_fields(reply) | {"logprobs": logprobs})
             )
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+        return self._common_fields | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
     def encode(self, event: Json) -> str:
         return f"data: {'[DONE]' if event is _DONE else json.dumps(event)}\n\n"
 
     def chunk(self, index: int, content: Json) -> Json:
-        return self._head | {"object": self.CHUNK, "choices": [_choice(index, content)]}
+        return self._common_fields | {"object": self.CHUNK, "choices": [_choice(index, content)]}
 
     def token_text(self, token: int) -> str:
         tokenizer = self.served.tokenizer
-        return tokenizer.marker_names.get(token) or tokenizer.decode_after(self._some_word, [token])
+        return tokenizer.marker_names.get(token) or tokenizer.decode_after(self._decode_context, [token])
 
     @cached_property
-    def _some_word(self) -> list[int]:
+    def _decode_context(self) -> list[int]:
+        """Any token to decode after, so that a decoder keeps a leading space."""
         return self.served.tokenizer.encode_text("a")
 
     def _draft(self, draft: Draft) -> Json:
@@ -137,7 +146,7 @@ class ChoicesWriter(Writer):
         }
 
 
-def present(**fields: Any) -> Json:
+def non_empty(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
@@ -145,16 +154,6 @@ def _choice(index: int, content: Json) -> Json:
     return {"index": index, "logprobs": None, "finish_reason": None} | content
 
 
-def _ending(last: GenerationResponse) -> Json:
-    named = (
-        "canvases",
-        "converged",
-        "retried",
-        "causal_passes",
-        "speculated_tokens",
-        "repairs",
-        "prompt_tps",
-        "generation_tps",
-    )
-    denoising = {"steps": last.denoising_steps} | {name: getattr(last, name) for name in named}
+def _finish_fields(last: GenerationResponse) -> Json:
+    denoising = {"steps": last.denoising_steps} | {name: getattr(last, name) for name in _STATISTICS}
     return {"finish_reason": last.finish_reason, "denoising": denoising}

@@ -13,14 +13,14 @@ from ...text import markers
 from ...text.reply import Part, Parts, Text
 from ..api_request import ApiRequest, Json
 from ..errors import unsupported
-from ..fields import Items
+from ..fields import FailFastList
 from ..jobs import Update
 from ..settings import Served
-from .choices import ChoicesBody, ChoicesWriter, present, read_choices
+from .choices import ChoicesBody, ChoicesWriter, non_empty, read_choices
 
 
 class CompletionBody(ChoicesBody):
-    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    prompt: str | FailFastList[str] | FailFastList[int] | FailFastList[FailFastList[int]]
     echo: bool | None = None
     logprobs: bool | Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
@@ -30,16 +30,16 @@ class CompletionBody(ChoicesBody):
         return list(self.prompt) if several else [self.prompt]
 
     @property
-    def alternatives(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
 
 def read(body: CompletionBody, served: Served) -> ApiRequest:
-    # Clients send plain text, and without its first token the model writes badly.
+    # Clients send plain text, and the model writes badly without <bos>.
     start = markers.BOS if markers.BOS in served.tokenizer.vocabulary.markers else ""
     prompts = [start + each.removeprefix(start) if isinstance(each, str) else each for each in body.prompts]
-    options: Json = {"raw": True, "logprobs": body.alternatives}
-    if not body.echo or body.alternatives is None:
+    options: Json = {"raw": True, "logprobs": body.num_logprobs}
+    if not body.echo or body.num_logprobs is None:
         return read_choices(body, served.settings, prompts, options, {})
     if body.stream:
         raise unsupported("stream", "a prompt's logprobs come all at once. Leave out stream, or echo")
@@ -61,7 +61,7 @@ class CompletionWriter(ChoicesWriter):
         texts = [each if isinstance(each, str) else served.tokenizer.decode(each) for each in echoed]
         self._echoes = [text for text in texts for _ in range(request.n)]
         pairs = zip(body.prompts, request.prompts, strict=True)
-        self._firsts = [self._first_token(own, used) if request.scores_prompts else [] for own, used in pairs]
+        self._first_tokens = [self._first_token(sent, used) if request.scores_prompts else [] for sent, used in pairs]
         self._scores: dict[int, list[TokenLogprob]] = {}  # by prompt
         self._writes_a_token = 0 not in (body.max_tokens, body.max_completion_tokens)
         self._offsets = [0 if request.scores_prompts else len(echo) for echo in self._echoes]
@@ -73,17 +73,17 @@ class CompletionWriter(ChoicesWriter):
         if not isinstance(update, Score):
             return super().add(index, update)
         request = self.request
-        prompt = index - request.choices * request.generates
+        prompt = index - request.num_choices * request.generates
         *self._scores[prompt], after = update.tokens
         if not request.generates:
-            response = self._likeliest_reply(after, prompt_tokens=len(update.tokens))
+            response = self._greedy_response(after, prompt_tokens=len(update.tokens))
             for choice in range(prompt * request.n, (prompt + 1) * request.n):
                 self.responses[choice].append(response)
         return []
 
     def delta(self, index: int, parts: list[Part]) -> Json:
         new = Parts(ordered=parts)
-        return {"text": new.text} | present(reasoning_content=new.reasoning)
+        return {"text": new.text} | non_empty(reasoning_content=new.reasoning)
 
     def content(self, index: int, parts: list[Part]) -> Json:
         content = self.delta(index, parts)
@@ -93,7 +93,7 @@ class CompletionWriter(ChoicesWriter):
         prompt, count = index // self.request.n, self.request.options["logprobs"]
         scored = [*self._scores.get(prompt, ()), *tokens]
         # Nothing comes before a prompt's first token, so it has no probability.
-        first = self._firsts[prompt]
+        first = self._first_tokens[prompt]
         texts = [self.token_text(token) for token in (*first, *(each.token for each in scored))]
         *offsets, self._offsets[index] = accumulate(map(len, texts), initial=self._offsets[index])
         nothing = [None] * len(first)
@@ -104,11 +104,11 @@ class CompletionWriter(ChoicesWriter):
             "top_logprobs": [*nothing, *(self._by_text(each.top[:count]) for each in scored)],
         }
 
-    def _first_token(self, own: Any, used: Any) -> list[int]:
-        """Empty where the server has put it there."""
-        if own != used:
+    def _first_token(self, sent: Any, used: Any) -> list[int]:
+        """The prompt's first token, or nothing if that is a <bos> that the server added."""
+        if sent != used:
             return []
-        return (self.served.tokenizer.encode(own[:100], False) if isinstance(own, str) else own)[:1]
+        return (self.served.tokenizer.encode(sent[:100], False) if isinstance(sent, str) else sent)[:1]
 
     def _by_text(self, top: list[tuple[int, float]]) -> dict[str, float]:
         by_text: dict[str, float] = {}
@@ -116,8 +116,8 @@ class CompletionWriter(ChoicesWriter):
             by_text.setdefault(self.token_text(token), logprob)
         return by_text
 
-    def _likeliest_reply(self, after: TokenLogprob, prompt_tokens: int) -> GenerationResponse:
-        """An end token has its logprob too: harnesses cut the last one off, whatever it is."""
+    def _greedy_response(self, after: TokenLogprob, prompt_tokens: int) -> GenerationResponse:
+        """The token after the prompt. Even an end token is listed: harnesses always drop the last logprob."""
         logprobs = [TokenLogprob(*after.top[0], after.top)] * self._writes_a_token
         tokenizer, tokens = self.served.tokenizer, [each.token for each in logprobs]
         text = "".join(self.token_text(token) for token in tokens if token not in tokenizer.marker_names)

@@ -8,18 +8,18 @@ from ...generation.infilling import Infill
 from ...text.slots import Slot
 from ..api_request import ApiRequest, Json, make_request
 from ..errors import unsupported
-from ..fields import Body, Fields, Items
+from ..fields import ApiModel, Body, FailFastList
 from ..jobs import Update
 from ..settings import MAX_TEMPLATE_PARTS, Served
 from ..writer import Writer, new_id
 from .chat import ChatMessages, read_messages
 
 
-class TemplateSlot(Fields):
+class TemplateSlot(ApiModel):
     model_config = ConfigDict(extra="forbid")  # or a misspelt `choices` would make a free slot
 
     max_tokens: int | None = Field(None, ge=1)
-    choices: Items[str] | None = None
+    choices: FailFastList[str] | None = None
 
 
 class InfillBody(Body):
@@ -30,32 +30,32 @@ class InfillBody(Body):
     )
 
     messages: ChatMessages
-    template: Items[str | TemplateSlot] = Field(min_length=1, max_length=MAX_TEMPLATE_PARTS)
+    template: FailFastList[str | TemplateSlot] = Field(min_length=1, max_length=MAX_TEMPLATE_PARTS)
 
 
 def read(body: InfillBody, served: Served) -> ApiRequest:
     if body.extra("stream"):
         raise unsupported("stream", "a template's slots are filled together. Leave it out")
     template = [part if isinstance(part, str) else Slot(**part.model_dump()) for part in body.template]
-    messages, unused = read_messages(body.messages)
-    return make_request(body, served.settings, [messages], {}, unused, template=template)
+    messages, no_effect = read_messages(body.messages)
+    return make_request(body, served.settings, [messages], {}, no_effect, template=template)
 
 
 class InfillWriter(Writer):
     def __init__(self, body: InfillBody, request: ApiRequest, served: Served) -> None:
         super().__init__(request, served)
-        self._answer: Json = {"id": new_id("infill-"), "object": "infill", "model": served.settings.model_name}
+        self._response: Json = {"id": new_id("infill-"), "object": "infill", "model": served.settings.model_name}
 
     def start(self, prompt_tokens: int) -> list[Json]:
-        self._answer["usage"] = {"prompt_tokens": prompt_tokens}
+        self._response["usage"] = {"prompt_tokens": prompt_tokens}
         return []
 
     def add(self, index: int, update: Update) -> list[Json]:
         assert isinstance(update, Infill)
         slots = [{key: value for key, value in asdict(slot).items() if value is not None} for slot in update.slots]
         denoising = {"steps": update.denoising_steps, "converged": update.converged}
-        self._answer |= {"text": update.text, "slots": slots, "denoising": denoising}
+        self._response |= {"text": update.text, "slots": slots, "denoising": denoising}
         return []
 
-    def whole(self) -> Json:
-        return self._answer
+    def full_response(self) -> Json:
+        return self._response

@@ -10,20 +10,20 @@ from ...text.tool_calls import ToolCall
 from ..api_request import (
     ApiRequest,
     Json,
-    as_paragraphs,
     assistant_message,
+    format_schema,
     function_tool,
     image_part,
+    join_paragraphs,
     make_request,
     named_tool,
-    schema_of,
     text_part,
     tool_message,
 )
 from ..errors import ApiError, unsupported
-from ..fields import Fields, Format, GenerationBody, Items, Stops, Tagged, TokenLimit
+from ..fields import ApiModel, FailFastList, Format, GenerationBody, Stops, Tagged, TokenLimit
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
-from ..writer import BlockWriter, arguments_of, new_id
+from ..writer import BlockWriter, arguments_json, new_id
 
 # Claude Code starts its system prompt with this note for Anthropic. It varies, so no prompt would share a prefix.
 _BILLING_NOTE = "x-anthropic-billing-header:"
@@ -32,56 +32,56 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class TextBlock(Fields):
+class TextBlock(ApiModel):
     type: Literal["text"]
     text: str
 
 
-class Source(Fields):
+class Source(ApiModel):
     type: str
     media_type: str | None = None
     data: str | None = None
 
 
-class SourceBlock(Fields):
+class SourceBlock(ApiModel):
     type: Literal["image", "document"]
     source: Source
     title: str | None = None
 
 
-class ThinkingBlock(Fields):
+class ThinkingBlock(ApiModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUseBlock(Fields):
+class ToolUseBlock(ApiModel):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class ToolReferenceBlock(Fields):
+class ToolReferenceBlock(ApiModel):
     type: Literal["tool_reference"]
     tool_name: str
 
 
-class ToolResultBlock(Fields):
+class ToolResultBlock(ApiModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Tagged[TextBlock | SourceBlock | ToolReferenceBlock]] | None = None
+    content: str | FailFastList[Tagged[TextBlock | SourceBlock | ToolReferenceBlock]] | None = None
     is_error: bool | None = None
 
 
 Block = Tagged[TextBlock | SourceBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]
 
 
-class Turn(Fields):
+class Turn(ApiModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
+    content: str | FailFastList[Block]
 
 
-class MessagesTool(Fields):
+class MessagesTool(ApiModel):
     type: str | None = None
     name: str = Field(min_length=1)
     description: str | None = None
@@ -89,28 +89,28 @@ class MessagesTool(Fields):
     strict: bool | None = None
 
 
-class MessagesToolChoice(Fields):
+class MessagesToolChoice(ApiModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Fields):
+class Thinking(ApiModel):
     type: str = Field(description="disabled turns thinking off, and any other value on.")
 
 
-class OutputConfig(Fields):
+class OutputConfig(ApiModel):
     format: Format | None = None
 
 
 class MessagesBody(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}]}]})
 
-    messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | Items[TextBlock] | None = None
+    messages: FailFastList[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | FailFastList[TextBlock] | None = None
     max_tokens: TokenLimit | None = None
     stop_sequences: Stops | None = None
-    tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[FailFastList[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -126,7 +126,7 @@ def read(body: MessagesBody, served: Served) -> ApiRequest:
         "tools": [_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools)],
         "tool_choice": named_tool(choice.name) if choice.type == "tool" else _TOOL_CHOICES[choice.type],
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "json_schema": schema_of("output_config.format", formats.format or body.output_format),
+        "json_schema": format_schema("output_config.format", formats.format or body.output_format),
         "enable_thinking": body.thinking.type != "disabled" if body.thinking else served.settings.think,
         "continue_final_message": body.messages[-1].role == "assistant",
     }
@@ -135,23 +135,23 @@ def read(body: MessagesBody, served: Served) -> ApiRequest:
         messages.append({"role": "system", "content": "\n\n".join(system)})
     for index, turn in enumerate(body.messages):
         messages += _messages(f"messages[{index}].content", turn)
-    unused = {f"tools.{name}": True for tool in tools for name in tool.undeclared() if name != "cache_control"}
-    return make_request(body, served.settings, [messages], options, unused)
+    no_effect = {f"tools.{name}": True for tool in tools for name in tool.unknown_fields() if name != "cache_control"}
+    return make_request(body, served.settings, [messages], options, no_effect)
 
 
 def _blocks(content: str | list[Any] | None) -> list[Any]:
     return [TextBlock(type="text", text=content)] * bool(content) if isinstance(content, str) else content or []
 
 
-def _tool(place: str, tool: MessagesTool) -> Json:
+def _tool(path: str, tool: MessagesTool) -> Json:
     if tool.type not in (None, "custom"):
-        raise unsupported(f"{place}.type", f"{tool.type} is a tool of Anthropic's own. Send it with an input_schema")
+        raise unsupported(f"{path}.type", f"{tool.type} is a tool of Anthropic's own. Send it with an input_schema")
     return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
-def _messages(place: str, turn: Turn) -> Iterator[Json]:
-    """A turn's results become messages of their own, before the rest of it."""
-    blocks = {f"{place}[{index}]": block for index, block in enumerate(_blocks(turn.content))}
+def _messages(path: str, turn: Turn) -> Iterator[Json]:
+    """Each `tool_result` block becomes a `tool` message, ahead of the turn's other content."""
+    blocks = {f"{path}[{index}]": block for index, block in enumerate(_blocks(turn.content))}
     if turn.role == "assistant":
         yield _assistant(blocks)
         return
@@ -161,12 +161,12 @@ def _messages(place: str, turn: Turn) -> Iterator[Json]:
         yield tool_message(result.tool_use_id, [text_part("Error:")] * bool(result.is_error) + parts)
     if len(results) < len(blocks) or not results:
         parts = [_part(name, block) for name, block in blocks.items() if name not in results]
-        yield {"role": turn.role, "content": as_paragraphs(parts)}
+        yield {"role": turn.role, "content": join_paragraphs(parts)}
 
 
 def _assistant(blocks: dict[str, Any]) -> Json:
     texts, thoughts, calls = [], [], []
-    for place, block in blocks.items():
+    for path, block in blocks.items():
         if isinstance(block, TextBlock):
             texts.append(block.text)
         elif isinstance(block, ThinkingBlock):
@@ -174,62 +174,75 @@ def _assistant(blocks: dict[str, Any]) -> Json:
         elif isinstance(block, ToolUseBlock):
             calls.append({"id": block.id, "name": block.name, "arguments": block.input})
         else:
-            raise ApiError(400, f"{place}: this {block.type} block belongs in a user's message.", param=place)
+            raise ApiError(400, f"{path}: this {block.type} block belongs in a user's message.", param=path)
     return assistant_message("".join(texts), "".join(thoughts), calls)
 
 
-def _part(place: str, block: Any) -> Json:
+def _part(path: str, block: Any) -> Json:
     if isinstance(block, TextBlock):
         return text_part(block.text)
     if isinstance(block, ToolReferenceBlock):  # every tool is in the prompt already
         return text_part(f"The tool {block.tool_name} is available.")
     if not isinstance(block, SourceBlock):
-        raise ApiError(400, f"{place}: this {block.type} block belongs in an assistant's message.", param=place)
+        raise ApiError(400, f"{path}: this {block.type} block belongs in an assistant's message.", param=path)
     source = block.source
     if block.type == "image":
-        return image_part(place, f"data:;base64,{source.data or ''}" if source.type == "base64" else None)
+        return image_part(path, f"data:;base64,{source.data or ''}" if source.type == "base64" else None)
     if source.type != "text":
-        raise unsupported(place, "the model reads text and images. Send the document's text, or its pages as images")
+        raise unsupported(path, "the model reads text and images. Send the document's text, or its pages as images")
     return text_part("\n".join(filter(None, (block.title, source.data))))
 
 
 class MessagesWriter(BlockWriter):
     def __init__(self, body: MessagesBody, request: ApiRequest, served: Served) -> None:
         super().__init__(request, served)
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.settings.model_name}
+        self._common_fields = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": served.settings.model_name,
+        }
 
     def start(self, prompt_tokens: int) -> list[Json]:
         """How much of the prompt was cached is known only later, so the last event has the whole usage."""
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._common_fields | {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         return [{"type": "message_start", "message": message}]
 
     def open_block(self, first: Part) -> Iterator[Json]:
-        block = self.block(first, cut=False)
+        block = self.block(first, truncated=False)
         empty: Json = {"text": "", "thinking": "", "signature": "", "input": {}}
         yield self._event("start", content_block={key: empty.get(key, value) for key, value in block.items()})
 
     def fill_block(self, part: Part) -> Iterator[Json]:
         if isinstance(part, ToolCall):
-            yield self._event("delta", delta={"type": "input_json_delta", "partial_json": arguments_of(part)})
+            yield self._event("delta", delta={"type": "input_json_delta", "partial_json": arguments_json(part)})
         else:
             kind = "text" if isinstance(part, Text) else "thinking"
             yield self._event("delta", delta={"type": f"{kind}_delta", kind: part.text})
 
-    def close_block(self, whole: Part, block: Json) -> Iterator[Json]:
-        if isinstance(whole, Thought):
+    def close_block(self, merged: Part, block: Json) -> Iterator[Json]:
+        if isinstance(merged, Thought):
             yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
         yield self._event("stop")
 
-    def block(self, whole: Part, cut: bool) -> Json:
-        if isinstance(whole, ToolCall):
-            return {"type": "tool_use", "id": whole.id, "name": whole.name, "input": whole.arguments}
-        if isinstance(whole, Thought):
-            return {"type": "thinking", "thinking": whole.text, "signature": _SIGNATURE}
-        return {"type": "text", "text": whole.text}
+    def block(self, merged: Part, truncated: bool) -> Json:
+        if isinstance(merged, ToolCall):
+            return {"type": "tool_use", "id": merged.id, "name": merged.name, "input": merged.arguments}
+        if isinstance(merged, Thought):
+            return {"type": "thinking", "thinking": merged.text, "signature": _SIGNATURE}
+        return {"type": "text", "text": merged.text}
 
     def finish(self) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
+        return [
+            {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()},
+            {"type": "message_stop"},
+        ]
 
     def fail(self, error: ApiError) -> list[Json]:
         return [error.for_anthropic()]
@@ -237,13 +250,13 @@ class MessagesWriter(BlockWriter):
     def keep_alive(self) -> list[Json]:
         return [{"type": "ping"}]
 
-    def whole(self) -> Json:
-        return self._head | {"content": self.blocks, **self._ending(), "usage": self._usage()}
+    def full_response(self) -> Json:
+        return self._common_fields | {"content": self.blocks, **self._stop_fields(), "usage": self._usage()}
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"content_block_{kind}", "index": len(self.blocks), **fields}
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         last = self.responses[0][-1]
         if last.finish_reason == "stop" and last._stop_string is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": last._stop_string}

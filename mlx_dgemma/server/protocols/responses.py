@@ -9,11 +9,11 @@ from pydantic import ConfigDict, Field
 
 from ...text.reply import Part, Text, Thought
 from ...text.tool_calls import ToolCall
-from ..api_request import ApiRequest, Json, function_tool, make_request, named_tool, schema_of
+from ..api_request import ApiRequest, Json, format_schema, function_tool, make_request, named_tool
 from ..errors import ApiError, unsupported
-from ..fields import Fields, Format, GenerationBody, Items, Tagged, TokenLimit
+from ..fields import ApiModel, FailFastList, Format, GenerationBody, Tagged, TokenLimit
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
-from ..writer import BlockWriter, arguments_of, new_id
+from ..writer import BlockWriter, arguments_json, new_id
 from .responses_input import CUSTOM_PARAMETER, Item, full_name, read_input
 
 _CUSTOM_SCHEMA = {
@@ -24,39 +24,39 @@ _CUSTOM_SCHEMA = {
 _ID_PREFIXES = {Text: "msg_", Thought: "rs_", ToolCall: "fc_"}
 
 
-class CustomFormat(Fields):
+class CustomFormat(ApiModel):
     syntax: str | None = None
     definition: str | None = None
 
 
-class ResponsesTool(Fields):
+class ResponsesTool(ApiModel):
     type: str = Field(examples=["function", "custom", "namespace"])
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: CustomFormat | None = None
-    tools: "Items[ResponsesTool] | None" = Field(None, description="Those of a namespace.")
+    tools: "FailFastList[ResponsesTool] | None" = Field(None, description="Those of a namespace.")
 
 
-class Reasoning(Fields):
+class Reasoning(ApiModel):
     effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
 
 
-class TextOptions(Fields):
+class TextOptions(ApiModel):
     format: Format | None = None
 
 
-class ChosenTool(Fields):
+class ChosenTool(ApiModel):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
-class AllowedTools(Fields):
+class AllowedTools(ApiModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[ChosenTool]
+    tools: FailFastList[ChosenTool]
 
 
 ToolChoice = Literal["auto", "none", "required"] | Tagged[ChosenTool | AllowedTools] | None
@@ -65,20 +65,20 @@ ToolChoice = Literal["auto", "none", "required"] | Tagged[ChosenTool | AllowedTo
 class ResponsesBody(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello"}]})
 
-    input: str | Annotated[Items[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+    input: str | Annotated[FailFastList[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
-    tools: Items[ResponsesTool] | None = None
+    tools: FailFastList[ResponsesTool] | None = None
     tool_choice: ToolChoice = None
     text: TextOptions | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
-    include: Items[str] | None = None
+    include: FailFastList[str] | None = None
     store: bool | None = Field(None, description="Nothing is stored.")
     metadata: dict[str, str] | None = Field(None, description="Comes back in the response.")
 
 
-class _Offered(NamedTuple):
+class _NamespacedTool(NamedTuple):
     namespace: str | None
     tool: ResponsesTool
 
@@ -88,25 +88,25 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         raise unsupported("prompt", "this server stores no prompts. Send the text as instructions")
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "only /v1/chat/completions and /v1/completions give logprobs")
-    offered = _offered(body)
+    offered = _tools_by_name(body)
     effort = body.reasoning and body.reasoning.effort
     options = {
         "max_tokens": body.max_output_tokens,
         "tools": [_function(name, tool) for name, (_, tool) in offered.items()],
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
-        "json_schema": schema_of("text.format", body.text.format if body.text else None),
+        "json_schema": format_schema("text.format", body.text.format if body.text else None),
         "enable_thinking": effort != "none" if effort else served.settings.think,
     }
-    messages, unused = read_input(body.instructions, body.input)
-    unused |= {f"tools.{name}": True for _, tool in offered.values() for name in tool.model_extra or ()}
-    unused["tools.format"] = any(tool.format and tool.format.definition for _, tool in offered.values())
-    unused |= {"store": body.store, "include": body.include}
-    return make_request(body, served.settings, [messages], options, unused)
+    messages, no_effect = read_input(body.instructions, body.input)
+    no_effect |= {f"tools.{name}": True for _, tool in offered.values() for name in tool.model_extra or ()}
+    no_effect["tools.format"] = any(tool.format and tool.format.definition for _, tool in offered.values())
+    no_effect |= {"store": body.store, "include": body.include}
+    return make_request(body, served.settings, [messages], options, no_effect)
 
 
-def _offered(body: ResponsesBody) -> dict[str, _Offered]:
-    """By the names that the model sees."""
+def _tools_by_name(body: ResponsesBody) -> dict[str, _NamespacedTool]:
+    """The tools, with namespaces flattened, by the names that the model sees."""
     offered = {}
     for index, outer in enumerate(body.tools or ()):
         namespace = outer.name if outer.type == "namespace" else None
@@ -116,7 +116,7 @@ def _offered(body: ResponsesBody) -> dict[str, _Offered]:
                 raise unsupported(f"tools[{index}].type", reason)
             if not tool.name:
                 raise ApiError(400, f"tools[{index}] needs a name, beside its type.", param=f"tools[{index}].name")
-            offered[full_name(namespace, tool.name)] = _Offered(namespace, tool)
+            offered[full_name(namespace, tool.name)] = _NamespacedTool(namespace, tool)
     if len(offered) > MAX_TOOLS:
         raise ApiError(400, f"There are {len(offered)} tools, and the limit is {MAX_TOOLS}. Send fewer.", param="tools")
     return offered
@@ -141,11 +141,11 @@ def _function(name: str, tool: ResponsesTool) -> Json:
 class ResponsesWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, request: ApiRequest, served: Served) -> None:
         super().__init__(request, served)
-        self._offered = _offered(body)
-        self._numbers = itertools.count()
+        self._tools_by_name = _tools_by_name(body)
+        self._sequence_numbers = itertools.count()
         self._item_id = ""
         echoed = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice", "parallel_tool_calls"}
-        self._head = {
+        self._common_fields = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -164,36 +164,36 @@ class ResponsesWriter(BlockWriter):
     def open_block(self, first: Part) -> Iterator[Json]:
         self._item_id = new_id(_ID_PREFIXES[type(first)])
         empty: Json = {"content": [], "arguments": "", "input": "", "status": "in_progress"}
-        item = {key: empty.get(key, value) for key, value in self.block(first, cut=False).items()}
+        item = {key: empty.get(key, value) for key, value in self.block(first, truncated=False).items()}
         yield {"type": "response.output_item.added", "output_index": len(self.blocks), "item": item}
         if not isinstance(first, ToolCall):
             yield self._event("content_part.added", content_index=0, part=_content(type(first)("")))
 
     def fill_block(self, part: Part) -> Iterator[Json]:
-        kind, _, text = self._streamed(part)
+        kind, _, text = self._stream_fields(part)
         yield self._event(f"{kind}.delta", delta=text, **_text_fields(part))
 
-    def close_block(self, whole: Part, block: Json) -> Iterator[Json]:
-        kind, field, text = self._streamed(whole)
-        yield self._event(f"{kind}.done", **{field: text}, **_text_fields(whole))
-        if not isinstance(whole, ToolCall):
-            yield self._event("content_part.done", content_index=0, part=_content(whole))
+    def close_block(self, merged: Part, block: Json) -> Iterator[Json]:
+        kind, field, text = self._stream_fields(merged)
+        yield self._event(f"{kind}.done", **{field: text}, **_text_fields(merged))
+        if not isinstance(merged, ToolCall):
+            yield self._event("content_part.done", content_index=0, part=_content(merged))
         yield {"type": "response.output_item.done", "output_index": len(self.blocks), "item": block}
 
-    def block(self, whole: Part, cut: bool) -> Json:
-        item = {"id": self._item_id, "status": "incomplete" if cut else "completed"}
-        if isinstance(whole, Text):
-            return item | {"type": "message", "role": "assistant", "content": [_content(whole)]}
-        if isinstance(whole, Thought):
-            return item | {"type": "reasoning", "summary": [], "content": [_content(whole)]}
-        _, field, text = self._streamed(whole)
-        item |= {"type": "function_call" if field == "arguments" else "custom_tool_call", "call_id": whole.id}
-        if (offered := self._offered.get(whole.name)) and offered.namespace:
+    def block(self, merged: Part, truncated: bool) -> Json:
+        item = {"id": self._item_id, "status": "incomplete" if truncated else "completed"}
+        if isinstance(merged, Text):
+            return item | {"type": "message", "role": "assistant", "content": [_content(merged)]}
+        if isinstance(merged, Thought):
+            return item | {"type": "reasoning", "summary": [], "content": [_content(merged)]}
+        _, field, text = self._stream_fields(merged)
+        item |= {"type": "function_call" if field == "arguments" else "custom_tool_call", "call_id": merged.id}
+        if (offered := self._tools_by_name.get(merged.name)) and offered.namespace:
             return item | {"namespace": offered.namespace, "name": offered.tool.name, field: text}
-        return item | {"name": whole.name, field: text}
+        return item | {"name": merged.name, field: text}
 
     def finish(self) -> list[Json]:
-        response = self.whole()
+        response = self.full_response()
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def fail(self, error: ApiError) -> list[Json]:
@@ -205,12 +205,12 @@ class ResponsesWriter(BlockWriter):
         return [] if self._item_id else [{"type": "response.in_progress", "response": self._response("in_progress")}]
 
     def encode(self, event: Json) -> str:
-        return super().encode(event | {"sequence_number": next(self._numbers)})
+        return super().encode(event | {"sequence_number": next(self._sequence_numbers)})
 
-    def whole(self) -> Json:
-        usage, cut = self.usage(), self.responses[0][-1].finish_reason == "length"
-        return self._response("incomplete" if cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+    def full_response(self) -> Json:
+        usage, truncated = self.usage(), self.responses[0][-1].finish_reason == "length"
+        return self._response("incomplete" if truncated else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "usage": {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -221,19 +221,19 @@ class ResponsesWriter(BlockWriter):
         }
 
     def _response(self, status: str) -> Json:
-        return self._head | {"status": status, "output": [*self.blocks], "usage": None}
+        return self._common_fields | {"status": status, "output": [*self.blocks], "usage": None}
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "item_id": self._item_id, "output_index": len(self.blocks), **fields}
 
-    def _streamed(self, part: Part) -> tuple[str, Literal["text", "arguments", "input"], str]:
-        """The name of its events, the field that they fill, and the text."""
+    def _stream_fields(self, part: Part) -> tuple[str, Literal["text", "arguments", "input"], str]:
+        """For a part: the name of its stream events, the field that they fill, and its text."""
         if not isinstance(part, ToolCall):
             return "output_text" if isinstance(part, Text) else "reasoning_text", "text", part.text
-        if (offered := self._offered.get(part.name)) and offered.tool.type == "custom":
+        if (offered := self._tools_by_name.get(part.name)) and offered.tool.type == "custom":
             text = part.arguments.get(CUSTOM_PARAMETER)
-            return "custom_tool_call_input", "input", text if isinstance(text, str) else arguments_of(part)
-        return "function_call_arguments", "arguments", arguments_of(part)
+            return "custom_tool_call_input", "input", text if isinstance(text, str) else arguments_json(part)
+        return "function_call_arguments", "arguments", arguments_json(part)
 
 
 def _content(part: Text | Thought) -> Json:
