@@ -132,8 +132,8 @@ def test_bad_settings_are_refused(pair, adapter, change, cause):
 
 def test_what_is_no_adapter_is_named(pair, tmp_path):
     (tmp_path / "peft").mkdir()
-    (tmp_path / "peft/adapter_model.safetensors").touch()
-    causes = {tmp_path / "no": "no adapter folder", tmp_path: "needs both", tmp_path / "peft": "PEFT"}
+    (tmp_path / "peft/adapter_model.bin").touch()
+    causes = {tmp_path / "no": "no adapter folder", tmp_path: "needs both", tmp_path / "peft": "pickled"}
     for path, cause in (causes | {pair.folder: "whole model", "": "no adapter folder"}).items():
         with pytest.raises((ValueError, OSError), match=cause):
             mlx_dgemma.load(pair.folder, adapter_path=path, lazy=True)

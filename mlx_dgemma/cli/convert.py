@@ -24,6 +24,7 @@ from .common import Command, revision_option
 @click.option("-d", "--dequantize", is_flag=True, help="Write Google's BF16 layout, which transformers loads.")
 @click.option("--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the source's]")
 @click.option("--adapter-path", help="A folder with a LoRA adapter to fuse into the weights.")
+@click.option("--to-peft", is_flag=True, help="Write that adapter in PEFT's format, and no model.")
 @revision_option
 @click.option("--force", is_flag=True, help="Replace an earlier conversion, once the new one is whole.")
 @click.option("--dry-run", is_flag=True, help="Print sizes and the Macs that it fits, from the headers alone.")
@@ -32,5 +33,5 @@ def convert(**arguments: Any) -> None:
     from ..weights.conversion import convert as convert_checkpoint
 
     folder = convert_checkpoint(**arguments)
-    if not arguments["dry_run"]:
+    if not (arguments["dry_run"] or arguments["to_peft"]):
         click.echo(f"Chat with it: mlx-dgemma chat --model {shlex.quote(str(folder))}", err=True)

@@ -14,8 +14,9 @@ from ..config.tuning import Variants
 from ..device import choose_dtype, configure_memory, dtype_name
 from ..model.transformer import Model
 from ..weights import adapters
+from ..weights.attaching import attach_updates
 from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES
-from ..weights.hub import locate
+from ..weights.hub import HubLocation, find, locate
 from ..weights.layout import Checkpoint, open_checkpoint, parameters_of
 from ..weights.loading import load
 from .folder import write_bytes, write_tensors
@@ -45,7 +46,7 @@ class Base:
             if self.recipe.is_lora:
                 model.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)
-                adapters.attach_factors(model, factors, self.recipe.lora_scale)
+                attach_updates(model, adapters.as_updates(factors, self.recipe.lora_scale))
         model.variants = Variants().without_kernels()
         # Buffers in the reference. The causal pass's scalars belong to no module but the root, so they go by full name.
         model.freeze(keys=["layer_scalar", *(name for name in trainable(model) if name.endswith(".layer_scalar"))])
@@ -101,6 +102,20 @@ def open_base(source: str, revision: str | None, dtype: str | None, recipe: Reci
             f"{source} is quantized, so its weights cannot be trained. Use LoRA, or an unquantized checkpoint."
         )
     return Base(checkpoint.folder, checkpoint.config, checkpoint, chosen, recipe)
+
+
+def open_without_weights(source: str, revision: str | None, recipe: Recipe) -> tuple[Path, ModelConfig]:
+    """The folder with the tokenizer, and the config. The weights need not be there, and are not downloaded."""
+    if recipe.from_scratch:
+        base = open_base(source, revision, None, recipe)
+        return base.folder, base.config
+    location = find(source, revision)
+    location.refuse_if_foreign()
+    if isinstance(location, HubLocation):
+        wanted = [name for name in location.wanted if name in SIDE_FILES and name in location.sizes]
+        if missing := sum(location.size(name) for name in wanted if not (location.folder / name).exists()):
+            replace(location, wanted=wanted, missing_bytes=missing).download()
+    return location.folder, read_config(location.folder)
 
 
 def _config_folder(source: str, revision: str | None) -> Path:

@@ -14,10 +14,13 @@ from ..device import choose_dtype, memory_budget
 from ..text.terminal import printable
 from . import report
 from .adapters import Adapter, read_adapter
+from .factors import CONFIG_FILE
 from .foreign.safetensors_source import SafetensorsSource
+from .foreign.unreadable import refuse_unreadable
 from .hub import find, nearest_folder, require_disk_space
 from .layout import open_checkpoint
 from .location import Location, foreign_format
+from .peft_format import PEFT_FILE, is_export, write_peft
 from .plan import Plan, Wishes, make_plan
 from .quantization import make_scheme
 from .source import NativeSource, Source
@@ -41,6 +44,7 @@ def convert(
     adapter_path: str | os.PathLike[str] | None = None,
     dequantize: bool = False,
     dry_run: bool = False,
+    to_peft: bool = False,
 ) -> Path:
     """Write `hf_path` to the folder `mlx_path`. Progress, notes and the report go to stderr.
 
@@ -51,10 +55,20 @@ def convert(
     other text weights 8 bits. `dequantize` writes Google's layout for transformers, in bfloat16. `dtype=None` keeps the
     source's type. `force` replaces an earlier conversion, once the new one is whole, and no other folder.
     `adapter_path` names a LoRA adapter to fuse into the weights. `dry_run` prints sizes to stdout and writes nothing.
+
+    With `to_peft` the model is only checked against: what is written is the adapter, in PEFT's format.
     """
     require_bool("force", force)
     wishes = _read_wishes(quantize, q_bits, q_group_size, q_mode, dtype, dequantize)
     destination = Path(mlx_path).expanduser().resolve()
+    if require_bool("to_peft", to_peft):
+        if adapter_path is None or wishes != Wishes() or dry_run:
+            raise ValueError(
+                "to_peft (--to-peft) writes the adapter of adapter_path (--adapter-path), and no weights. Give that, "
+                "and leave out -q, --dequantize, --dtype and --dry-run."
+            )
+        _export_to_peft(read_adapter(adapter_path, open_source(find(hf_path, revision))), destination, force)
+        return Path(mlx_path).expanduser()
     if require_bool("dry_run", dry_run):
         with tempfile.TemporaryDirectory() as scratch:
             _rehearse(find(hf_path, revision, Path(scratch)), destination, wishes, adapter_path, force)
@@ -98,6 +112,7 @@ def open_source(location: Location) -> Source:
     read_config(location.folder)  # its faults explain more than those of the shards
     tensors = location.read_headers()
     if foreign_format(tensors):
+        refuse_unreadable(location.name, location.folder, tensors)
         return SafetensorsSource(location.folder, tensors)
     return NativeSource(open_checkpoint(location.folder, tensors))
 
@@ -121,6 +136,8 @@ def _read_wishes(
 def _prepare(location: Location, wishes: Wishes, adapter_path: StrPath | None) -> tuple[Source, Plan, Adapter | None]:
     source = open_source(location)
     adapter = None if adapter_path is None else read_adapter(adapter_path, source)
+    if adapter:
+        adapter.require_fusable()
     return source, make_plan(source, wishes, adapter.paths if adapter else ()), adapter
 
 
@@ -142,6 +159,17 @@ def _rehearse(location: Location, destination: Path, wishes: Wishes, adapter_pat
     print(printable("\n".join(lines)))
 
 
+def _export_to_peft(adapter: Adapter, destination: Path, force: bool) -> None:
+    if adapter.file.name == PEFT_FILE:
+        raise ValueError(f"{adapter.file.parent} is in PEFT's format already. Use it as it is.")
+    with staged_folder(destination, partial(_check_replaceable, destination, force, to_peft=True)) as folder:
+        write_peft(adapter.updates, folder)
+    _say(
+        f"Wrote {destination}. Load it with: peft.PeftModel.from_pretrained(model, {str(destination)!r})",
+        "Do not merge it there: the two passes share their weights, so PEFT would add each update twice.",
+    )
+
+
 def _say(*lines: str) -> None:
     for line in lines:
         print(printable(line), file=sys.stderr)
@@ -155,7 +183,7 @@ def _check_not_the_source(location: Location, destination: Path) -> None:
         raise ValueError(f"The output folder {destination} holds the input. Choose another with mlx_path (--mlx-path).")
 
 
-def _check_replaceable(destination: Path, force: bool) -> None:
+def _check_replaceable(destination: Path, force: bool, to_peft: bool = False) -> None:
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -165,16 +193,21 @@ def _check_replaceable(destination: Path, force: bool) -> None:
     names = {path.name for path in destination.iterdir()} - {".DS_Store"}
     if not names:
         return
-    if "config.json" not in names or FORMAT_KEY not in read_json_object(destination / "config.json"):
+    if to_peft:
+        is_ours, added = is_export(destination), names - {CONFIG_FILE, PEFT_FILE}
+    else:
+        is_ours = "config.json" in names and FORMAT_KEY in read_json_object(destination / "config.json")
+        added = {name for name in names if not is_written_by_conversion(name)}
+    if not is_ours:
         raise FileExistsError(
             f"{destination} already exists and is not an earlier conversion, so even force (--force) leaves it alone. "
             "Choose another folder with mlx_path (--mlx-path)."
         )
     if not force:
         raise FileExistsError(f"{destination} already exists. Replace it with force=True (--force), or choose another.")
-    if added := sorted(name for name in names if not is_written_by_conversion(name)):
+    if added:
         raise FileExistsError(
-            f"{destination} also holds {', '.join(added)}, which would be lost. Move that away first."
+            f"{destination} also holds {', '.join(sorted(added))}, which would be lost. Move that away first."
         )
 
 
