@@ -1,9 +1,10 @@
 """Data files, from their bytes to tokens."""
 
+import base64
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_dgemma.text.prompt import build_prompt
@@ -11,8 +12,9 @@ from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.training.data import encode_rows, fingerprint
 from mlx_dgemma.training.rows import find_files, read_rows
 
-from .checkpoints import ID, TEMPLATE
+from .checkpoints import END_TOKENS, ID, TEMPLATE
 from .templates import TEMPLATES, source_of
+from .test_images import noise
 
 ROWS = [
     {"prompt": "Hi", "completion": "Hello\u2028there"},
@@ -31,7 +33,7 @@ def encode(pair, tmp_path):
             content = "\n".join(map(json.dumps, content))
         path = tmp_path / "train.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return encode_rows(read_rows(path), pair.model.config, tokenizer, max_length)
+        return encode_rows(read_rows(path), pair.model.config, tokenizer, max_length).examples
 
     return encode
 
@@ -82,22 +84,36 @@ def test_any_rows_come_back_with_their_lines(tmp_path_factory, rows, data):
     assert [(row.line, row.read()) for row in read_rows(path)] == list(zip(lines, rows, strict=True))
 
 
-@given(st.dictionaries(st.sampled_from(["prompt", "completion", "messages", "tools"]), VALUES | st.just([USER, REPLY])))
+KEYS = ["prompt", "completion", "messages", "conversations", "instruction", "input", "output", "history", "system"]
+KEYS += ["tools", "images", "text"]
+MESSAGE_KEYS = ["role", "from", "content", "tool_calls", "function_call", "tool_responses", "reasoning", "weight"]
+MESSAGES = st.builds(
+    dict.__or__,
+    st.sampled_from([USER, REPLY, CALL]),
+    st.dictionaries(st.sampled_from(MESSAGE_KEYS), VALUES, max_size=1),
+)
+
+
+@given(
+    st.dictionaries(st.sampled_from(KEYS), VALUES | st.just([USER, REPLY]), max_size=3)
+    | st.fixed_dictionaries({"messages": st.lists(MESSAGES, max_size=4)})
+)
+@settings(max_examples=200)
 def test_any_row_is_encoded_or_named(pair, tmp_path_factory, row):
     path = tmp_path_factory.getbasetemp() / "row.jsonl"
     path.write_text(json.dumps(row))
     try:
-        (example,) = encode_rows(read_rows(path), pair.model.config, pair.tokenizer, 1024)
+        examples = encode_rows(read_rows(path), pair.model.config, pair.tokenizer, 1024).examples
     except ValueError as error:
         assert "line 1: " in str(error)
     else:
-        assert ID["<turn|>"] in example.tokens[example.prompt_length :]
+        assert examples and all(each.tokens[-1 - each.fill] in END_TOKENS for each in examples)
 
 
 def test_the_prompt_is_generations_and_the_reply_fills_whole_canvases(encode, pair):
     messages = [{"role": "system", "content": "Be brief."}, USER, REPLY, USER]
     text = "A reply that spans more than two canvases."
-    (example,) = encode([{"messages": [*messages, {"role": "assistant", "content": text}]}])
+    _, example = encode([{"messages": [*messages, {"role": "assistant", "content": text}]}])
     prompt = build_prompt(pair.model.config, pair.tokenizer, messages).tokens.tolist()
     reply = [*pair.tokenizer.encode(text), ID["<turn|>"]]
     assert example.prompt_length == len(prompt) and 32 < len(reply) < 48
@@ -118,23 +134,146 @@ def test_a_template_that_opens_an_empty_thought_keeps_it_in_the_prompt(encode, f
     assert reply_of(example, tokenizer) == "Hello<turn|>"
 
 
+NOW = '<|tool_call>call:now{zone:<|"|>UTC<|"|>}<tool_call|>'
+RESULT = {"role": "tool", "tool_call_id": "a", "content": "noon"}
+
+
+def thought(text):
+    return f"<|channel>thought\n{text}\n<channel|>"
+
+
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_thoughts_text_and_calls_are_trained_in_their_order(encode, folder, template):
+def test_each_reply_trains_on_what_generation_would_show_it(encode, pair, folder, template):
     tokenizer = with_template(folder, source_of(template))
-    result = {"role": "tool", "tool_call_id": "a", "content": "noon"}
-    conversations = [[USER, REPLY | {"reasoning": "Greet."}], [USER, CALL], [USER, CALL, result, REPLY]]
-    conversations += [[USER, CALL | {"content": "Wait.", "reasoning_content": "Ask."}]]
-    conversations += [[USER, CALL, result, REPLY | {"reasoning_content": "Tell."}]]
-    examples = encode([{"messages": each, "tools": TOOLS} for each in conversations], tokenizer)
-    assert [reply_of(example, tokenizer) for example in examples] == [
-        "<|channel>thought\nGreet.\n<channel|>Hello<turn|>",
-        '<|tool_call>call:now{zone:<|"|>UTC<|"|>}<tool_call|><|tool_response>',
-        "Hello<turn|>",
-        '<|channel>thought\nAsk.\n<channel|>Wait.<|tool_call>call:now{zone:<|"|>UTC<|"|>}<tool_call|><|tool_response>',
-        "<|channel>thought\n" * ("older" in template) + "Tell.\n<channel|>Hello<turn|>",
+    opening = "<|channel>thought\n"
+    is_open = "newer" in template  # its prompt ends in an open thought after a result
+    # Each message, and for one that starts a reply: whether thinking is on, and what the model writes.
+    story = [
+        (REPLY,),
+        (USER,),
+        (REPLY | {"reasoning_content": "Greet."}, True, thought("Greet.") + "Hello<turn|>"),
+        (USER,),
+        (CALL | {"content": "Wait."}, False, f"Wait.{NOW}<|tool_response>"),
+        (RESULT,),
+        (REPLY, False, "Hello<turn|>"),
+        (USER,),
+        (CALL | {"content": "Wait.", "reasoning": "Ask."}, True, f"{thought('Ask.')}Wait.{NOW}<|tool_response>"),
+        (RESULT,),
+        (CALL, True, "<channel|>" * is_open + f"{NOW}<|tool_response>"),
+        (RESULT,),
+        (REPLY | {"reasoning": "Tell."}, True, opening * (not is_open) + "Tell.\n<channel|>Hello<turn|>"),
+        (USER,),
+        (REPLY | {"weight": 0},),
+        (USER,),
+        (REPLY | {"reasoning": "Both."}, True, f"{thought('Both.')}Hello{NOW}{NOW}<|tool_response>"),
+        (CALL,),
+        (CALL,),
+        (RESULT,),
     ]
-    assert tokenizer.decode(examples[-1].tokens).count("<tool_response|><|channel>thought\nTell.") == 1
-    assert [ID["<|think|>"] in example.tokens for example in examples] == [True, False, False, True, True]
+    messages = [message for message, *_ in story]
+    expected = [(index, *rest) for index, (_, *rest) in enumerate(story) if rest]
+    examples = encode([{"messages": messages, "tools": TOOLS}], tokenizer)
+    assert [reply_of(example, tokenizer) for example in examples] == [reply for *_, reply in expected]
+    for example, (index, thinking, _) in zip(examples, expected, strict=True):
+        shown = build_prompt(pair.model.config, tokenizer, messages[:index], tools=TOOLS, enable_thinking=thinking)
+        assert example.tokens[: example.prompt_length].tolist() == shown.tokens.tolist()
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+WITH_INPUT = USER | {"content": "Hi\n\nAnn"}
+BARE_CALL = '{"name": "now", "arguments": {"zone": "UTC"}}'
+
+
+def shared(*pairs):
+    return [{"from": role, "value": text} for role, text in pairs]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"prompt": "Hi", "completion": "Hello", "system": "Be brief."}, [SYSTEM, USER, REPLY]),
+        ({"Prompt": "Hi", "COMPLETION": "Hello", "messages": None, "system": ""}, [USER, REPLY]),
+        ({"messages": [SYSTEM, USER, REPLY], "system": "Be brief."}, [SYSTEM, USER, REPLY]),
+        ({"messages": json.dumps([{"Role": "User", "Content": "Hi"}, REPLY])}, [USER, REPLY]),
+        ({"messages": [USER, REPLY | {"thinking": "Hm."}]}, [USER, REPLY | {"reasoning": "Hm."}]),
+        ({"prompt": [USER, REPLY, USER], "completion": [REPLY]}, [USER, REPLY | {"weight": 0}, USER, REPLY]),
+        ({"instruction": "Hi", "input": "", "output": "Hello", "text": "All of it"}, [USER, REPLY]),
+        (
+            {"instruction": "Hi", "input": "Ann", "output": "Hello", "history": [["Hi", "Hello"]]},
+            [USER, REPLY, WITH_INPUT, REPLY],
+        ),
+        ({"conversations": shared(("system", "Be brief."), ("human", "Hi"), ("gpt", "Hello"))}, [SYSTEM, USER, REPLY]),
+        ({"conversations": [USER, REPLY, USER]}, [USER, REPLY]),
+        (
+            {
+                "conversations": shared(
+                    ("human", "Hi"), ("function_call", BARE_CALL), ("observation", "noon"), ("gpt", "Hello")
+                ),
+                "tools": '[{"name": "now"}]',
+            },
+            [USER, CALL, RESULT, REPLY],
+        ),
+        (
+            {
+                "messages": [
+                    USER,
+                    {"role": "assistant", "function_call": CALL["tool_calls"][0]["function"]},
+                    {"role": "function", "name": "now", "content": "noon"},
+                    REPLY,
+                ],
+                "functions": [{"name": "now"}],
+            },
+            [USER, CALL, RESULT, REPLY],
+        ),
+        (
+            {
+                "messages": [USER, CALL | REPLY | {"tool_responses": [{"name": "now", "response": "noon"}]}],
+                "tools": TOOLS,
+            },
+            [USER, CALL, RESULT, REPLY],
+        ),
+    ],
+)
+def test_the_common_shapes_are_the_same_as_their_messages(encode, folder, row, messages):
+    tokenizer = with_template(folder, source_of("newer"))
+    plain = {"messages": messages, "tools": TOOLS if CALL in messages else None}
+    assert fingerprint(encode([row], tokenizer)) == fingerprint(encode([plain], tokenizer))
+
+
+def test_plain_text_goes_through_no_template(encode, pair):
+    (example,) = encode([{"text": "Once<eos>"}])
+    text = pair.tokenizer.encode_text("Once<eos>")
+    assert example.prompt_length == 1 and ID["<eos>"] not in text
+    assert example.tokens.tolist() == [ID["<bos>"], *text, *[ID["<eos>"]] * (16 - len(text))]
+
+
+def test_images_are_placed_as_in_generation(encode, pair, tmp_path):
+    paths = [tmp_path / "a.png", tmp_path / "b.png"]
+    for path, size in zip(paths, [(90, 60), (40, 100)], strict=True):
+        noise(*size).save(path)
+
+    def ask(**source):
+        return {"role": "user", "content": [{"type": "image", **source}, {"type": "text", "text": "Hi"}]}
+
+    messages = [ask(image=str(paths[0])), REPLY, ask(path="b.png"), REPLY]
+    examples = encode([{"messages": messages}])
+    shown = build_prompt(pair.model.config, pair.tokenizer, [ask(), REPLY, ask()], images=paths)
+    assert examples[1].tokens[: examples[1].prompt_length].tolist() == shown.tokens.tolist()
+    placed = [(image.start, image.stop, image.patches.digest) for image in shown.images]
+    for count, example in enumerate(examples, 1):
+        assert [(image.start, image.stop, image.digest) for image in example.images] == placed[:count]
+
+    url = "data:image/png;base64," + base64.b64encode(paths[1].read_bytes()).decode()
+    llava = shared(("human", "<image>\nHi"), ("gpt", "Hello")) * 2
+    for row in ({"messages": [ask(), REPLY] * 2}, {"conversations": llava}):
+        assert fingerprint(encode([row | {"images": [{"path": "a.png"}, url]}])) == fingerprint(examples)
+    unmarked = {"prompt": "Hi", "completion": "Hello", "image": "a.png"}
+    assert fingerprint(encode([unmarked])) == fingerprint(examples[:1])
+
+    noise(90, 60).rotate(180).save(paths[0])
+    assert fingerprint(encode([unmarked])) != fingerprint(examples[:1])
+    with pytest.raises(ValueError, match="a.png has changed since training began"):
+        examples[0].images[0].read_pixels(pair.model.config)
 
 
 @pytest.mark.parametrize(
@@ -143,16 +282,30 @@ def test_thoughts_text_and_calls_are_trained_in_their_order(encode, folder, temp
         ('{"prompt": "a", "completion": ', "not valid JSON"),
         ('{"prompt": "a", "prompt": "b", "completion": "c"}', "same key twice"),
         ('"text"', "must be a JSON object"),
-        ({"text": "a"}, "needs 'messages'.*has 'text'"),
-        ({"Prompt": "a", "Completion": "b"}, "has 'Prompt', 'Completion'"),
+        ({"question": "a", "answer": "b"}, "needs 'messages'.*has 'question', 'answer'"),
+        ({"prompt": "a", "text": "b"}, "needs 'messages'.*has 'prompt', 'text'"),
+        ({"prompt": "a", "Prompt": "b", "completion": "c"}, "same key twice"),
+        ({"text": "<|turn>user a"}, "seems to be templated"),
+        ({"text": "a", "system": "b"}, "'system' would be left out"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "'history' must be a list of"),
+        ({"instruction": "a", "output": "b", "tools": "now"}, "'tools' is a string, and not valid JSON"),
+        ({"messages": [{"role": "system", "content": "a"}, USER, REPLY], "system": "b"}, "another system message"),
+        ({"messages": [USER, REPLY | {"weight": 0.5}]}, "weight of messages.1. must be 0 or 1"),
+        ({"messages": [USER, REPLY | {"content": ""}, USER, REPLY]}, "in reply 1, the reply is empty"),
+        ({"messages": [USER, REPLY | {"tool_calls": [{"name": "f", "args": {}}]}]}, "would lose its arguments"),
+        ({"conversations": [{"from": "gpt", "value": "a", "content": "b"}]}, "both 'value' and 'content'"),
+        ({"prompt": "a", "completion": "b", "image": "gone.png"}, "There is no image file at .*gone.png"),
+        ({"prompt": "<image><image>", "completion": "b", "image": "a.png"}, "1 image.* for 2 place"),
+        ({"prompt": "a", "completion": "<image>", "image": "a.png"}, "a reply has an image"),
+        ({"prompt": "a", "completion": "b", "image": {"bytes": "AA"}}, "as a path or a data URL"),
         ({"prompt": "a", "completion": 4}, "'completion' must be a string"),
         ({"prompt": "a", "completion": " "}, "reply is empty"),
         ({"prompt": "", "completion": "b"}, "prompt is empty"),
         ({"prompt": "<bos>a", "completion": "b"}, "seems to be templated"),
-        ({"prompt": "a", "completion": "b", "system": "c"}, "'system' would be left out"),
+        ({"prompt": "a", "completion": "b", "context": "c"}, "'context' would be left out"),
         ({"messages": [USER, REPLY], "completion": "b"}, "both"),
-        ({"messages": [REPLY, USER]}, "last message must be the assistant's"),
-        ({"messages": [{"role": "human", "content": "a"}, REPLY]}, "role"),
+        ({"messages": [REPLY, USER]}, "no reply to train on"),
+        ({"messages": [{"role": "narrator", "content": "a"}, REPLY]}, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, REPLY]}, "image"),
         ({"messages": [USER, REPLY | {"reasoning": 1}]}, "'reasoning'. must be a string"),
         ({"prompt": "a" * 100, "completion": "b"}, "takes 1\\d\\d tokens.*limit is 100.*--max-seq-length"),

@@ -1,10 +1,12 @@
 """The loss and its gradients, against the same recipe computed through `transformers`."""
 
 import copy
+import json
 from collections import Counter
 
 import mlx.core as mx
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -12,12 +14,14 @@ import mlx_dgemma
 from mlx_dgemma.training import loss
 from mlx_dgemma.training.base import open_base
 from mlx_dgemma.training.batches import add_noise, draw_training, make_batch
-from mlx_dgemma.training.data import Example
+from mlx_dgemma.training.data import Example, encode_rows
 from mlx_dgemma.training.gradients import in_one_graph, layer_by_layer, set_weights, trainable
 from mlx_dgemma.training.optimizer import Optimizer
 from mlx_dgemma.training.recipe import Recipe
+from mlx_dgemma.training.rows import read_rows
 
 from .oracle import dequantized_reference, random_ids
+from .test_images import noise, reference_input
 
 CANVAS = 16
 
@@ -48,11 +52,15 @@ def reference_recipe(reference, examples, mask_prompt=False):
     losses = torch.zeros(2)
     for each in examples:
         tokens, canvas = torch.tensor(each.tokens).long(), torch.tensor(each.canvas).long()
-        hidden = reference.model.encoder(input_ids=tokens[None]).last_hidden_state[0]
+        is_image = tokens == reference.config.image_token_id if each.images else torch.zeros_like(tokens).bool()
+        pictures = [PIL.Image.open(image.source) for image in each.images]
+        seen = reference_input(pictures)[1] | {"mm_token_type_ids": is_image[None].long()} if pictures else {}
+        hidden = reference.model.encoder(input_ids=tokens[None], **seen).last_hidden_state[0]
         logits = 30 * torch.tanh(reference.lm_head(hidden) / 30)
-        first = each.prompt_length if mask_prompt else 1
-        next_token = torch.nn.functional.cross_entropy(logits[first - 1 : -1], tokens[first:])
+        first, targets = each.prompt_length if mask_prompt else 1, tokens.masked_fill(is_image, -100)
+        next_token = torch.nn.functional.cross_entropy(logits[first - 1 : -1], targets[first:])
         inputs = {"input_ids": tokens[None, : each.start], "decoder_input_ids": canvas[None]}
+        inputs |= seen and seen | {"mm_token_type_ids": is_image[None, : each.start].long()}
         conditioning = reference(**inputs).logits.detach() if each.conditioned else None
         logits = reference(**inputs, self_conditioning_logits=conditioning).logits[0]
         denoising = torch.nn.functional.cross_entropy(logits, tokens[each.start :][:CANVAS])
@@ -105,6 +113,20 @@ def test_loss_and_gradients_match_the_reference(kind, differentiate, noised, eac
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 40 * 512)  # several chunks, the last one short
     model, expected = request.getfixturevalue(kind)
     assert_same(differentiate(model, make_batch(noised)), expected)
+
+
+def test_loss_and_gradients_with_images_match_the_reference(full, pair, noised, tmp_path):
+    noise(90, 60).save(tmp_path / "a.png")
+    noise(90, 60).rotate(180).save(tmp_path / "b.png")
+    rows = [{"prompt": "What?", "completion": "Noise.", "image": name} for name in ("a.png", "b.png")]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    model, config, random = full[0], pair.model.config, np.random.default_rng(0)
+    examples = encode_rows(read_rows(tmp_path / "rows.json"), config, pair.tokenizer, 1024).examples
+    mixed = [noised[0], *(add_noise(each, config, random, 0.5, conditioned=True) for each in examples)]
+    batch, expected = make_batch(mixed, model=model), reference_recipe(copy.deepcopy(pair.reference), mixed)
+    assert [stack.size for stack in batch.stacks] == [1, 2]
+    for differentiate in (in_one_graph, layer_by_layer):
+        assert_same(differentiate(model, batch), expected)  # which holds that the tower gets no gradient
 
 
 def test_validation_measures_the_same_loss(full, noised):

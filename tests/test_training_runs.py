@@ -23,10 +23,12 @@ from mlx_dgemma.cli import main
 from mlx_dgemma.demo.sudoku import as_text, make_puzzle
 from mlx_dgemma.training import folder as run_folder
 from mlx_dgemma.training import loop
-from mlx_dgemma.training.ranks import Ranks
 
 from .checkpoints import GLOBAL, SHARED, SLIDING, needs_shared, rewrite_tensors
+from .loopback_hub import serve
+from .samples.make import SAMPLES
 from .templates import source_of
+from .test_images import noise
 
 PATIENCE = 300  # seconds; only a failing test waits this long
 CHECKED_TOKENS = 24
@@ -45,6 +47,12 @@ def finetune(*arguments, error=None):
     assert (result.exit_code != 0) == bool(error) and (error or "") in result.stderr, result.stderr
     assert result.stdout == "" and "MLX_DGEMMA_DEBUG" not in result.stderr
     return result
+
+
+def rehearse(*arguments):
+    result = CliRunner().invoke(main, ["finetune", "--dry-run", *map(str, arguments)])
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
 
 
 def contents(folder):
@@ -172,32 +180,61 @@ def test_after_a_kill_resume_gives_the_weights_of_an_unbroken_run(program, comma
     assert [entry["step"] for entry in log_of(killed)] == [entry["step"] for entry in log_of(tmp_path / "unbroken")]
 
 
-def test_a_run_that_began_on_unmended_rows_resumes_on_them(base, tmp_path, monkeypatch):
-    source = shutil.copytree(base, tmp_path / "base")
+def test_a_run_of_the_first_release_resumes_on_the_examples_that_it_began_with(tmp_path):
+    """That release ran this command: `run-1` has its checkpoint of step 2, and the adapter that it ended with."""
+    source, sample = shutil.copytree(SAMPLES / "format-1", tmp_path / "base"), SAMPLES / "run-1"
     (source / "chat_template.jinja").write_text(source_of("older"))
-    call = {"id": "a", "function": {"name": "f", "arguments": {"b": None}}}
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
-    (tmp_path / "train.jsonl").write_text(json.dumps({"messages": messages}))
-    first_releases_fingerprint = "1b582ea7d20e1f7e8dfcceac57aae055a97aacacb793cc4eb0d2fd8bf48716eb"
-    command = [
-        "--model",
-        source,
-        "--data",
-        tmp_path / "train.jsonl",
-        *SHORT,
-        "--iters",
-        3,
-        "--output",
-        tmp_path / "run",
-    ]
-    with monkeypatch.context() as patch:
-        patch.setattr(Ranks, "any", lambda *_: True)
-        interrupt_at(patch, 2, press_ctrl_c)
-        finetune(*command, error="Interrupted")
-    identity = run_folder._read_progress(tmp_path / "run/checkpoint.safetensors").identity
-    assert identity["the training data"] == first_releases_fingerprint and "the rendering of rows" not in identity
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(sample / "checkpoint.safetensors", run)
+    command = ["--model", source, "--data", sample, "--output", run, "--lora-rank", 1, "--iters", 4]
+    command += ["--warmup-steps", 1, "--learning-rate", 0.01, "--save-every", 2, "--dtype", "float32"]
+    assert "3 rows, 5 replies" in rehearse(*command) and "3 rows, 3 replies" in rehearse(*command, "--resume")
     finetune(*command, "--resume")
-    assert run_folder._read_progress(tmp_path / "run/checkpoint.safetensors")[:2] == (identity, 3)
+    ours, halfway, theirs = tensors(run), tensors(sample), tensors(sample, "finished.safetensors")
+
+    def distance(weights):
+        return np.linalg.norm(np.concatenate([(weights[name] - theirs[name]).ravel() for name in theirs]))
+
+    assert distance(ours) < 0.01 * distance(halfway)
+    finetune(*command, "--resume")  # what it saved now is still that run
+
+
+def test_a_dry_run_marks_what_trains_and_needs_no_weights(base, tmp_path, monkeypatch):
+    source = shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors*"))
+    turns = [("human", "Hi"), ("gpt", "<think>\x1b"), ("human", "More"), ("gpt", "1234567890"), ("human", "Bye")]
+    row = {"id": 1, "conversations": [{"from": role, "value": text} for role, text in turns]}
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text(f"\n{json.dumps(row)}")
+    printed = rehearse("--model", source, "--data", "rows.jsonl")
+    assert (
+        "rows.jsonl, line 2, reply 1 of 2\n<bos><|turn>user\nHi<turn|>\n<|turn>model\n⟦<think><turn|>[1 of" in printed
+    )
+    assert "More<turn|>\n<|turn>model\n⟦1234567890<turn|>[5 of <eos>]⟧\n" in printed
+    assert "Training: 1 row, 2 replies, 60 prompt tokens, 18 reply tokens in 3 canvases." in printed
+    assert all(f"1 row: {note}" in printed for note in ("The key 'id'", "Messages after the last", "<think> is"))
+    finetune("--model", source, "--data", "rows.jsonl", "--dry-run", "--max-seq-length", 40, error="line 2: in reply 2")
+    assert {path.name for path in tmp_path.iterdir()} == {"base", "rows.jsonl"}
+
+
+@pytest.fixture
+def hub(base, tmp_path, monkeypatch):
+    yield from serve({"owner/model": base}, tmp_path, monkeypatch)
+
+
+def test_a_dry_run_downloads_the_tokenizer_and_no_weights(hub, data):
+    assert "Validation: 3 rows" in rehearse("--model", "owner/model", "--data", data)
+    assert "tokenizer.json" in hub.downloads and not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+def test_rows_with_images_train_an_adapter_for_the_text_model_alone(base, tmp_path):
+    noise(90, 60).save(tmp_path / "a.png")
+    (tmp_path / "train.jsonl").write_text(json.dumps({"prompt": "What?", "completion": "Noise.", "image": "a.png"}))
+    command = ["--model", base, "--data", tmp_path, "--valid-data", tmp_path / "train.jsonl", *SHORT, "--iters", 2]
+    assert "[60 image tokens]" in rehearse(*command)
+    finetune(*command, "--output", tmp_path / "run")
+    log = log_of(tmp_path / "run")
+    assert log[-1]["loss"] < log[0]["loss"]
+    assert all(name.startswith("model.decoder.") for name in tensors(tmp_path / "run", "adapters.safetensors"))
 
 
 def test_training_from_a_config_alone_resumes_and_gives_a_model(base, data, tmp_path, monkeypatch):

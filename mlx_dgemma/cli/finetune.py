@@ -37,6 +37,7 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
     "--output", "--adapter-path", type=_PATH, default="adapters", show_default=True, help="The folder to write."
 )
 @click.option("--resume", is_flag=True, help="Go on with the run in that folder, from its last checkpoint.")
+@click.option("--dry-run", is_flag=True, help="Check and count the rows, and print the first. It needs no weights.")
 @_setting("fine_tune_type", "An adapter, or all weights.", FINE_TUNE_TYPES)
 @click.option("--from-scratch", is_flag=True, help="Train all weights from random values; --model needs none.")
 @_setting("lora_rank", "The adapter's rank.")
@@ -54,7 +55,7 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
     default=True,
     help="Hold one layer's temporaries at a time, for a second forward pass. [default: on]",
 )
-@click.option("--max-seq-length", default=4096, show_default=True, help="A row with more tokens is refused.")
+@click.option("--max-seq-length", default=4096, show_default=True, help="The most tokens of a reply with its prompt.")
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16"], case_sensitive=False),
@@ -63,7 +64,7 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 @_setting("seed", "Decides the order, the noise and the first weights.")
 @_setting("steps_per_report", "Steps between two entries of the training loss.")
 @_setting("steps_per_eval", "Steps between two validations.")
-@_setting("val_examples", "The most rows in a validation.")
+@_setting("val_examples", "The most replies in a validation.")
 @_setting("save_every", "Steps between two checkpoints.")
 def finetune(**arguments: Any) -> None:
     """Train a LoRA adapter or a whole model. The defaults are DeepMind's recipe."""
@@ -76,9 +77,12 @@ def finetune(**arguments: Any) -> None:
         raise click.UsageError("--lora-rank and --lora-scale have no effect on full training. Leave them out.")
     arguments |= {name: value.expanduser() for name, value in arguments.items() if isinstance(value, Path)}
 
-    from ..training.run import finetune as run
+    from ..training import run
 
-    if run(recipe=recipe, intervals=intervals, **arguments):
+    if arguments.pop("dry_run"):
+        del arguments["dtype"]
+        click.echo(run.rehearse(recipe=recipe, **arguments))
+    elif run.finetune(recipe=recipe, intervals=intervals, **arguments):
         click.echo(f"Chat with it: {shlex.join(['mlx-dgemma', 'chat', *_model_flags(recipe, arguments)])}", err=True)
 
 

@@ -16,7 +16,7 @@ Message = dict[str, Any]
 MAX_CALLS_IN_A_ROW = 512
 # Set on a result whose content is JSON data, and not text or a list of parts.
 IS_DATA = "is_data"
-_THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
+THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
 _IMAGES = "\ud824"  # a message's own, while it may still move; no user's key is spelt so
 
 
@@ -44,7 +44,7 @@ def _expanded(name: str, given: Message, previous: Message) -> list[Message]:
     message = dict(given)
     if message["role"] == "developer":  # the templates know that name only in the first message
         message["role"] = "system"
-    for key in _THOUGHT_KEYS:
+    for key in THOUGHT_KEYS:
         if message["role"] != "assistant":
             message.pop(key, None)
         elif not isinstance(message.get(key) or "", str):
@@ -71,6 +71,7 @@ def _expanded(name: str, given: Message, previous: Message) -> list[Message]:
         for data in [each["response"]]
     ]
     text = {"role": message["role"], "content": message["content"], IS_DATA: isinstance(message["content"], dict)}
+    text["weight"] = message.get("weight", 1)  # for training
     return [*calls, *results, *([text] if text["content"] else [])]
 
 

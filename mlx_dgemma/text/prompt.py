@@ -134,6 +134,14 @@ def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, ima
         raise PromptTooLongError(
             f"The prompt has {len(rendered):,} characters, and the context holds {limit:,} tokens. Shorten it."
         )
+    tokens, placed = encode_with_images(config, tokenizer, rendered, images)
+    return _checked(config, Prompt(read_token_ids("The prompt", tokens, config.text.vocab_size), tuple(placed)))
+
+
+def encode_with_images(
+    config: ModelConfig, tokenizer: Tokenizer, rendered: str, images: Sequence[object]
+) -> tuple[list[int], list[PlacedImage]]:
+    """Each image's marker becomes its run of placeholders."""
     first, *rest = rendered.split(markers.IMAGE)
     _require_one_each(len(images), len(rest), f"The prompt needs one {markers.IMAGE} for each image.")
     tokens, placed = tokenizer.encode_rendered(first), []
@@ -142,7 +150,7 @@ def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, ima
         placed.append(PlacedImage(len(tokens) + 1, read_image(source, vision)))
         tokens += [vision.begin_token, *[vision.image_token] * placed[-1].patches.tokens, vision.end_token]
         tokens += tokenizer.encode_rendered(text)
-    return _checked(config, Prompt(read_token_ids("The prompt", tokens, config.text.vocab_size), tuple(placed)))
+    return tokens, placed
 
 
 def _is_far_too_long(tokenizer: Tokenizer, rendered: str, limit: int) -> bool:

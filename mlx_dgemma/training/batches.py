@@ -5,7 +5,7 @@ over ranks or accumulation steps, sees the very same examples and noise.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..config.model import ModelConfig
-from .data import Example
+from ..model.transformer import Model
+from .data import Example, Image
 
 _ORDER, _NOISE, _VALIDATION = range(3)
 
@@ -24,6 +25,7 @@ class Noised(NamedTuple):
     start: int  # where the canvas that is trained begins in `tokens`
     canvas: np.ndarray  # that canvas, corrupted
     conditioned: bool  # whether it gets self-conditioning from a first pass
+    images: tuple[Image, ...] = ()
 
 
 class Stack(NamedTuple):
@@ -34,6 +36,7 @@ class Stack(NamedTuple):
     start: int
     width: int  # of the canvas
     conditioned: bool
+    images: tuple[tuple[int, int], ...]  # the (start, stop) of each one's placeholders
 
 
 class Rows(NamedTuple):
@@ -48,6 +51,7 @@ class Batch(NamedTuple):
     stacks: list[Stack]  # the conditioned ones first
     causal: Rows
     canvas: Rows
+    images: list[tuple[int, mx.array]]  # each one's first row in the causal pass, and its features
 
 
 def draw_training(examples: Sequence[Example], config: ModelConfig, seed: int, place: int) -> Noised:
@@ -75,26 +79,49 @@ def add_noise(
     start = example.prompt_length + width * int(random.integers(canvases))
     noise = random.integers(0, config.text.vocab_size, width, dtype=np.int32)
     canvas = np.where(random.random(width) < level, noise, example.tokens[start : start + width])
-    return Noised(*example, start, canvas, conditioned)
+    return Noised(example.tokens, example.prompt_length, start, canvas, conditioned, example.images)
 
 
-def make_batch(examples: Iterable[Noised], mask_prompt: bool = False) -> Batch:
-    def shape(example: Noised) -> tuple[int, int, int, bool]:
-        return len(example.tokens) - 1, example.start, len(example.canvas), example.conditioned
+def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, model: Model | None = None) -> Batch:
+    """Examples with images need the `model`, for its tower."""
+
+    def shape(example: Noised) -> tuple[int, int, int, bool, tuple[tuple[int, int], ...]]:
+        spans = tuple((image.start, image.stop) for image in example.images)
+        return len(example.tokens) - 1, example.start, len(example.canvas), example.conditioned, spans
 
     ordered = sorted(examples, key=lambda example: (not example.conditioned, shape(example)))
     stacks = [Stack(len(list(group)), *key) for key, group in groupby(ordered, shape)]
-    causal = _rows([(each.tokens[:-1], each.tokens[1:], (each.prompt_length - 1) * mask_prompt) for each in ordered])
-    canvas = _rows([(each.canvas, each.tokens[each.start :][: len(each.canvas)], 0) for each in ordered])
-    return Batch(stacks, causal, canvas)
+    causal = _rows([(each.tokens[:-1], each.tokens[1:], _counted(each, mask_prompt)[1:]) for each in ordered])
+    targets = [(each.canvas, each.tokens[each.start :][: len(each.canvas)]) for each in ordered]
+    canvas = _rows([(noisy, clean, np.ones(len(clean), bool)) for noisy, clean in targets])
+    return Batch(stacks, causal, canvas, list(_see_images(model, ordered)))
 
 
-def _rows(examples: list[tuple[np.ndarray, np.ndarray, int]]) -> Rows:
-    """From each example's inputs, its targets, and how many of the first ones do not count."""
-    inputs, targets, _ = zip(*examples, strict=True)
-    counted = [np.arange(len(each)) >= skipped for _, each, skipped in examples]
+def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
+    """Which tokens the causal pass learns to predict. An image's placeholders are never written."""
+    counted = np.arange(len(example.tokens)) >= example.prompt_length * mask_prompt
+    for image in example.images:
+        counted[image.start : image.stop] = False
+    return counted
+
+
+def _rows(examples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Rows:
+    """From each example's inputs, its targets, and which of those count."""
+    inputs, targets, counted = zip(*examples, strict=True)
     weights = [(each / (each.sum() * len(examples))).astype(np.float32) for each in counted]
     return Rows(*(mx.array(np.concatenate(arrays)) for arrays in (inputs, targets, weights)))
+
+
+def _see_images(model: Model | None, examples: Sequence[Noised]) -> Iterator[tuple[int, mx.array]]:
+    """The tower is frozen, so it runs before the passes and outside their graph."""
+    row = 0
+    for example in examples:
+        for image in example.images:
+            assert model is not None
+            features = model.vision()(mx.array(image.read_pixels(model.config))).astype(model.dtype)
+            mx.eval(features)  # one at a time: the tower's temporaries are large
+            yield row + image.start, features
+        row += len(example.tokens) - 1
 
 
 @functools.lru_cache(maxsize=2)

@@ -39,8 +39,8 @@ def claimed(folder: Path, resume: bool) -> Iterator[Progress | None]:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Choose another folder with --output.")
     is_new = not folder.exists()
-    if resume and is_new:
-        raise FileNotFoundError(f"There is no run in {folder} to resume. Leave out --resume, or correct --output.")
+    if resume:
+        _require_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     try:
@@ -49,7 +49,7 @@ def claimed(folder: Path, resume: bool) -> Iterator[Progress | None]:
         except BlockingIOError:
             is_new = False
             raise FileExistsError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
-        yield _inspect(folder, resume)
+        yield inspect_run(folder, resume)
     finally:
         if is_new:
             with suppress(OSError):  # it stays unless it is empty
@@ -109,7 +109,9 @@ def write_log(folder: Path, log: Sequence[Entry], steps: int) -> None:
     write_bytes(folder / PLOT_FILE, as_svg(log, steps).encode())
 
 
-def _inspect(folder: Path, resume: bool) -> Progress | None:
+def inspect_run(folder: Path, resume: bool) -> Progress | None:
+    """How far the folder's run has come, if it has one."""
+    _require_folder(folder)
     names = {path.name for path in folder.iterdir() if not _LEFTOVER.fullmatch(path.name)} - {".DS_Store"}
     if not names:  # with --resume too: the run was killed before its first checkpoint
         return None
@@ -122,6 +124,11 @@ def _inspect(folder: Path, resume: bool) -> Progress | None:
             f"{folder} already holds a run. Go on with it by adding --resume, or choose another folder with --output."
         )
     return _read_progress(folder / CHECKPOINT_FILE)
+
+
+def _require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no run in {folder} to resume. Leave out --resume, or correct --output.")
 
 
 def _read_progress(path: Path) -> Progress:

@@ -87,7 +87,7 @@ class Trainer:
             first = ((self._step * ranks.count + ranks.index) * passes + index) * recipe.batch_size
             places = range(first, first + recipe.batch_size)
             examples = [draw_training(self._job.train, config, recipe.seed, place) for place in places]
-            losses, gradients = differentiate(self._model, make_batch(examples, recipe.mask_prompt))
+            losses, gradients = differentiate(self._model, make_batch(examples, recipe.mask_prompt, self._model))
             total = {
                 name: total.get(name, 0) + part / passes for name, part in (gradients | {"losses": losses}).items()
             }
@@ -118,7 +118,8 @@ class Trainer:
         own = draw_validation(job.valid, job.base.config, count)[ranks.index :: ranks.count]
         total = mx.zeros(2)
         for examples in (own[start : start + size] for start in range(0, len(own), size)):
-            total += measure(self._model, make_batch(examples, self._recipe.mask_prompt)) * len(examples)
+            batch = make_batch(examples, self._recipe.mask_prompt, self._model)
+            total += measure(self._model, batch) * len(examples)
         self._require_finite(total := ranks.sum(total))
         entry = self._record("valid", np.array(total / count))
         if ranks.leads:

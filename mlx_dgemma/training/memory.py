@@ -11,6 +11,7 @@ from ..model.memory import array_bytes
 from ..model.transformer import Model
 from ..weights.adapters import adaptable
 from ..weights.layout import quantize_tree
+from ..weights.loading import build_model
 from .base import Base
 from .loss import CHUNK_LOGITS
 from .recipe import Recipe
@@ -60,8 +61,11 @@ def footprint_of(base: Base, tokens: int) -> Footprint:
     return footprint(base.config, base.dtype, base.recipe, tokens, array_bytes(shapes.parameters()), trained)
 
 
-def require_fit(base: Base, tokens: int) -> None:
+def require_fit(base: Base, tokens: int, with_images: bool) -> None:
     needed = footprint_of(base, tokens).total
+    if with_images and base.checkpoint:
+        unread = build_model(base.checkpoint, base.dtype)
+        needed += unread.weight_bytes(with_vision=True) - unread.weight_bytes()
     if needed > memory_budget():
         remedies = [
             *["--grad-checkpoint"] * (not base.recipe.grad_checkpoint),

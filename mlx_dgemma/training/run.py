@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from .. import cpu
+from ..config.model import ModelConfig
 from ..device import dtype_name
 from ..text.tokenizer import Tokenizer
-from .data import encode_rows, fingerprint
-from .folder import claimed, clear_leftovers, require_same_run
+from .data import Dataset, encode_rows, fingerprint
+from .folder import Progress, claimed, clear_leftovers, inspect_run, require_same_run
 from .ranks import Ranks
 from .recipe import Intervals, Recipe, flag_of
+from .report import describe_counts, describe_rows
 from .rows import find_files, read_rows
 
-# A run that was saved without this key took the template's output unmended, and goes on with those examples.
+# A run that was saved without this key is from the first release, and goes on with that release's examples.
 _RENDERING = "the rendering of rows"
 
 
@@ -44,39 +46,77 @@ def finetune(
         from .memory import require_fit
 
         base = open_base(model_path, revision, dtype, recipe)
-        tokenizer = Tokenizer(base.folder, base.config.text.vocab_size)
-        tokenizer.apply_chat_template([{"role": "user", "content": "0"}])  # or every row would be blamed for its fault
-        verbatim = ranks.any(progress is not None and _RENDERING not in progress.identity)
-        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, verbatim) for each in rows)
+        tokenizer = _open_tokenizer(base.folder, base.config)
+        first_release = ranks.any(_is_from_first_release(progress))
+        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, first_release) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
             "--dtype": dtype_name(base.dtype),
             "number of ranks": ranks.count,
             "the model": base.fingerprint(),
-            "the training data": fingerprint(train),
-            "the validation data": fingerprint(valid),
-            **({} if verbatim else {_RENDERING: 2}),
+            "the training data": fingerprint(train.examples),
+            "the validation data": fingerprint(valid.examples),
+            **({} if first_release else {_RENDERING: 2}),
         }
         ranks.require_same(json.dumps([identity, asdict(intervals)]))
         if progress:
             require_same_run(output, progress.identity, identity)
-        require_fit(base, max(len(example.tokens) for example in train + valid))
+        examples = train.examples + valid.examples
+        require_fit(base, max(len(each.tokens) for each in examples), any(each.images for each in examples))
         if ranks.leads:
             clear_leftovers(output)
-            _announce(recipe, ranks, len(train), len(valid))
-        job = Job(base=base, train=train, valid=valid, folder=output, intervals=intervals, identity=identity)
+            lines = [cpu.slowness_notice(), *_summarize(train, valid, base.config, recipe, ranks.count)]
+            print(*filter(None, lines), sep="\n", file=sys.stderr)
+        job = Job(
+            base=base, train=train.examples, valid=valid.examples, folder=output, intervals=intervals, identity=identity
+        )
         trainer = Trainer(job, ranks)
         trainer.restore(progress)
         trainer.run()
     return ranks.leads
 
 
-def _announce(recipe: Recipe, ranks: Ranks, train: int, valid: int) -> None:
-    per_step = recipe.batch_size * recipe.grad_accumulation_steps * ranks.count
-    lines = [
-        cpu.slowness_notice(),
-        f"{train:,} rows. {recipe.iters:,} steps of {per_step} make {recipe.iters * per_step / train:.2f} epochs.",
-        None if valid else "There will be no validation loss. For one, add valid.jsonl or give --valid-data.",
-        "The run ends within the warm-up: lower --warmup-steps." if recipe.warmup_steps > recipe.iters else None,
-    ]
-    print(*filter(None, lines), sep="\n", file=sys.stderr)
+def rehearse(
+    *,
+    model_path: str,
+    revision: str | None,
+    data: Path,
+    valid_data: Path | None,
+    max_seq_length: int,
+    output: Path,
+    resume: bool,
+    recipe: Recipe,
+) -> str:
+    """The first rows as they would be trained, and the counts. It reads no weights, and writes nothing."""
+    first_release = resume and _is_from_first_release(inspect_run(output, resume))
+    rows = [read_rows(path) if path else [] for path in find_files(data, valid_data)]
+
+    from .base import open_without_weights
+
+    folder, config = open_without_weights(model_path, revision, recipe)
+    tokenizer = _open_tokenizer(folder, config)
+    train, valid = (encode_rows(each, config, tokenizer, max_seq_length, first_release) for each in rows)
+    shown = describe_rows(rows[0], train, tokenizer, recipe.mask_prompt)
+    return "\n".join([*shown, "", *_summarize(train, valid, config, recipe, ranks=1)])
+
+
+def _is_from_first_release(progress: Progress | None) -> bool:
+    return progress is not None and _RENDERING not in progress.identity
+
+
+def _open_tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
+    tokenizer = Tokenizer(folder, config.text.vocab_size)
+    tokenizer.apply_chat_template([{"role": "user", "content": "0"}])  # or every row would be blamed for its fault
+    return tokenizer
+
+
+def _summarize(train: Dataset, valid: Dataset, config: ModelConfig, recipe: Recipe, ranks: int) -> list[str]:
+    per_step, canvas = recipe.batch_size * recipe.grad_accumulation_steps * ranks, config.sampler.canvas_length
+    lines = describe_counts("Training", train, canvas)
+    if valid.examples:
+        lines += describe_counts("Validation", valid, canvas)
+    else:
+        lines.append("There will be no validation loss. For one, add valid.jsonl or give --valid-data.")
+    epochs = recipe.iters * per_step / len(train.examples)
+    lines.append(f"{recipe.iters:,} steps of {per_step} make {epochs:.2f} epochs.")
+    return lines + ["The run ends within the warm-up: lower --warmup-steps."] * (recipe.warmup_steps > recipe.iters)
