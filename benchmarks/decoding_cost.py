@@ -79,7 +79,7 @@ class Simulation:
 
         with (
             mock.patch.object(scheduler, "run_pass", run_pass),
-            mock.patch.multiple(Context, commit=commit, prefill_some=prefill),
+            mock.patch.multiple(Context, commit=commit, prefill_some=prefill, make_room=lambda *_: None),
         ):
             response = complete(self.model, self.tokenizer, prompt, max_tokens=-1, seed=0, **options)
         if response.tokens != list(reply):

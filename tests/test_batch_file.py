@@ -1,6 +1,7 @@
 """`mlx-dgemma generate --prompts`."""
 
 import json
+import math
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from PIL import Image
 from mlx_dgemma import SamplerConfig, generate
 from mlx_dgemma.cli import main
 from mlx_dgemma.cli.reply_file import ReplyFile, as_line
+from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.files import locked
 from mlx_dgemma.generation.request import Request
 from mlx_dgemma.text.terminal import printable
@@ -153,8 +155,10 @@ def test_ctrl_c_keeps_the_finished_replies(run, pair, out, monkeypatch):
     assert_answers(pair, out, ["one", "two"])
 
 
-def test_a_line_that_fails_costs_no_other_its_reply(run, out):
-    result = run([{"prompt": "one", "t_max": 1e-300, "t_min": 0}, "two"])
+def test_a_line_that_fails_costs_no_other_its_reply(run, out, monkeypatch):
+    schedule = SamplerSettings.temperature
+    monkeypatch.setattr(SamplerSettings, "temperature", lambda s, done: math.nan if s.t_max == 2 else schedule(s, done))
+    result = run([{"prompt": "one", "t_max": 2}, "two"])
     assert result.exit_code == 1 and "line 1: The model gave NaN" in result.stderr
     assert [reply["line"] for reply in replies(out)] == [2]
 

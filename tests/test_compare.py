@@ -15,7 +15,8 @@ from click.testing import CliRunner
 import mlx_dgemma
 from mlx_dgemma.cli.compare import compare
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.model import attention, cache, feed_forward, transformer
+from mlx_dgemma.measuring.shared.shadowing import shadowed
+from mlx_dgemma.model import attention, feed_forward, transformer
 from mlx_dgemma.sampling import canvas, step
 from mlx_dgemma.text.tables import number
 
@@ -91,7 +92,9 @@ def test_the_counter_agrees_in_float32_and_four_bits_and_counts_alike(tmp_path):
     assert [model["prompts"][0]["free_run"]["same"] for model in report["models"]] == [True, True]
 
 
-def test_several_models_give_size_against_fidelity_and_fast_is_not_judged(pair, trace, four_bits, tmp_path):
+def test_models_give_size_against_fidelity_and_fast_is_not_judged(pair, trace, four_bits, tmp_path, monkeypatch):
+    # Random weights settle no row, so fast mode would skip none.
+    monkeypatch.setattr("mlx_dgemma.sampling.fast._rounded_up", lambda rows, width: width // 2)
     models = ["--model", pair.folder, "--model", four_bits]
     report = report_of(tmp_path, "--trace", trace, *models, "--dtype", "float32", "--fast")
     plain, fast, quantized, _ = report["models"]
@@ -125,10 +128,11 @@ def patch(owner, name, wrap):
     return lambda folder, monkeypatch: monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
 
 
-def one_less_in_the_window(followed_by):
-    def for_canvases(self, layer, index, own):
-        is_canvas = own.tokens == 16 and self.length
-        return followed_by(self, replace(layer, window=layer.window and layer.window - bool(is_canvas)), index, own)
+def one_less_in_the_window(attend):
+    def for_canvases(self, segment, *rest):
+        shorter = replace(self.layer, window=self.layer.window and self.layer.window - (not segment.causal))
+        with shadowed(self, "layer", shorter):
+            return attend(self, segment, *rest)
 
     return for_canvases
 
@@ -146,7 +150,7 @@ FAULTS = {
         scale("model.encoder.language_model.layers.1.layer_scalar", 1.05),
         "layer 1 of the causal pass",
     ),
-    "window": (patch(cache.Cache, "followed_by", one_less_in_the_window), "layer 0 of the canvas pass"),
+    "window": (patch(attention.Attention, "_attend", one_less_in_the_window), "layer 0 of the canvas pass"),
     "canvas scalar": (scale("model.decoder.layers.2.layer_scalar", 1.05), "layer 2 of the canvas pass"),
     "gate and up": (patch(feed_forward, "geglu", lambda geglu: lambda a, b: geglu(b, a)), "layer 0 of the causal pass"),
     "RoPE base": (patch(attention, "rope_periods", other_base), "layer 0 of the causal pass"),

@@ -11,7 +11,6 @@ from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.memory import global_bytes, key_value_bytes, window_bytes
 
 from .oracle import random_ids
-from .test_generation import allow_cache_of
 
 SYSTEM = {"role": "system", "content": "You answer briefly, and in plain words."}
 ONE_STEP = SamplerConfig(max_denoising_steps=1)
@@ -129,7 +128,7 @@ def test_long_questions_about_one_document_hit_from_the_third_on(pair, monkeypat
     monkeypatch.setattr(context, "_REACH", 64)
     monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 48)
     if memory == "short":  # for a contiguous copy
-        allow_cache_of(monkeypatch, pair.model, 700)
+        monkeypatch.setattr(context, "growth_bytes", lambda *_: 1 << 60)
     store, document = PromptCache(), random_ids(0, 100)
     prompts = [[*document, *[401 + number] * 80] for number in range(3)]
     assert hits(pair, prompts[:2], store) == [0, 0]

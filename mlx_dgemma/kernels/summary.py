@@ -4,6 +4,7 @@ A token's weight is exp((tanh(logit / softcap) - peak) * softcap / temperature),
 All sums are float32. A sample takes two uniforms: one draws a block of tokens, and one a token in it.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +57,11 @@ def _add_quarters(result: int, quarters: list[mx.array], *scaling: Any) -> mx.ar
     return (a + b) + (c + d)
 
 
+def _sum_in_groups(x: mx.array) -> mx.array:
+    """The CPU adds one term after another, which over hundreds of equal ones costs the entropy its bound."""
+    return mx.unflatten(x, -1, (-1, math.gcd(x.shape[-1], GROUP))).sum(axis=-1).sum(axis=-1)
+
+
 def _draw(weights: mx.array, uniforms: mx.array) -> mx.array:
     """The inverse of the cumulative distribution, [rows, 1]. No rounding makes it draw a weight of 0."""
     cumulative = weights.cumsum(axis=-1)
@@ -81,12 +87,12 @@ def _summarize_plain(
     if cpu.takes_shortcut():
         terms = weigh(blocks, *scaling)
         weights = terms[0].flatten(1)[:, : logits.shape[1]]
+        masses, weighted_logs = map(_sum_in_groups, terms)
     else:
         quarters = list(mx.split(blocks, 4, axis=-1))
-        terms = _add_quarters(0, quarters, *scaling), _add_quarters(1, quarters, *scaling)
-    masses, weighted_logs = (each.sum(axis=-1) for each in terms)
-    total = masses.sum(axis=-1, keepdims=True)
-    entropy = mx.log(total) - weighted_logs.sum(axis=-1, keepdims=True) / total
+        masses, weighted_logs = (_add_quarters(result, quarters, *scaling).sum(axis=-1) for result in (0, 1))
+    total = _sum_in_groups(masses)[:, None]
+    entropy = mx.log(total) - _sum_in_groups(weighted_logs)[:, None] / total
 
     block = _draw(masses, uniforms[:, :1])
     place = _draw(weigh(take_parts(blocks, block), peak, temperature, softcap)[0], uniforms[:, 1:])
