@@ -89,6 +89,11 @@ def test_echo_leaves_out_the_first_token_that_the_server_adds(server, pair):
         server.client.completions.create(model="any", prompt="ab", echo=True, logprobs=0, stream=True)
 
 
+def test_the_one_token_after_an_echo_is_held_to_a_regex(server):
+    asked = {"prompt": "ab", "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0, "regex": "7"}
+    assert server.http.post("/v1/completions", json=asked).json()["choices"][0]["text"] == "ab7"
+
+
 def test_image_tokens(server, pair):
     messages = with_images(data_url())
     reply = server.http.post("/v1/chat/completions", json={"messages": messages, "image_tokens": 140, "max_tokens": 1})
@@ -115,9 +120,14 @@ def test_a_template_of_choices_takes_one_pass(server):
 
 
 @pytest.mark.parametrize(
-    ("template", "words"),
-    [(["a"], "no Slot"), ([{"choises": ["a"]}], "template[0].choises"), ([{"max_tokens": 9999}], "Shorten it")],
+    ("fields", "words"),
+    [
+        ({"template": ["a"]}, "no Slot"),
+        ({"template": [{"choises": ["a"]}]}, "template[0].choises"),
+        ({"template": [{"max_tokens": 9999}]}, "Shorten it"),
+        ({"template": [{}], "regex": "a"}, "the template fixes"),
+    ],
 )
-def test_a_bad_template_gets_a_400(server, template, words):
-    reply = server.http.post("/v1/infill", json={"messages": HI, "template": template})
+def test_a_bad_template_gets_a_400(server, fields, words):
+    reply = server.http.post("/v1/infill", json={"messages": HI} | fields)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]

@@ -24,7 +24,8 @@ OLD_TOOLS = "it is the old form of tools. Send tools"
 # Each has the reason for the message, and the values that are harmless.
 _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     **dict.fromkeys(("response_format", "output_format"), (_NO_GRAMMAR, ({"type": "text"},))),
-    **dict.fromkeys(("grammar", "json_schema", "regex", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
+    **dict.fromkeys(("grammar", "structured_outputs", "guided_grammar"), (_NO_GRAMMAR, ("",))),
+    **dict.fromkeys(("json_schema", "regex"), ("the template fixes the reply's shape. Leave it out", ("",))),  # infill
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), (_NO_GRAMMAR, ())),
     **dict.fromkeys(("logprobs", "prompt_logprobs"), (_LOGPROBS, (False,))),
     "top_logprobs": (_LOGPROBS, (0,)),

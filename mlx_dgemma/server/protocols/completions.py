@@ -47,7 +47,8 @@ def read(body: CompletionBody, served: Served) -> ApiRequest:
     request = read_choices(body, replace(served.settings, decoding="causal"), prompts, options, {}, scores_prompts=True)
     limit, options = request.options["max_tokens"], request.options
     # This is how evaluation harnesses ask. The pass that scores the prompt also shows its likeliest next token.
-    if limit == 0 or (limit, options.get("temperature"), options["decoding"], options["stop"]) == (1, 0, "causal", []):
+    is_free = not options["stop"] and options["json_schema"] is None and options["regex"] is None
+    if limit == 0 or (is_free and (limit, options.get("temperature"), options["decoding"]) == (1, 0, "causal")):
         return replace(request, generates=False, options=options | {"max_tokens": 1})
     return request
 
