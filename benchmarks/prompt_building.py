@@ -9,15 +9,16 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 from PIL import Image
 
 from mlx_dgemma.config.model import ModelConfig, read_config
 from mlx_dgemma.text.images import read_image
-from mlx_dgemma.text.messages import read_conversation
 from mlx_dgemma.text.prompt import build_prompt, vision_of
 from mlx_dgemma.text.tokenizer import Tokenizer
 from tests.templates import source_of
@@ -40,15 +41,13 @@ def by_messages(config: ModelConfig, name: str, source: str) -> bool:
     for kind, pair in HISTORIES.items():
         seconds: dict[int, list[float]] = {200: [], 2000: []}
         for count in [200, 2000] * 7:
-            began = time.process_time()
-            build_prompt(config, tokenizer, [USER, *pair * (count // 2)])
-            seconds[count].append(time.process_time() - began)
+            # Each sample takes about as long. A short one would more often escape the machine's other load.
+            build, repeats = partial(build_prompt, config, tokenizer, [USER, *pair * (count // 2)]), 2000 // count
+            seconds[count].append(timeit(build, "gc.enable()", time.process_time, repeats) / repeats)
         short, long = min(seconds[200]), min(seconds[2000])
-        began = time.process_time()
-        tokenizer.template.render_verbatim(read_conversation([USER, *pair * 1000]), False, True)
         print(
             f"{name}, {kind}: 200 messages {short * 1e3:.0f} CPU ms, 2,000 {long * 1e3:.0f}: {long / short:.1f} times "
-            f"(target {TARGET}). The template alone, on all 2,000 at once: {(time.process_time() - began) * 1e3:,.0f}",
+            f"(target {TARGET})",
             flush=True,
         )
         met &= long <= TARGET * short

@@ -1,6 +1,7 @@
 """Many clients on one server, in every protocol and kind of decoding, and a fifth of them hang up midway.
 
-Are the other replies right, and does memory come back? The model is the tests' small trained one.
+Is each other reply the one that the library gives alone, and does memory stay flat? The model is the tests' small
+trained one. It gets a few tasks wrong by itself, so the tasks' own answers could not show a fault of the server.
 """
 
 import json
@@ -11,20 +12,25 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import click
 
+import mlx_dgemma
 from tests import scribe
 
-from .servers import Server, answer, chunks, running, text_of
+from .servers import Server, chunks, response_of, running, text_of
 
 Json = dict[str, Any]
 
+load = cache(mlx_dgemma.load)
+
+ANY_OBJECT = {"type": "object"}
 DECODINGS = ("diffusion", "causal", "auto")
 TASKS = [scribe.draw(kind, seed) for kind in ("count", "replace", "describe") for seed in range(10)]
-LONG_TASKS = [task for task in TASKS if len(task.answer.split()) > 2 * scribe.CANVAS]  # which have a midway
+LONG_TASKS = [task for task in TASKS if len(task.answer.split()) > 2 * scribe.CANVAS]  # long enough to leave midway
 
 
 class Protocol(NamedTuple):
@@ -61,15 +67,21 @@ PROTOCOLS = [
 ]
 
 
+@cache
+def reply_alone(task: scribe.Task, decoding: str, with_schema: bool) -> str:
+    options = {"decoding": decoding, "temperature": 0, "json_schema": ANY_OBJECT if with_schema else None}
+    return mlx_dgemma.generate(*load(scribe.FOLDER), task.prompt, **options)
+
+
 def generate(server: Server, protocol: Protocol, task: scribe.Task, fields: Json) -> str:
-    with server.posting(protocol.path, protocol.body(task.prompt) | fields) as connection:
+    with server.post(protocol.path, protocol.body(task.prompt) | fields) as connection:
         if fields["stream"]:
             return "".join(map(protocol.new_text, chunks(connection)))
-        return protocol.whole_text(json.load(answer(connection)))
+        return protocol.whole_text(json.load(response_of(connection)))
 
 
-def leave(server: Server, protocol: Protocol, task: scribe.Task, fields: Json, seconds: float) -> None:
-    with server.posting(protocol.path, protocol.body(task.prompt) | fields) as connection:
+def hang_up(server: Server, protocol: Protocol, task: scribe.Task, fields: Json, seconds: float) -> None:
+    with server.post(protocol.path, protocol.body(task.prompt) | fields) as connection:
         if fields["stream"]:
             next(filter(protocol.new_text, chunks(connection)))
         else:
@@ -79,27 +91,28 @@ def leave(server: Server, protocol: Protocol, task: scribe.Task, fields: Json, s
 def fill_in_the_name(server: Server, task: scribe.Task) -> str:
     before, after = task.answer.split(json.loads(task.answer)["name"], 1)
     body = _chat(task.prompt) | {"template": [before, {"choices": scribe.WORDS}, after], "seed": 0}
-    with server.posting("/v1/infill", body) as connection:
-        return json.load(answer(connection))["text"]
+    with server.post("/v1/infill", body) as connection:
+        return json.load(response_of(connection))["text"]
 
 
 def ask(server: Server, number: int) -> tuple[str, str]:
     """The route and the outcome. Any status but 200, and an error in a stream, raises."""
-    chance = random.Random(number)
-    protocol, task = chance.choice(PROTOCOLS), chance.choice(TASKS)
-    fields: Json = {"decoding": chance.choice(DECODINGS), "stream": chance.random() < 0.5, "temperature": 0}
+    rng = random.Random(number)
+    protocol, task = rng.choice(PROTOCOLS), rng.choice(TASKS)
+    fields: Json = {"decoding": rng.choice(DECODINGS), "stream": rng.random() < 0.5, "temperature": 0}
     if number % 5 == 4:
-        leave(server, protocol, chance.choice(LONG_TASKS), fields, chance.uniform(0.01, 0.5))
+        hang_up(server, protocol, rng.choice(LONG_TASKS), fields, rng.uniform(0.01, 0.5))
         return protocol.path, "left"
     path, is_json = protocol.path, task.answer.startswith("{")
-    if is_json and chance.random() < 0.25:
-        path, text = "/v1/infill", fill_in_the_name(server, task)
+    if is_json and rng.random() < 0.25:
+        path, text, expected = "/v1/infill", fill_in_the_name(server, task), task.answer
     else:
-        schema = {"json_schema": {"type": "object"}} if is_json and chance.random() < 0.5 else {}
-        text = generate(server, protocol, task, fields | schema)
-    if text != task.answer:
+        with_schema = is_json and rng.random() < 0.5
+        text = generate(server, protocol, task, fields | {"json_schema": ANY_OBJECT if with_schema else None})
+        expected = reply_alone(task, fields["decoding"], with_schema)
+    if text != expected:
         print(f"{path} {fields}: {task.prompt!r} gave {text!r}", flush=True)
-    return path, "right" if text == task.answer else "wrong"
+    return path, "right" if text == expected else "wrong"
 
 
 def memory_when_idle(server: Server) -> dict[str, int]:
@@ -115,6 +128,9 @@ def memory_when_idle(server: Server) -> dict[str, int]:
 @click.option("--requests", default=500, show_default=True)
 def main(clients: int, requests: int) -> None:
     command = [sys.executable, "-m", "mlx_dgemma", "serve", "--model", str(scribe.FOLDER)]
+    for task, decoding in product(TASKS, DECODINGS):  # now, so that the clients only look them up
+        for with_schema in {False, task.answer.startswith("{")}:
+            reply_alone(task, decoding, with_schema)
     outcomes: Counter[tuple[str, str]] = Counter()
     with running(command, {}) as server, ThreadPoolExecutor(clients) as pool:
         for start in range(0, requests, 100):

@@ -48,7 +48,8 @@ def write_model(folder: Path) -> None:
 def first_text_seconds(server: Server, fields: dict[str, object], number: int) -> float:
     began = time.perf_counter()
     prompt = " ".join(f"w{number * 31 + place}" for place in range(31))
-    with server.asking(prompt, stream=True, max_tokens=CANVAS, seed=number, **fields) as connection:
+    body = {"messages": [{"role": "user", "content": prompt}], "stream": True, "max_tokens": CANVAS, "seed": number}
+    with server.post("/v1/chat/completions", body | fields) as connection:
         times = [time.perf_counter() for chunk in chunks(connection) if text_of(chunk)]
     return times[0] - began
 

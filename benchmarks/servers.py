@@ -8,10 +8,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-_PATIENCE_SECONDS = 3600
+_TIMEOUT_SECONDS = 3600
 
 
 class Server(NamedTuple):
@@ -19,22 +19,19 @@ class Server(NamedTuple):
     pid: int
 
     def health(self) -> dict[str, Any]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _PATIENCE_SECONDS)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/health")
             return json.load(connection.getresponse())
 
-    def asking(self, content: str, **fields: Any) -> AbstractContextManager[http.client.HTTPConnection]:
-        return self.posting("/v1/chat/completions", {"messages": [{"role": "user", "content": content}], **fields})
-
     @contextmanager
-    def posting(self, path: str, body: Mapping[str, Any]) -> Iterator[http.client.HTTPConnection]:
+    def post(self, path: str, body: Mapping[str, Any]) -> Iterator[http.client.HTTPConnection]:
         """Leaving the block hangs up."""
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _PATIENCE_SECONDS)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _TIMEOUT_SECONDS)) as connection:
             connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
             yield connection
 
 
-def answer(connection: http.client.HTTPConnection) -> http.client.HTTPResponse:
+def response_of(connection: http.client.HTTPConnection) -> http.client.HTTPResponse:
     response = connection.getresponse()
     if response.status != 200:
         raise OSError(f"The server answered {response.status}: {response.read().decode()}")
@@ -42,7 +39,7 @@ def answer(connection: http.client.HTTPConnection) -> http.client.HTTPResponse:
 
 
 def chunks(connection: http.client.HTTPConnection) -> Iterator[dict[str, Any]]:
-    for line in answer(connection):
+    for line in response_of(connection):
         if line.startswith(b"data: {"):
             if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
                 raise OSError(f"The stream failed: {chunk['error']}")

@@ -68,16 +68,16 @@ def timed(work: Callable[[], object]) -> float:
     return 1e3 * (time.thread_time() - began)
 
 
-def beside_a_thread(work: Callable[[], object]) -> tuple[float, float]:
-    """Its CPU milliseconds, and the most of them that passed without another thread getting a turn."""
+def timed_in_thread(work: Callable[[], object]) -> tuple[float, float]:
+    """Its CPU milliseconds, and the longest stretch of them in which it held the GIL."""
     spent: list[float] = []
     worker = threading.Thread(target=lambda: spent.append(timed(work)))
+    turns = [time.process_time()]  # before the start, which the worker can already hold up
     worker.start()
-    longest, last = 0.0, time.process_time()
     while worker.is_alive():
+        turns.append(time.process_time())
         time.sleep(0.001)
-        longest, last = max(longest, time.process_time() - last), time.process_time()
-    return spent[0], 1e3 * longest
+    return spent[0], 1e3 * np.diff([*turns, time.process_time()]).max()
 
 
 def main() -> None:
@@ -107,30 +107,26 @@ def main() -> None:
     }
     rows = [["", "CPU ms", "Longest hold of the GIL"]]
     for name, schema in [("Set up, once", {}), ("Compile 7 subschemas", PEOPLE), ("Compile 1,201 subschemas", large)]:
-        rows.append([name, *(f"{each:.1f}" for each in beside_a_thread(partial(guide_for, schema)))])
+        rows.append([name, *(f"{each:.1f}" for each in timed_in_thread(partial(guide_for, schema)))])
 
-    def check(guide: Guide, canvas: list[int], said: list[Part]) -> None:
-        require(guide.valid_prefix(canvas) == len(canvas))
-        guide.consume(canvas, said)
+    def check(guide: Guide, canvas: list[int], parts: list[Part]) -> None:
+        assert guide.valid_prefix(canvas) == len(canvas), "a valid canvas was refused"
+        guide.consume(canvas, parts)
 
     times: dict[str, list[float]] = defaultdict(list)
     for size in [WIDTH, 4 * WIDTH] * 20:
         parser, reply = ReplyParser(tokenizer, np.empty(0)), people(size)
         guide = guide_for(PEOPLE, parser)
         for canvas in (reply[start : start + WIDTH] for start in range(0, len(reply), WIDTH)):
-            said = parser.feed(canvas, last=(last := canvas[-1:] == end)).ordered  # every reply pays for this
+            parts = parser.feed(canvas, last=(last := canvas[-1:] == end)).ordered  # every reply pays for this
             name = f"Check the last canvas, and validate a reply of up to {size:,} tokens" if last else CHECK
-            times[name].append(timed(partial(check, guide, canvas, said)))
+            times[name].append(timed(partial(check, guide, canvas, parts)))
         guess = reply[: WIDTH // 2]
         times["A mask, when repairing"].append(timed(partial(guide_for(PEOPLE).masks, guess)) / (len(guess) + 1))
     rows += [[name, f"{statistics.median(each):.2f}", ""] for name, each in times.items()]
     print(layout(rows))
-    require(statistics.median(times[CHECK]) < TARGET_MS)
-
-
-def require(holds: bool) -> None:
-    if not holds:
-        sys.exit(f"A canvas was refused, or checking one took over {TARGET_MS} ms.")
+    if statistics.median(times[CHECK]) >= TARGET_MS:
+        sys.exit(f"Checking a canvas took over {TARGET_MS} ms.")
 
 
 if __name__ == "__main__":
