@@ -178,6 +178,13 @@ def test_drafts_are_opt_in(server):
     assert (last["step"], last["offset"], last["accepted"], last["width"]) == (2, 0, 16, 16)
 
 
+def test_a_thought_that_is_longer_than_a_canvas_stays_a_thought_in_drafts(server):
+    prompt = f"SAY <|channel>thought\n{'a' * 20}<channel|>b END"
+    chunks = server.chat(prompt, stream=True, extra_body={"drafts": True})
+    runs = [run for chunk in chunks for run in getattr(chunk.choices[0], "draft", {"runs": ()})["runs"]]
+    assert {(run["text"][0], run["thought"]) for run in runs} == {("a", True), ("b", False)}
+
+
 def test_with_drafts_the_prefill_is_reported(server):
     chunks = server.chat("p" * 40 + " SAY a END", stream=True, extra_body={"drafts": True})
     *_, last = (chunk.choices[0].progress for chunk in chunks if hasattr(chunk.choices[0], "progress"))

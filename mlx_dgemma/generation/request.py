@@ -108,7 +108,8 @@ class Request(BaseRequest):
             state = yield step._replace(greedy=options.temperature == 0, logprobs=options.logprobs)
             self._reply.count(denoising_steps=1)
             if self._drafts:
-                self._respond(replace(self._reply.totals, draft=_draft(state.canvas, self._reply.positions)))
+                draft = _draft(state.canvas, self._reply.positions)
+                self._respond(replace(self._reply.totals, draft=draft, _in_thought=self._reply.parser.in_thought))
             if self._auto and self._auto.gives_up(state.canvas, self._price(step.rows)):
                 break
         self._reply.count(canvases=state.canvas.finished)

@@ -54,6 +54,7 @@ class GenerationResponse:
     _ordered: list[Part] = field(default_factory=list, repr=False)  # the new thought, text and calls, in their order
     _stop_string: str | None = field(default=None, repr=False)
     _reasoning_tokens: int = field(default=0, repr=False)
+    _in_thought: bool = field(default=False, repr=False)  # whether the draft's canvas begins inside a thought
 
 
 def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:

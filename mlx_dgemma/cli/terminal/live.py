@@ -86,7 +86,9 @@ class LiveDisplay:
         if draft := response.draft:
             status = f"step {draft.step} · {sum(draft.accepted)} of {len(draft.accepted)} settled · {status}"
             start = Text.assemble(finished.pop(), self._stream.trailing_space) if finished else Text()
-            canvas = list(Text.assemble(start, self._canvas_text(draft)).wrap(console, console.width))
+            canvas = list(
+                Text.assemble(start, self._canvas_text(draft, response._in_thought)).wrap(console, console.width)
+            )
         above = [row for line in finished for row in line.wrap(console, console.width)]
         canvas = canvas[: max(1, room - min(len(above), _CONTEXT_ROWS))]
         rows = [*above, *canvas][-room:]
@@ -94,9 +96,9 @@ class LiveDisplay:
         self._height = min(room, max(self._height, len(rows))) if draft else 0
         return [*rows, *[Text()] * (self._height - len(rows)), Text(f"{status} · Ctrl-C stops", "dim")]
 
-    def _canvas_text(self, draft: Draft) -> Text:
+    def _canvas_text(self, draft: Draft, in_thought: bool) -> Text:
         text, after_thought = Text(), False
-        for run in read_draft(self._tokenizer, draft.tokens, draft.accepted, self._end_tokens):
+        for run in read_draft(self._tokenizer, draft.tokens, draft.accepted, self._end_tokens, in_thought):
             style = "" if run.accepted else "dim"
             gap = "\n\n" * (after_thought and not run.thought)
             text.append(gap + printable(run.text), f"italic {style}" if run.thought else style)

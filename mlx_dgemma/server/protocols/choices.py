@@ -86,7 +86,7 @@ class ChoicesWriter(Writer):
         if isinstance(update, Progress):
             return [self.chunk(index, self.delta(index, []) | {"progress": update.as_json()})]
         if isinstance(update, GenerationResponse) and update.draft:
-            return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft)})]
+            return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft, update._in_thought)})]
         return super().add(index, update)
 
     def write(self, index: int, response: GenerationResponse) -> list[Json]:
@@ -129,9 +129,10 @@ class ChoicesWriter(Writer):
         """Any token to decode after, so that a decoder keeps a leading space."""
         return self.served.tokenizer.encode_text("a")
 
-    def _draft(self, draft: Draft) -> Json:
+    def _draft(self, draft: Draft, in_thought: bool) -> Json:
         tokenizer = self.served.tokenizer
-        runs = read_draft(tokenizer, draft.tokens, draft.accepted, tokenizer.end_tokens(self.served.model.config))
+        end_tokens = tokenizer.end_tokens(self.served.model.config)
+        runs = read_draft(tokenizer, draft.tokens, draft.accepted, end_tokens, in_thought)
         counts = {"accepted": sum(draft.accepted), "width": len(draft.tokens)}
         return {"step": draft.step, "offset": draft.offset, **counts, "runs": [run._asdict() for run in runs]}
 
