@@ -13,6 +13,7 @@ from ..config.sampler import DECODINGS, SamplerConfig
 from . import measuring
 from .common import Command, load_model, model_options, sampler_options
 from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
+from .sharding import shard_option
 
 if TYPE_CHECKING:
     from ..measuring.shared.results import Run
@@ -24,6 +25,7 @@ class _Job:
     adapter_path: str | None
     revision: str | None
     dtype: str | None
+    shard: bool
     prompt_texts: tuple[str, ...]
     prompts_path: Path | None
     max_tokens: int
@@ -41,6 +43,7 @@ class _Job:
 @click.command(cls=Command)
 @click.argument("saved", nargs=-1, type=INPUT_FILE, metavar="[RESULT.json]...")
 @model_options
+@shard_option
 @measuring.prompt_options
 @click.option("-m", "--max-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each reply.")
 @measuring.seed_option
@@ -76,7 +79,7 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
     elif job.backend == "mlx":
         runs = _time_mlx(job)
     else:
-        refuse(["adapter_path", "fast", "decodings"], "transformers has no such thing for this model.")
+        refuse(["adapter_path", "shard", "fast", "decodings"], "transformers has no such thing for this model.")
         runs = [_time_random_weights(job) if job.random_weights else _time_torch(job)]
     click.echo(side_by_side(runs))
     if json_path:
@@ -90,7 +93,7 @@ def _time_mlx(job: _Job) -> list[Run]:
         refuse({*SAMPLER_FLAGS, "fast"} - used, "it is for canvases, and causal decoding has none.")
     tasks = measuring.read_tasks(job.prompt_texts, job.prompts_path)
     measuring.require_mlx("use --backend torch")
-    model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype)
+    model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype, job.shard)
 
     from ..measuring.bench import timing
     from ..measuring.bench.modes import choose_modes
@@ -100,9 +103,8 @@ def _time_mlx(job: _Job) -> list[Run]:
     from ..weights.hub import locate
 
     quantization = describe_quantization(read_schemes(locate(job.model_path, job.revision)))
-    setup = describe_engine(
-        model, job.model_path, quantization, {"adapter": job.adapter_path} if job.adapter_path else {}
-    )
+    settings = {"adapter": job.adapter_path, "ranks": str(model.ranks.count) * job.shard}
+    setup = describe_engine(model, job.model_path, quantization, {key: each for key, each in settings.items() if each})
     questions = () if job.prompt_texts or job.prompts_path else QUESTIONS
     return [
         timing.benchmark(model, tokenizer, setup, tasks, questions, mode, job.max_tokens, job.seed, say)

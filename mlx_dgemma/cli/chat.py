@@ -10,10 +10,12 @@ import click
 from .common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
 from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
 from .schema_flags import schema_options
+from .sharding import shard_option
 
 
 @click.command(cls=Command)
 @model_options
+@shard_option
 @click.option("--system", "--system-prompt", default="", help="A system prompt.")
 @click.option("--think", is_flag=True, help="Let the model think before it answers.")
 @click.option("-m", "--max-tokens", type=int, help="For each reply; -1 for no limit. [default: 4096]")
@@ -34,6 +36,7 @@ def chat(
     adapter_path: str | None,
     revision: str | None,
     dtype: str | None,
+    shard: bool,
     system: str,
     think: bool,
     history: bool,
@@ -52,10 +55,12 @@ def chat(
 
     read_options(options)  # before the download and the load
     conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
-    model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+    model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
     with PromptCacheFile(prompt_cache_file, model) as cache:
         session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options, cache)
         if not sys.stdin.isatty():
+            if shard:  # mlx.launch stands between the terminal and this process, and does not pass Ctrl-D on
+                session.display.note("Each line is a message. /help lists the commands, and /quit leaves.")
             sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
 
         session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from .. import cpu
 from ..config.checks import DTYPE_NAMES
 from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..text.terminal import printable
+from . import sharding
 
 if TYPE_CHECKING:
     from ..model.transformer import Model
@@ -31,9 +33,32 @@ class Command(click.Command):
 
     failure_code = 1
 
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if "--shard" in args and not context.resilient_parsing and not {"-h", "--help"} & set(args):
+            with self._translating_errors(context):
+                self._follow_unless_first(context, args)
+        return super().parse_args(context, args)
+
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with self._translating_errors(context):
             return super().invoke(context)
+
+    def _follow_unless_first(self, context: click.Context, args: list[str]) -> None:
+        """Before the other flags are checked, since the files that they name need only be on rank 0."""
+        flags = self.make_context(context.info_name, list(args), context.parent, resilient_parsing=True).params
+        if not flags.get("shard"):
+            return
+        from ..sharding.ranks import join_ranks
+
+        sharding.read_timeout()
+        if not join_ranks().leads:
+            load_model(*(flags[name] for name in ("model_path", "adapter_path", "revision", "dtype", "shard")))
+            context.exit()
+
+    @contextmanager
+    def _translating_errors(self, context: click.Context) -> Iterator[None]:
+        try:
+            yield
         except BrokenPipeError:
             raise  # click ends quietly
         except KeyboardInterrupt:
@@ -128,11 +153,14 @@ def sampler_options(function: Callback) -> Callback:
 
 
 def load_model(
-    model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None
+    model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None, shard: bool = False
 ) -> tuple[Model, Tokenizer]:
+    """On a rank other than the first, it returns only once that one's command has ended."""
     from ..weights.loading import load
 
-    loaded = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype)
+    model, tokenizer = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard)
     if notice := cpu.slowness_notice():
         click.echo(notice, err=True)
-    return loaded
+    if shard:
+        (sharding.lead if model.ranks.leads else sharding.follow)(model, tokenizer)
+    return model, tokenizer

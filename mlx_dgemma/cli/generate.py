@@ -29,6 +29,7 @@ from .documents import read_document
 from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
 from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
 from .schema_flags import schema_options
+from .sharding import shard_option
 
 if TYPE_CHECKING:
     from ..text.tokenizer import Tokenizer
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 @click.command(cls=Command)
 @model_options
+@shard_option
 @click.option("-p", "--prompt", help="The prompt. With text on stdin too, it asks about that text.")
 @click.option("--system", "--system-prompt", help="A system prompt.")
 @click.option("--think", "enable_thinking", is_flag=True, help="Let the model think first. Thoughts go to stderr.")
@@ -63,6 +65,7 @@ def generate(
     adapter_path: str | None,
     revision: str | None,
     dtype: str | None,
+    shard: bool,
     prompt: str | None,
     system: str | None,
     prompts_path: Path | None,
@@ -77,7 +80,7 @@ def generate(
     read_options(options)  # before the download and the load
     if system is not None and options["raw"]:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Use one of them.")
-    load = partial(load_model, model_path, adapter_path, revision, dtype)
+    load = partial(load_model, model_path, adapter_path, revision, dtype, shard)
     if prompts_path is not None:
         refuse(("prompt", "images"), "with --prompts, each line has its own prompt and images.")
         from .batch import generate_batch
@@ -88,7 +91,7 @@ def generate(
     refuse(for_lines, "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:
         click.Path(exists=True, dir_okay=False).convert(image, None, None)
-    text = _read_prompt(prompt)
+    text = _prompt_without_stdin(prompt) if shard else _read_prompt(prompt)
     if not text.strip() and not options["images"]:
         raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
     model, tokenizer = load()
@@ -129,6 +132,14 @@ def _read_prompt(prompt: str | None) -> str:
     if prompt in (None, "-"):
         return document
     return f"{document.strip()}\n\n{prompt}" if document.strip() else prompt
+
+
+def _prompt_without_stdin(prompt: str | None) -> str:
+    """mlx.launch passes stdin on, but never its end, so there is no telling when a document is whole."""
+    piped = sys.stdin is not None and not sys.stdin.isatty() and select.select([sys.stdin], [], [], 0)[0]
+    if prompt in (None, "-") or (piped and sys.stdin.read(1)):
+        raise click.UsageError('With --shard, stdin is not read. Use --prompt "$(cat FILE)", or --prompts FILE.')
+    return prompt
 
 
 def _say_if_waiting() -> None:

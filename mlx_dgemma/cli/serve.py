@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
 from ..text.terminal import printable
 from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
 from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
+from .sharding import shard_option
 from .terminal.signals import handling
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
@@ -27,6 +29,7 @@ class _PrintableFormatter(logging.Formatter):
 
 @click.command(cls=Command)
 @model_options
+@shard_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", envvar="MLX_DGEMMA_API_KEY", help="Require this key. [default: $MLX_DGEMMA_API_KEY]")
@@ -54,6 +57,7 @@ def serve(
     adapter_path: str | None,
     revision: str | None,
     dtype: str | None,
+    shard: bool,
     host: str,
     port: int,
     api_key: str | None,
@@ -105,7 +109,7 @@ def serve(
     with handling(signal.SIGTERM, lambda *_: os._exit(0)), _listen(host, port) as listener:
         if not is_loopback(host) and not api_key:
             click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
-        model, tokenizer = load_model(model_path, adapter_path, revision, dtype)
+        model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
         kept = PromptCacheFile(prompt_cache_file, model, cache_bytes)
 
         from ..server import serving
@@ -116,6 +120,8 @@ def serve(
             f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1\nAnthropic base URL: {address}"
         )
         served = Served(model, tokenizer, settings)
+        if shard:  # by way of an exception, so that the other ranks are let go
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.save)
 
 

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 
 from ..config.checks import format_size
-from ..device import memory_budget
 from ..macs import advise_on_memory
 from ..model.memory import cache_bytes, workspace_bytes
 from ..model.transformer import Model
@@ -12,7 +11,7 @@ from ..text.prompt import Prompt, PromptTooLongError
 
 def room_for_caches(model: Model, prompt: Prompt, canvas_length: int) -> int:
     workspace = workspace_bytes(model.config.text, model.dtype, canvas_length)
-    return memory_budget() - model.weight_bytes(with_vision=bool(prompt.images)) - workspace
+    return model.memory_budget() - model.weight_bytes(with_vision=bool(prompt.images)) - workspace
 
 
 def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
@@ -23,7 +22,7 @@ def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
     fitting = bisect_right(lengths, room, key=lambda length: cache_bytes(config, model.dtype, length))
     if len(prompt.tokens) <= fitting:
         return fitting
-    budget = memory_budget()
+    budget = model.memory_budget()
     needed = budget - room + cache_bytes(config, model.dtype, len(prompt.tokens) + canvas_length)
     at_hand, advice = f"the {format_size(budget)} of memory at hand", advise_on_memory(needed)
     if not fitting:  # no shorter prompt would help

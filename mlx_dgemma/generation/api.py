@@ -61,11 +61,13 @@ def make_request(
 
 
 def prepare(
-    model: Model, tokenizer: Tokenizer, prompt: PromptLike, options: Mapping[str, Any]
+    model: Model, tokenizer: Tokenizer, prompt: PromptLike | Prompt, options: Mapping[str, Any]
 ) -> tuple[Prompt, Options]:
     if not isinstance(model, Model) or not isinstance(tokenizer, Tokenizer):
         raise TypeError("The first two arguments must be the model and the tokenizer that mlx_dgemma.load returns.")
     checked = read_options(options)
+    if isinstance(prompt, Prompt):  # from the leading rank
+        return prompt, checked
     built = build_prompt(
         model.config,
         tokenizer,

@@ -40,6 +40,7 @@ class Context:
         canvas_length: int,
         held_back: int = 0,
     ) -> None:
+        self.options = options
         self.max_length = admit(model, prompt, canvas_length)  # what memory holds
         self.cache = Cache.empty(model.config.text)
         self.cached_tokens = 0
@@ -63,6 +64,9 @@ class Context:
 
     def prefill_some(self, others: Sequence["Context"] = ()) -> int:
         """The first call only looks in the prompt cache. Returns how many tokens were computed."""
+        if not self._started:
+            images = [image.patches.digest for image in self._prompt.images]
+            self._model.ranks.meet(self._prompt.tokens, images, self.options)
         # Before every chunk, since a request that runs beside this one may have stored what they share.
         if self._store:
             self._look_up(self._store)

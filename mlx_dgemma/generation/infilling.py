@@ -14,6 +14,7 @@ from ..sampling.canvas import Canvas, draw_noise, draw_tokens
 from ..sampling.constraints import Constraints, Span, banning
 from ..sampling.step import Denoising, Step
 from ..text import markers
+from ..text.prompt import Prompt
 from ..text.slots import Piece, Slot, read_template
 from ..text.tokenizer import Tokenizer
 from .api import PromptLike, prepare
@@ -24,7 +25,7 @@ from .scheduler import run_alone
 
 # In a template longer than a canvas, this share of each canvas is only looked at, and is filled by the next one.
 _LOOKAHEAD = 1 / 4
-_OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", "prompt_cache", "prompt_progress_callback")
+OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", "prompt_cache", "prompt_progress_callback")
 # A classifier's canvas is a multiple of this: a tile of Metal's products, and the narrowest known to work.
 _NARROW_CANVAS = 32
 
@@ -68,12 +69,12 @@ class InfillRequest(BaseRequest):
         self,
         model: Model,
         tokenizer: Tokenizer,
-        prompt: PromptLike,
+        prompt: PromptLike | Prompt,
         template: Sequence[str | Slot],
         options: Mapping[str, Any],
         classify: bool = False,
     ) -> None:
-        refuse_others(options, _OPTIONS, "infill does not take {}, since the template fixes the reply's shape.")
+        refuse_others(options, OPTIONS, "infill does not take {}, since the template fixes the reply's shape.")
         built, checked = prepare(model, tokenizer, prompt, options)
         settings = model.config.sampler.overridden(checked.sampler)
         if settings.fast:
@@ -89,8 +90,8 @@ class InfillRequest(BaseRequest):
         super().__init__(model, built, Context(model, tokenizer, built, checked, settings.canvas_length))
         _check_fit(self._pieces, self.context.max_length - len(built.tokens), settings.canvas_length)
 
-        self._tokenizer, self._template, self._settings = tokenizer, template, settings
-        self._random = np.random.default_rng(checked.seed)
+        self._tokenizer, self.template, self._settings = tokenizer, template, settings
+        self.classify = classify
         self._ends = tokenizer.end_tokens(model.config)
         self._pad = model.config.pad_token or 0
         self._steps, self._converged = 0, True
@@ -102,6 +103,7 @@ class InfillRequest(BaseRequest):
         return self._cache_bytes(self._width + self._settings.canvas_length)
 
     def _run(self) -> Passes:
+        self._random = np.random.default_rng(self._model.ranks.seed(self.context.options.seed))
         turn_end = self._tokenizer.vocabulary.markers.get(markers.TURN_END)
         closing = [turn_end] if turn_end in self._ends else self._ends[:1]
         pending = [*self._pieces, *(Piece(1, ((token,),)) for token in closing)]
@@ -120,7 +122,7 @@ class InfillRequest(BaseRequest):
     def _result(self) -> Infill:
         text = ""
         slots: list[FilledSlot] = []
-        for part in self._template:
+        for part in self.template:
             if isinstance(part, Slot):
                 slots.append(self._filled(len(slots), part, before=self._tokenizer.encode_text(text[-8:])))
             text += part if isinstance(part, str) else slots[-1].text

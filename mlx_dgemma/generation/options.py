@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..config.checks import require_bool, require_choice, require_int, require_number
@@ -23,13 +23,15 @@ _NOT_OFFERED = ("repetition_penalty", "presence_penalty", "frequency_penalty", "
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Ranks compare its `repr`, which leaves out what has an address."""
+
     raw: bool = False
     max_tokens: int = DEFAULT_MAX_TOKENS
     stop: Sequence[str] = ()
     seed: int | None = None
     sampler: SamplerConfig | None = None
     retry_empty: bool = True
-    images: Sequence[object] = ()
+    images: Sequence[object] = field(default=(), repr=False)
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -46,8 +48,8 @@ class Options:
     speculate: bool | None = None  # on unless False
     prediction: str | None = None
     logprobs: int | None = None
-    prompt_cache: PromptCache | None = None
-    prompt_progress_callback: Callable[[int, int], object] | None = None
+    prompt_cache: PromptCache | None = field(default=None, repr=False)
+    prompt_progress_callback: Callable[[int, int], object] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("raw", "retry_empty", "enable_thinking", "continue_final_message", "parallel_tool_calls"):
@@ -128,7 +130,7 @@ def unused_in_diffusion(given: Mapping[str, Any]) -> list[str]:
 
 def read_options(given: Mapping[str, Any]) -> Options:
     """None stands for the default, and one stop string or image for a list of it."""
-    known = [field.name for field in fields(Options)]
+    known = [each.name for each in fields(Options)]
     for name in given.keys() - set(known):
         raise TypeError(f"Unknown option {name!r}. {_advice(name, known)}")
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -139,7 +141,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
 
 def refuse_others(given: Mapping[str, Any], taken: Sequence[str], refusal: str) -> None:
     """For a call that takes only some of the options. `refusal` has a place for the name."""
-    for name in (field.name for field in fields(Options)):
+    for name in (each.name for each in fields(Options)):
         # A number may be 0, but otherwise what is off or empty asks for nothing.
         if name not in taken and (given.get(name) or type(given.get(name)) in (int, float)):
             raise TypeError(f"{refusal.format(name)} Leave it out.")
@@ -152,7 +154,7 @@ def as_tuple(value: object) -> tuple[Any, ...]:
 def _advice(name: str, known: list[str]) -> str:
     if name in _NOT_OFFERED:
         return "This sampler has no such setting."
-    if name in (field.name for field in fields(SamplerConfig)):
+    if name in (each.name for each in fields(SamplerConfig)):
         return f"Pass it as sampler=SamplerConfig({name}=...)."
     if close := difflib.get_close_matches(name, known, 1, 0.5):
         return f"Did you mean {close[0]!r}?"

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 class Request(BaseRequest):
     def __init__(self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, drafts: bool) -> None:
-        self._tokenizer, self._options, self._drafts = tokenizer, options, drafts
+        self._tokenizer, self._options, self.drafts = tokenizer, options, drafts
         self._settings = settings = model.config.sampler.overridden(options.sampler)
         make_context = Context if options.decoding == "diffusion" and not options.is_constrained else causal_context
         super().__init__(model, prompt, make_context(model, tokenizer, prompt, options, settings.canvas_length))
@@ -41,9 +41,6 @@ class Request(BaseRequest):
         self._guide = _make_guide(model, tokenizer, self._reply.parser, options) if options.is_constrained else None
         self._auto = AutoPolicy(settings) if options.decoding == "auto" else None
 
-        seeds = np.random.SeedSequence(0 if options.seed is None and options.temperature == 0 else options.seed)
-        self._random = np.random.default_rng(seeds)
-        self._noise_key = seeds.spawn(1)[0].generate_state(2, np.uint64)
         temperature = settings.t_min if options.temperature is None else options.temperature
         self._rule = TokenRule(temperature, options.top_k, options.top_p, options.min_p)
 
@@ -62,6 +59,10 @@ class Request(BaseRequest):
     _end_tokens = property(lambda self: self._reply.end_tokens)
 
     def _run(self) -> Passes:
+        seed = 0 if self._options.seed is None and self._options.temperature == 0 else self._options.seed
+        seeds = np.random.SeedSequence(self._model.ranks.seed(seed))
+        self._random = np.random.default_rng(seeds)
+        self._noise_key = seeds.spawn(1)[0].generate_state(2, np.uint64)
         while not self._reply.totals.finish_reason:
             yield from self._write_canvas() if self._wants_canvas() else self._write_causally()
 
@@ -107,7 +108,7 @@ class Request(BaseRequest):
             step = Step(self.context.cache, state, noise, self._settings, end_tokens=self._reply.end_tokens)
             state = yield step._replace(greedy=options.temperature == 0, logprobs=options.logprobs)
             self._reply.count(denoising_steps=1)
-            if self._drafts:
+            if self.drafts:
                 draft = _draft(state.canvas, self._reply.positions)
                 self._respond(replace(self._reply.totals, draft=draft, _in_thought=self._reply.parser.in_thought))
             if self._auto and self._auto.gives_up(state.canvas, self._price(step.rows)):

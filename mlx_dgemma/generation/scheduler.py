@@ -119,9 +119,13 @@ class Scheduler:
         return [event for request, step in batch.items() for event in self._run_pass({request: step})]
 
 
+def open_scheduler(model: Model, batch_size: int) -> Scheduler:
+    return model.leader.scheduler(batch_size) if model.leader else Scheduler(model, batch_size)
+
+
 def run(model: Model, requests: Iterable[BaseRequest], batch_size: int = DEFAULT_BATCH_SIZE) -> Iterator[Event]:
     """Every request to its end. Each is taken from `requests` only when there is a place for it."""
-    scheduler, coming = Scheduler(model, batch_size), iter(requests)
+    scheduler, coming = open_scheduler(model, batch_size), iter(requests)
     try:
         while True:
             while len(scheduler) < batch_size and (request := next(coming, None)):

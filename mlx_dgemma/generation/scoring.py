@@ -58,7 +58,7 @@ class ScoreRequest(BaseRequest):
         self, model: Model, tokenizer: Tokenizer, prompt: Prompt, options: Options, continuation: list[int]
     ) -> None:
         super().__init__(model, prompt, causal_context(model, tokenizer, prompt, options, MAX_CAUSAL_ROWS))
-        self._continuation, self._alternatives = continuation, options.logprobs or 0
+        self.continuation, self._alternatives = continuation, options.logprobs or 0
         if len(continuation) > (fitting := self.context.max_length - len(prompt.tokens)):
             raise PromptTooLongError(
                 f"The continuation has {len(continuation):,} tokens, and only {fitting:,} fit after the prompt. "
@@ -67,14 +67,14 @@ class ScoreRequest(BaseRequest):
 
     @property
     def memory(self) -> int:
-        return self._cache_bytes(len(self._continuation))
+        return self._cache_bytes(len(self.continuation))
 
     def _run(self) -> Passes:
-        self._make_room(len(self._continuation))
+        self._make_room(len(self.continuation))
         last = int(self.prompt.tokens[-1])
         scored: list[TokenLogprob] = []
-        for start in range(0, len(self._continuation), MAX_CAUSAL_ROWS):
-            tokens = self._continuation[start : start + MAX_CAUSAL_ROWS]
+        for start in range(0, len(self.continuation), MAX_CAUSAL_ROWS):
+            tokens = self.continuation[start : start + MAX_CAUSAL_ROWS]
             result: CausalResult = yield CausalStep(self.context.cache, [last], tokens, None, self._alternatives)
             self.context.cache, last = result.cache, tokens[-1]
             scored += result.logprobs or ()

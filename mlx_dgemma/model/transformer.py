@@ -9,7 +9,9 @@ import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
 from ..config.tuning import M2_MAX_PRICES, Variants
+from ..device import memory_budget
 from ..kernels.norms import add_attention, add_feed_forward
+from ..sharding.ranks import ALONE, Ranks
 from ..threads import clean_up_at_thread_exit
 from .attention import Attention, Segment
 from .cache import Block, Cache
@@ -62,14 +64,16 @@ class Layer(nn.Module):
         self.post_feedforward_layernorm = nn.RMSNorm(size, eps)
 
     def __call__(
-        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
+        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants, ranks: Ranks
     ) -> tuple[mx.array, list[Block]]:
+        """With several `ranks`, attention and the MLPs are a share of the model's, and give partial sums."""
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         kernel, eps = variants.norms_kernel, self.input_layernorm.eps
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
         weights = [*(norm.weight for norm in norms), self.router.scale]
-        x, for_shared, for_routed, for_router = add_attention(kernel, x, attended, weights, eps)
+        x, for_shared, for_routed, for_router = add_attention(kernel, x, ranks.sum(attended), weights, eps)
         shared, routed = self.mlp(for_shared), self.experts(for_routed, *self.router(for_router, variants), variants)
+        shared, routed = ranks.sum_each(shared, routed)
         norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
         return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
 
@@ -107,9 +111,14 @@ class WeightStore(Protocol):
 
 
 class Model(nn.Module):
-    """Opaque to users. Without a store it has random weights and no vision tower."""
+    """Opaque to users. Without a store it has random weights and no vision tower.
 
-    def __init__(self, config: ModelConfig, dtype: mx.Dtype = mx.float32, store: WeightStore | None = None) -> None:
+    With several `ranks` it is one's share, and `config` counts that share's heads.
+    """
+
+    def __init__(
+        self, config: ModelConfig, dtype: mx.Dtype = mx.float32, store: WeightStore | None = None, ranks: Ranks = ALONE
+    ) -> None:
         super().__init__()
         self.config = config
         self.dtype = dtype
@@ -124,6 +133,9 @@ class Model(nn.Module):
         # Held for one pass at a time, so that threads take turns and their temporaries do not add up.
         self.lock = threading.RLock()
         self.store = store
+        self.ranks = ranks
+        self.agreed_budget: int | None = None  # the least memory among the ranks
+        self.leader: Any = None  # where one rank decides what all run: see generation/leading
         self._loaded = store is None
         self._vision: Vision | None = None
 
@@ -160,6 +172,9 @@ class Model(nn.Module):
             return array_bytes(self.parameters())
         return self.store.text_bytes + (self.store.vision_bytes if with_vision or self._vision is not None else 0)
 
+    def memory_budget(self) -> int:
+        return self.agreed_budget or memory_budget()
+
     def embed(self, tokens: mx.array) -> mx.array:
         self.ensure_loaded()
         return self.decoder.embed_tokens(tokens).astype(self.dtype) * self.config.text.hidden_size**0.5
@@ -176,21 +191,28 @@ class Model(nn.Module):
         """From a sum of table rows, weighted by scaled probabilities, to the scale of `embed`."""
         return mixed * (self.config.text.hidden_size**0.5 / PROBABILITY_SCALE)
 
-    def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
+    def forward(self, x: mx.array, segments: Sequence[Segment], keys_only: bool = False) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
         for segment in segments:
             segment.cache.reserve(self.config.text, x.dtype, segment.keys)
         blocks_by_layer, outputs = [], []
-        for index in range(len(self.decoder.layers)):
-            x, blocks = self.run_layer(index, x, segments)
-            blocks_by_layer.append(blocks)
-            outputs.append(x)
-            if index % _LAYERS_QUEUED_AT_ONCE == 0 and all(segment.eager for segment in segments):
-                mx.async_eval(x)
+        with self.ranks.in_step([(segment.cache.length, segment.width) for segment in segments], keys_only):
+            for index in range(layers := len(self.decoder.layers)):
+                # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
+                x, blocks = self.run_layer(
+                    index, x, segments, ALONE if keys_only and index == layers - 1 else self.ranks
+                )
+                blocks_by_layer.append(blocks)
+                if self.ranks.count == 1:  # with more, the outputs are computed already, and would take memory
+                    outputs.append(x)
+                if index % _LAYERS_QUEUED_AT_ONCE == 0 and all(segment.eager for segment in segments):
+                    mx.async_eval(x)
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
 
-    def run_layer(self, index: int, x: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, list[Block]]:
-        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants)
+    def run_layer(
+        self, index: int, x: mx.array, segments: Sequence[Segment], ranks: Ranks = ALONE
+    ) -> tuple[mx.array, list[Block]]:
+        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants, ranks)
 
     def _layer_scalar(self, index: int, segments: Sequence[Segment]) -> mx.array:
         """The only weight that differs between causal rows and a canvas's: [1], or [rows, 1] in a pass of both."""
@@ -213,7 +235,7 @@ class Model(nn.Module):
             x[start:stop] = features.astype(self.dtype)
         bidirectional = self.config.vision is not None and self.config.vision.bidirectional
         segment = Segment(cache, tokens.size, causal=True, images=spans if bidirectional else ())
-        return self.forward(x, [segment]).extended(0)
+        return self.forward(x, [segment], keys_only=True).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
         """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
 
@@ -40,6 +41,7 @@ class PromptCache:
         self._max_bytes = require_int("max_bytes", max_bytes, 0)
         self._snapshots: dict[Prefix, Cache] = {}  # the least recently used first
         self._lock = threading.RLock()
+        self._leader: Any = None  # a model's, once the other ranks hold their shares of this cache
 
     @property
     def max_bytes(self) -> int:
@@ -52,27 +54,55 @@ class PromptCache:
             return distinct_bytes(self._snapshots.values())
 
     def clear(self) -> None:
-        with self._lock:
-            self._snapshots.clear()
+        if self._leader:
+            self._leader.with_cache(self, "clear")
+        else:
+            self._clear()
 
     def save(self, path: str | os.PathLike[str], model: Model) -> None:
-        """Write the snapshots of `model` to one file, which holds the prompts' tokens too."""
-        from .storage import write_snapshots
+        """Write the snapshots of `model` to one file, which holds the prompts' tokens too. Each rank writes its own."""
+        from .storage import checked_path
 
-        with self._lock:
-            snapshots = dict(self._snapshots)
-        write_snapshots(path, model, snapshots)
+        file = checked_path(path, model)
+        if model.leader:
+            model.leader.with_cache(self, "save", path=os.fspath(path))
+        else:
+            self._save(file, model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Model, *, max_bytes: int = DEFAULT_MAX_BYTES) -> PromptCache:
         """The latest snapshots that fit. A file from other weights, another adapter or another type is refused."""
-        from .storage import read_snapshots
+        from .storage import checked_path
 
-        loaded = cls(max_bytes)
-        loaded._snapshots = read_snapshots(path, model, max_bytes)
+        loaded, file = cls(max_bytes), checked_path(path, model)
+        if model.leader:
+            model.leader.with_cache(loaded, "load", path=os.fspath(path))
+        else:
+            loaded._load(file, model)
         return loaded
 
-    # The rest is for the package's requests.
+    # The rest is for the package's requests and ranks.
+
+    def _clear(self) -> None:
+        with self._lock:
+            self._snapshots.clear()
+
+    def _save(self, file: Path, model: Model) -> None:
+        from .storage import write_snapshots
+
+        with self._lock:
+            snapshots = dict(self._snapshots)
+        with model.ranks.together():
+            write_snapshots(file, model, snapshots)
+
+    def _load(self, file: Path, model: Model) -> None:
+        from .storage import read_snapshots
+
+        with model.ranks.together():
+            snapshots = read_snapshots(file, model, self._max_bytes)
+        if not model.ranks.agree(*(part for each in snapshots for part in (each.tokens, each.images, each.history))):
+            raise ValueError(f"{file} and the other ranks' files were not saved together. Name another file.")
+        self._snapshots = snapshots
 
     def _find(self, config: TextConfig, wanted: Prefix, beyond: int, least_cut: int) -> _Found:
         """A cache of more than `beyond` tokens. No snapshot is cut to under `least_cut`, which any two may share."""

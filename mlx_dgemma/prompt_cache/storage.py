@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..config.model import FORMAT_KEY, TextConfig
-from ..device import dtype_name, memory_budget
+from ..device import dtype_name
 from ..files import replacing
 from ..model.cache import Block, Cache, count_tokens, distinct_bytes
 from ..model.fingerprint import adapter_fingerprint, fingerprint, tower_fingerprint, weights_fingerprint
@@ -46,8 +46,7 @@ class _Contents:
     snapshots: list[_Snapshot]  # the least recently used first
 
 
-def write_snapshots(path: str | os.PathLike[str], model: Model, snapshots: Mapping[Prefix, Cache]) -> None:
-    file = _checked(path, model)
+def write_snapshots(file: Path, model: Model, snapshots: Mapping[Prefix, Cache]) -> None:
     own = {prefix: cache for prefix, cache in snapshots.items() if prefix.owner is model.identity}
     numbers: dict[int, int] = {}
     arrays, described = {}, []
@@ -71,11 +70,10 @@ def write_snapshots(path: str | os.PathLike[str], model: Model, snapshots: Mappi
             raise OSError(f"Cannot write {file} ({error}). Check its folder, and the disk's free space.") from None
 
 
-def read_snapshots(path: str | os.PathLike[str], model: Model, max_bytes: int) -> dict[Prefix, Cache]:
-    file = _checked(path, model)
+def read_snapshots(file: Path, model: Model, max_bytes: int) -> dict[Prefix, Cache]:
     contents, arrays = _open(file)
     _require_same_model(file, contents, model)
-    limit = min(max_bytes, memory_budget() - model.weight_bytes())
+    limit = min(max_bytes, model.memory_budget() - model.weight_bytes())
     blocks: dict[int, Block] = {}
     kept: dict[Prefix, Cache] = {}
     try:
@@ -98,10 +96,12 @@ def read_snapshots(path: str | os.PathLike[str], model: Model, max_bytes: int) -
     return dict(reversed(kept.items()))
 
 
-def _checked(path: str | os.PathLike[str], model: Model) -> Path:
+def checked_path(path: str | os.PathLike[str], model: Model) -> Path:
+    """Each rank has its own file, since ranks may share a disk."""
     if not isinstance(path, str | os.PathLike) or not isinstance(model, Model):
         raise TypeError("Give a file's path, and then the model that load() returned.")
-    return Path(path).expanduser()
+    file = Path(path).expanduser()
+    return file if model.ranks.leads else Path(f"{file}.rank{model.ranks.index}")
 
 
 def _open(file: Path) -> tuple[_Contents, dict[str, mx.array]]:
@@ -120,7 +120,7 @@ def _require_same_model(file: Path, contents: _Contents, model: Model) -> None:
     if contents.dtype != dtype_name(model.dtype):
         cause = f"in the type {contents.dtype}, and this model runs in {dtype_name(model.dtype)}"
     elif contents.weights != weights_fingerprint(model):
-        cause = "with other weights than this model's"
+        cause = "with other weights than this model's, or over another number of ranks"
     elif contents.adapter != (adapter := adapter_fingerprint(model)):
         theirs = "no adapter" if contents.adapter is None else "another adapter" if adapter else "an adapter"
         cause = f"with {theirs}, and this model has {'its own' if adapter else 'none'}"

@@ -11,6 +11,7 @@ from ..kernels.summary import NO_TOKEN
 from ..model.attention import Segment
 from ..model.cache import Cache
 from ..model.transformer import Model
+from ..sharding.rows import Rows
 from .logprobs import TokenLogprob, as_token_logprobs
 from .step import require_finite
 from .tokens import TokenRule, sample_tokens
@@ -63,21 +64,26 @@ def position_noise(key: np.ndarray, position: int, rows: int) -> np.ndarray:
 
 
 def sample_rows(
-    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
+    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array], shares: Sequence[Rows]
 ) -> list[tuple[mx.array, Logprobs | None]]:
     """Lazily, a token for each row. One product serves all steps, so the embedding table is read once."""
-    logits = model.head(mx.concatenate([own[-step.read_rows :] for step, own in zip(steps, hidden, strict=True)]))
-    ends = accumulate(step.read_rows for step in steps)
-    return [_sample(model, step, logits[end - step.read_rows : end]) for step, end in zip(steps, ends, strict=True)]
+    read = [share.own(rows[-step.read_rows :]) for step, rows, share in zip(steps, hidden, shares, strict=True)]
+    logits, ends = model.head(mx.concatenate(read)), accumulate(share.count for share in shares)
+    return [
+        _sample(model, step, logits[end - share.count : end], share)
+        for step, share, end in zip(steps, shares, ends, strict=True)
+    ]
 
 
 def read_causal_rows(
     model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
 ) -> list[tuple[list[int], list[TokenLogprob] | None]]:
     """Each step's tokens, up to the first that differs from its guess."""
-    mx.eval(sampled := sample_rows(model, steps, hidden))
+    shares = [Rows(model.ranks, step.read_rows) for step in steps]
+    mx.eval(sampled := sample_rows(model, steps, hidden, shares))
     readings = []
-    for step, (rows, logprobs) in zip(steps, sampled, strict=True):
+    for step, share, own in zip(steps, shares, sampled, strict=True):
+        rows, logprobs = share.gather(own)
         tokens = np.array(rows).tolist()
         kept = next((index for index, token in enumerate(step.guess) if token != tokens[index]), len(step.guess))
         tokens = tokens[: kept + 1]
@@ -87,14 +93,14 @@ def read_causal_rows(
     return readings
 
 
-def _sample(model: Model, step: CausalStep, logits: mx.array) -> tuple[mx.array, Logprobs | None]:
+def _sample(model: Model, step: CausalStep, logits: mx.array, share: Rows) -> tuple[mx.array, Logprobs | None]:
     softcap, kernel = model.config.text.softcap, model.variants.vocabulary_kernel
     if step.sampling is None:
-        tokens = mx.array(step.guess)
+        tokens = share.own(mx.array(step.guess))
     else:
         rule, uniforms, allowed = step.sampling
-        mask = None if allowed is None else mx.array(allowed)
-        tokens = sample_tokens(logits, softcap, rule, mx.array(uniforms), mask, kernel=kernel)
+        mask = None if allowed is None else mx.array(share.own(allowed))
+        tokens = sample_tokens(logits, softcap, rule, mx.array(share.own(uniforms)), mask, kernel=kernel)
     if step.logprobs is None:
         return tokens, None
     return tokens, read_logprobs(logits, softcap, tokens, step.logprobs, kernel=kernel)

@@ -28,6 +28,11 @@ class Constraints(NamedTuple):
     spans: Sequence[Span] = ()
     allowed: mx.array | None = None  # for each row, a bit for each token that may be written there
 
+    @property
+    def has_choices(self) -> bool:
+        """Scoring them takes the logits of a whole span."""
+        return any(len(span.options) > 1 for span in self.spans)
+
     def pinned(self, tokens: np.ndarray) -> np.ndarray:
         tokens = tokens.copy()
         for span in self.spans:

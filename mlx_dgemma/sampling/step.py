@@ -11,6 +11,7 @@ from ..device import dtype_name
 from ..model.attention import Segment
 from ..model.cache import Block, Cache
 from ..model.transformer import Model
+from ..sharding.rows import Rows
 from .canvas import Canvas, Noise, Prediction, advance
 from .conditioning import condition
 from .constraints import UNCONSTRAINED, Constraints
@@ -63,9 +64,10 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     before, noise, settings, constraints, rows = step.state, step.noise, step.settings, step.constraints, step.positions
     softcap, temperature = model.config.text.softcap, settings.temperature(before.canvas.steps)
     kernel = model.variants.vocabulary_kernel
-    logits = model.head(hidden)
-    uniforms = mx.array(noise.uniforms if rows is None else noise.uniforms[rows])
-    reading = read_logits(logits, softcap, mx.array(temperature), uniforms, constraints.allowed, kernel=kernel)
+    share = Rows(model.ranks, len(hidden), divided=not constraints.has_choices)
+    logits, allowed = model.head(share.own(hidden)), share.own(constraints.allowed)
+    uniforms = mx.array(share.own(noise.uniforms if rows is None else noise.uniforms[rows]))
+    reading = read_logits(logits, softcap, mx.array(temperature), uniforms, allowed, kernel=kernel)
     scores = constraints.score(logits, softcap, temperature)
     # Lazy, and computed only if the canvas may end on these rows.
     wanted = (
@@ -75,10 +77,10 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     mx.eval(reading, scores, blocks)
 
     sampled = reading.argmax if step.greedy else reading.sampled
-    prediction = Prediction(np.array(reading.argmax), np.array(sampled), np.array(reading.entropy))
+    *predicted, needed = map(np.array, share.gather([reading.argmax, sampled, reading.entropy, reading.needed]))
+    prediction, tokens = Prediction(*predicted), before.canvas.tokens
     require_finite(model, bool(np.isfinite(prediction.entropy).all()))
-    needed, tokens = np.array(reading.needed), before.canvas.tokens
-    probabilities = constraints.choose(scores, noise, prediction, needed)
+    probabilities = constraints.choose(model.ranks.of_leader(scores), noise, prediction, needed)
     argmax = prediction.argmax.tolist()
     if rows is not None:
         assert before.frozen is not None and before.canvas.prediction is not None
@@ -89,13 +91,14 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     canvas = advance(before.canvas, prediction, noise, settings, step.end_tokens)
     logprobs = None
     if wanted is not None and (canvas.finished or settings.fast):
-        logprobs = as_token_logprobs(argmax, wanted)
+        logprobs = as_token_logprobs(argmax, share.gather(wanted))
         if rows is not None:
             logprobs = _patched(np.array(before.logprobs), rows, np.array(logprobs)).tolist()
     if canvas.finished:
         return Denoising(canvas, choice_probabilities=probabilities, logprobs=logprobs)
 
-    conditioning = constraints.conditioned(model, condition(model, reading, needed), probabilities)
+    conditioning = share.gather(condition(model, reading, share.own(needed)))
+    conditioning = constraints.conditioned(model, conditioning, probabilities)
     if rows is not None:
         assert before.conditioning is not None
         conditioning = mx.put_along_axis(before.conditioning, mx.array(rows)[:, None], conditioning, axis=0)

@@ -10,7 +10,7 @@ from functools import partial
 import mlx.core as mx
 
 from ..generation.base import BaseRequest
-from ..generation.scheduler import Event, Scheduler
+from ..generation.scheduler import Event, open_scheduler
 from ..model.transformer import Model
 from .errors import ApiError
 from .jobs import Job, Progress
@@ -24,7 +24,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="model")
         # The thread's.
-        self._scheduler = Scheduler(model, batch_size)
+        self._scheduler = open_scheduler(model, batch_size)
         self._owners: dict[BaseRequest, tuple[Job, int]] = {}
         self._to_tell: list[BaseRequest] = []  # if they have to wait
 

@@ -1,23 +1,17 @@
 """The processes of a data-parallel run. Without `mlx.launch` there is one, and nothing is sent."""
 
-import hashlib
-
 import mlx.core as mx
-import numpy as np
 from mlx.nn.utils import average_gradients
 
+from ..sharding import ranks
 from .gradients import Arrays
 
 
-class Ranks:
-    def __init__(self) -> None:
-        self._group = mx.distributed.init()
-        self.index, self.count = self._group.rank(), self._group.size()
+class Ranks(ranks.Ranks):
+    """The leader alone reads and writes the run's folder, so the others need no shared disk."""
 
-    @property
-    def leads(self) -> bool:
-        """The first rank alone reads and writes the run's folder, so the others need no shared disk."""
-        return self.index == 0
+    def __init__(self) -> None:
+        super().__init__(mx.distributed.init())
 
     def mean(self, arrays: Arrays) -> Arrays:
         if self.count == 1:
@@ -33,15 +27,9 @@ class Ranks:
             return arrays
         return {name: self.sum(arrays[name] if self.leads else mx.zeros_like(arrays[name])) for name in sorted(arrays)}
 
-    def sum(self, array: mx.array) -> mx.array:
-        total = mx.distributed.all_sum(array, group=self._group, stream=mx.default_stream(mx.cpu))
-        mx.eval(total)
-        return total
-
     def any(self, condition: bool) -> bool:
         return bool(self.sum(mx.array(int(condition))))
 
     def require_same(self, description: str) -> None:
-        digest = mx.array(np.frombuffer(hashlib.sha256(description.encode()).digest(), np.uint8).astype(np.int32))
-        if not mx.array_equal(self.sum(digest), digest * self.count):
+        if not self.agree(description):
             raise ValueError("The ranks differ in their model, data or settings. Give every machine the same files.")

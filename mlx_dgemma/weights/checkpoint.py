@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 
 from ..config.checks import read_json_object
+from ..sharding.shares import Cut
 
 INDEX_FILE = "model.safetensors.index.json"
 # What a model needs beside its config and weights. A conversion copies them.
@@ -25,6 +27,7 @@ SIDE_FILES = (
 )
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 VISION_PREFIXES = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class Tensor(NamedTuple):
@@ -91,6 +94,25 @@ def read_shard_header(path: Path) -> list[Tensor]:
 def as_tensor(path: Path, name: str, entry: dict[str, Any], start: int) -> Tensor:
     begin, end = entry["data_offsets"]
     return Tensor(path, name, entry["dtype"], tuple(entry["shape"]), start + begin, end - begin)
+
+
+def read_cut(tensor: Tensor, cut: Cut) -> np.ndarray:
+    """With the last axis in bytes, since numpy has no bfloat16. The rest of the tensor is never in memory."""
+    stored: Any = _mapped(tensor).reshape(*tensor.shape[:-1], -1)
+    return np.concatenate([stored[index] for index in cut.slices(stored.shape)], axis=cut.axis)
+
+
+def read_sample(tensor: Tensor) -> bytes:
+    """All of a small tensor, and evenly spaced runs of a large one."""
+    stored, stride = _mapped(tensor), max(_SAMPLE_BYTES, tensor.nbytes // _SAMPLES)
+    return b"".join(stored[start : start + _SAMPLE_BYTES].tobytes() for start in range(0, tensor.nbytes, stride))
+
+
+def _mapped(tensor: Tensor) -> np.ndarray:
+    try:
+        return np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.nbytes,))
+    except ValueError as error:
+        raise damaged_shard(tensor.file, error) from None
 
 
 def damaged_shard(path: object, cause: object) -> ValueError:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
@@ -12,9 +14,12 @@ import mlx.nn as nn
 from ..config.checks import format_size, require_bool
 from ..device import choose_dtype, configure_memory, dtype_name, memory_budget
 from ..macs import advise_on_memory
+from ..sharding.ranks import ALONE, Ranks, join_ranks
+from ..sharding.shares import Share
 from ..text.tokenizer import Tokenizer
 from ..tuned import read_tuning
-from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
+from .agreement import settle
+from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, read_cut
 from .hub import locate
 from .layout import Checkpoint, cast, held_type, open_checkpoint, parameters_of, quantize_tree
 
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 _TOWER_SHARE = 0.08
 # What a short request takes beside the real model's weights, for the advice in a refusal.
 _REQUEST_BYTES = 1_500_000_000
+_STORED_TYPES = FLOAT_TYPES | {"U32": "uint32", "U8": "uint8"}
 
 
 def load(
@@ -37,59 +43,75 @@ def load(
     revision: str | None = None,
     dtype: str | None = None,
     lazy: bool = False,
+    shard: bool = False,
 ) -> tuple[Model, Tokenizer]:
     """Open a folder or a Hub id.
 
     `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
     for the device. With `lazy`, names and shapes are checked now, and the weights, the tokenizer and the check of
-    memory wait for the first use.
+    memory wait for the first use. With `shard`, each rank of `mlx.launch` holds a share of the model, and all of them
+    must make the same calls.
     """
     chosen = choose_dtype(dtype)
     require_bool("lazy", lazy)
-    checkpoint = open_checkpoint(locate(path_or_hf_repo, revision, None if lazy else _refuse_hopeless_download))
+    ranks = join_ranks() if require_bool("shard", shard) else ALONE
+    with ranks.together():
+        before_download = None if lazy else partial(_refuse_hopeless_download, ranks=ranks.count)
+        checkpoint = open_checkpoint(locate(path_or_hf_repo, revision, before_download))
+        adapter = None
+        if adapter_path is not None:
+            from .adapters import read_adapter
 
-    adapter = None
-    if adapter_path is not None:
-        from .adapters import read_adapter
-
-        adapter = read_adapter(adapter_path, checkpoint)
-    tuning = read_tuning(checkpoint.config.text)
-    model = build_model(checkpoint, chosen if dtype else choose_dtype(tuning.dtype), adapter)
-    model.variants, model.prices = tuning.variants, tuning.prices
+            adapter = read_adapter(adapter_path, checkpoint)
+        tuning = read_tuning(checkpoint.config.text)
+        model = build_model(checkpoint, chosen if dtype else choose_dtype(tuning.dtype), adapter, ranks)
+        model.variants, model.prices = tuning.variants, tuning.prices
+    if shard:
+        settle(model, checkpoint, adapter)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
     if not lazy:
-        tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)
-        model.ensure_loaded()
+        with ranks.together():
+            tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)
+            model.ensure_loaded()
     return model, tokenizer
 
 
-def build_model(checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None) -> Model:
+def build_model(checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None, ranks: Ranks = ALONE) -> Model:
     """With the default variants. Its weights are read at their first use."""
     from ..model.transformer import Model
 
-    model = Model(checkpoint.config, dtype, _Store(checkpoint, dtype, adapter))
+    config, groups = checkpoint.config, {path: scheme.group_size for path, scheme in checkpoint.schemes.items()}
+    shares = [Share(config.text, groups, index, ranks.count) for index in range(ranks.count)]
+    store = _Store(checkpoint, dtype, adapter, shares, ranks.index)
+    model = Model(replace(config, text=shares[ranks.index].config), dtype, store, ranks)
     quantize_tree(model, checkpoint.schemes)
     return model.eval()
 
 
 class _Store:
-    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None) -> None:
-        self._checkpoint, self._dtype, self._adapter = checkpoint, dtype, adapter
-        self.text_bytes = self.vision_bytes = 0
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None, shares: list[Share], rank: int
+    ) -> None:
+        self._checkpoint, self._dtype, self._adapter, self._share = checkpoint, dtype, adapter, shares[rank]
+        text, self.vision_bytes = {}, 0
         for name, tensor in checkpoint.tensors.items():
             is_float = tensor.dtype in FLOAT_TYPES
             size = math.prod(tensor.shape) * held_type(name, dtype).size if is_float else tensor.nbytes
             if name.startswith(VISION_PREFIXES):
                 self.vision_bytes += size
             else:
-                self.text_bytes += size
+                text[name] = size
+        # The largest share's, so that every rank plans alike.
+        self.text_bytes = max(share.held_of(text) for share in shares)
 
     def read_text(self, model: Model) -> None:
-        _require_fit(self.text_bytes, f"In {dtype_name(self._dtype)} the weights take")
+        subject = "the weights take" if model.ranks.count == 1 else "a rank's share of the weights takes"
+        _require_fit(self.text_bytes, f"In {dtype_name(self._dtype)} {subject}")
         configure_memory()
         self._fill(model, self._dtype)
         if self._adapter:
             self._adapter.attach(model)
+            self._cut_factors(model)
         model.join_products()
         mx.clear_cache()
 
@@ -106,15 +128,29 @@ class _Store:
     def _fill(self, tree: nn.Module, dtype: mx.Dtype) -> None:
         weights = []
         for name in parameters_of(tree):
-            weights.append((name, cast(name, self._checkpoint.read(name), dtype)))
+            weights.append((name, cast(name, self._read(name), dtype)))
             mx.eval(weights[-1])  # one at a time, so that a cast never holds the model twice
-        tree.load_weights(weights)
+        tree.load_weights(weights, strict=False)  # the checkpoint's shapes are checked, and a share's are narrower
         mx.clear_cache()
 
+    def _read(self, name: str) -> mx.array:
+        if (cut := self._share.cut(name)) is None:
+            return self._checkpoint.read(name)
+        tensor = self._checkpoint.tensors[name]
+        return mx.array(read_cut(tensor, cut)).view(getattr(mx, _STORED_TYPES[tensor.dtype]))
 
-def _refuse_hopeless_download(download: Location) -> None:
-    if download.weight_bytes * (1 - _TOWER_SHARE) > memory_budget():
-        _require_fit(download.weight_bytes, "The weights take")
+    def _cut_factors(self, model: Model) -> None:
+        """An adapter is small, so it is read whole."""
+        for name, factor in parameters_of(model).items():
+            if ".lora_" in name and (cut := self._share.cut(name)):
+                (index,) = cut.slices(factor.shape)
+                mx.eval(own := mx.contiguous(factor[index]))
+                model.load_weights([(name, own)], strict=False)
+
+
+def _refuse_hopeless_download(download: Location, ranks: int) -> None:
+    if (size := download.weight_bytes // ranks) * (1 - _TOWER_SHARE) > memory_budget():
+        _require_fit(size, "The weights take" if ranks == 1 else "A rank's share of the weights takes")
 
 
 def _require_fit(size: int, subject: str) -> None:

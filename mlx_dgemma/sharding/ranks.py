@@ -1,0 +1,169 @@
+"""The processes that `mlx.launch` started, and all that they exchange.
+
+Every exchange is evaluated at once. MLX's ring hangs for good on the second exchange after a peer has died, and Metal
+kills a command buffer that waits long for one.
+"""
+
+import hashlib
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NoReturn, TypeVar
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+T = TypeVar("T")
+
+_LAUNCH = "mlx.launch --backend ring --hosts IP1,IP2 -- /path/to/python"
+
+
+class RanksLostError(ConnectionError):
+    """The ranks can exchange nothing more, so all that is left is to end."""
+
+
+class Ranks:
+    """Every rank must call the same methods in the same order. Without a group there is one, and nothing is sent."""
+
+    def __init__(self, group: "mx.distributed.Group | None" = None) -> None:
+        self._group = group
+        self.index, self.count = (group.rank(), group.size()) if group else (0, 1)
+        self.last_heard = time.monotonic()
+        self.lost = threading.Event()
+        self.why_lost = ""
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def sum(self, array: mx.array) -> mx.array:
+        return array if self.count == 1 else self._run(mx.distributed.all_sum, array)
+
+    def sum_each(self, *arrays: mx.array) -> tuple[mx.array, ...]:
+        """Arrays of one shape, in one exchange."""
+        return arrays if self.count == 1 else tuple(self.sum(mx.stack(list(arrays))))
+
+    def gather(self, tree: T, choose: Callable[[mx.array], mx.array]) -> T:
+        """In one exchange, each array of `tree` to what `choose` makes of all the ranks' ones, [ranks, ...]."""
+        arrays = [] if self.count == 1 else [leaf for _, leaf in tree_flatten([tree]) if _has_content(leaf)]
+        if not arrays:
+            return tree
+        packed = mx.concatenate([array.flatten().view(mx.uint8) for array in arrays])
+        ends = list(accumulate(array.nbytes for array in arrays))
+        parts = iter(mx.split(self._run(mx.distributed.all_gather, packed[None]), ends[:-1], axis=1))
+
+        def unpacked(own: mx.array | None) -> mx.array | None:
+            if own is None:
+                return None
+            shape = (self.count, *own.shape)
+            return choose(next(parts).flatten().view(own.dtype).reshape(shape) if own.size else mx.zeros(shape))
+
+        return tree_map(unpacked, tree)
+
+    def of_leader(self, tree: T) -> T:
+        return self.gather(tree, lambda each: each[0])
+
+    def tell(self, text: str = "") -> str:
+        """The leader's text, on every rank."""
+        content = np.frombuffer(text.encode() * self.leads, np.uint8)
+        if not (size := int(self.sum(mx.array(content.size)))):
+            return ""
+        return bytes(self.sum(mx.array(content) if self.leads else mx.zeros(size, mx.uint8))).decode()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON value."""
+        if self.count == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        longest = max(self._gather_bytes(len(text).to_bytes(4)))
+        return [json.loads(each) for each in self._gather_bytes(text.ljust(int.from_bytes(longest)))]
+
+    def agree(self, *values: object) -> bool:
+        """Whether every rank has the same numpy arrays, and the same `repr` of all else."""
+        if self.count == 1:
+            return True
+        parts = (each.tobytes() if isinstance(each, np.ndarray) else ascii(each).encode() for each in values)
+        return len(set(self._gather_bytes(hashlib.sha256(b"\0".join(parts)).digest()))) == 1
+
+    def seed(self, given: int | None) -> int | None:
+        """One that every rank has, where none is given."""
+        return given if given is not None or self.count == 1 else int(self.tell(str(secrets.randbits(128))))
+
+    def meet(self, *values: object) -> None:
+        """Ranks that went on from different `values` would hang, or add up unrelated arrays."""
+        if not self.agree(*values):
+            self.lose(
+                "The ranks are out of step: one has failed, or was called differently. Every rank must make the same "
+                "calls, with the same arguments and from one thread."
+            )
+
+    @contextmanager
+    def in_step(self, *values: object) -> Iterator[None]:
+        """For a block with exchanges. If a rank leaves it early, the others wait for one that never comes."""
+        self.meet(*values)
+        try:
+            yield
+        except BaseException as error:
+            if self.count > 1:
+                self.note_loss(f"Rank {self.index} broke off in the middle of a pass ({error!r}). Start all again.")
+            raise
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For a block without exchanges. If it fails on one rank, it fails on all."""
+        try:
+            yield
+        except Exception as error:
+            self.exchange(str(error))
+            raise
+        for index, failure in enumerate(self.exchange(None)):
+            if failure is not None:
+                raise ValueError(f"On rank {index}: {failure}")
+
+    def note_loss(self, why: str) -> None:
+        self.why_lost = self.why_lost or why
+        self.lost.set()
+
+    def lose(self, why: str) -> NoReturn:
+        self.note_loss(why)
+        raise RanksLostError(self.why_lost) from None
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        gathered = self._run(mx.distributed.all_gather, mx.array(np.frombuffer(own, np.uint8)[None]))
+        return [row.tobytes() for row in np.array(gathered)]
+
+    def _run(self, collective: Callable[..., mx.array], array: mx.array) -> mx.array:
+        if self.lost.is_set():
+            self.lose(self.why_lost)
+        mx.eval(array)  # apart, so that a failure of the GPU is not taken for one of the network
+        try:
+            mx.eval(result := collective(array, group=self._group, stream=mx.default_stream(mx.cpu)))
+        except RuntimeError as error:
+            self.lose(
+                f"Rank {self.index} has lost another rank ({error}). See why that one ended, and start all again."
+            )
+        self.last_heard = time.monotonic()
+        return result
+
+
+ALONE = Ranks()
+
+
+def join_ranks() -> Ranks:
+    """Waits until all are connected. Each later call returns at once."""
+    try:
+        ranks = Ranks(mx.distributed.init())
+    except RuntimeError as error:
+        raise ConnectionError(f"The ranks cannot connect ({error}). Check their addresses and ports.") from None
+    if ranks.count == 1:
+        raise ValueError(f"Sharding needs several ranks, and this process is alone. Start it with: {_LAUNCH} ...")
+    return ranks
+
+
+def _has_content(leaf: object) -> bool:
+    return isinstance(leaf, mx.array) and leaf.size > 0
