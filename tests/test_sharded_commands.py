@@ -22,7 +22,7 @@ from .served import Server, until
 from .test_sharding import approximately
 
 SCRIBE = ["--model", scribe.FOLDER, "--seed", 1, "--max-denoising-steps", 2, "--max-tokens", 8]
-ENDLESS = {"max_denoising_steps": 100_000, "stability_threshold": 100_000}
+ENDLESS = {"max_denoising_steps": 1024, "stability_threshold": 1024}
 ENDLESS_FLAGS = ["--max-denoising-steps", 100_000, "--stability-threshold", 100_000]
 
 
@@ -54,7 +54,9 @@ def ask_everything(server):
     def ask(route, body):
         reply = server.http.post(f"/v1/{route}", json=body | {"seed": 3})
         assert reply.status_code == 200, reply.text
-        return [each | {"denoising": None} for each in reply.json().get("choices") or reply.json()["slots"]]  # its speeds
+        return [
+            each | {"denoising": None} for each in reply.json().get("choices") or reply.json()["slots"]
+        ]  # its speeds
 
     with ThreadPoolExecutor(len(bodies)) as pool:
         replies = list(pool.map(lambda each: ask(*each), bodies))

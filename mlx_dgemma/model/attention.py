@@ -38,6 +38,8 @@ class Segment:
     stack: int = 1
     # Whether the GPU starts on the first layers while Python still builds the rest. Such a pass cannot be traced.
     eager: bool = False
+    # Whether only the cache wants its rows, as in a prefill or a commit.
+    keys_only: bool = False
 
     @property
     def keys(self) -> int:

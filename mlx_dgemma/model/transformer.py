@@ -47,8 +47,11 @@ def softcapped(logits: mx.array, softcap: float | mx.array) -> mx.array:
 
 
 class Layer(nn.Module):
-    def __init__(self, config: TextConfig, index: int) -> None:
+    """With several `ranks`, its attention and its MLPs are a share of the model's, and give partial sums."""
+
+    def __init__(self, config: TextConfig, index: int, ranks: Ranks) -> None:
         super().__init__()
+        self.ranks, self.is_last = ranks, index == len(config.layers) - 1
         self.self_attn = Attention(config, index)
         self.mlp = MLP(config)
         self.router = Router(config)
@@ -64,9 +67,10 @@ class Layer(nn.Module):
         self.post_feedforward_layernorm = nn.RMSNorm(size, eps)
 
     def __call__(
-        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants, ranks: Ranks
+        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
-        """With several `ranks`, attention and the MLPs are a share of the model's, and give partial sums."""
+        # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
+        ranks = ALONE if self.is_last and all(segment.keys_only for segment in segments) else self.ranks
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         kernel, eps = variants.norms_kernel, self.input_layernorm.eps
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
@@ -91,11 +95,11 @@ class SelfConditioning(MLP):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(self, config: TextConfig, ranks: Ranks) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.self_conditioning = SelfConditioning(config)
-        self.layers = [Layer(config, index) for index in range(len(config.layers))]
+        self.layers = [Layer(config, index, ranks) for index in range(len(config.layers))]
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
@@ -125,7 +129,7 @@ class Model(nn.Module):
         self.variants, self.prices = Variants(), M2_MAX_PRICES
         scalars = [{"layer_scalar": mx.ones(1)} for _ in config.text.layers]
         self.model: dict[str, Any] = {
-            "decoder": Decoder(config.text),
+            "decoder": Decoder(config.text, ranks),
             "encoder": {"language_model": {"layers": scalars}},
         }
         # Keys in a prompt cache belong to this token. Whatever changes the weights must replace it.
@@ -191,17 +195,14 @@ class Model(nn.Module):
         """From a sum of table rows, weighted by scaled probabilities, to the scale of `embed`."""
         return mixed * (self.config.text.hidden_size**0.5 / PROBABILITY_SCALE)
 
-    def forward(self, x: mx.array, segments: Sequence[Segment], keys_only: bool = False) -> Pass:
+    def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
         for segment in segments:
             segment.cache.reserve(self.config.text, x.dtype, segment.keys)
         blocks_by_layer, outputs = [], []
-        with self.ranks.in_step([(segment.cache.length, segment.width) for segment in segments], keys_only):
-            for index in range(layers := len(self.decoder.layers)):
-                # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
-                x, blocks = self.run_layer(
-                    index, x, segments, ALONE if keys_only and index == layers - 1 else self.ranks
-                )
+        with self.ranks.in_step([(each.cache.length, each.width, each.keys_only) for each in segments]):
+            for index in range(len(self.decoder.layers)):
+                x, blocks = self.run_layer(index, x, segments)
                 blocks_by_layer.append(blocks)
                 if self.ranks.count == 1:  # with more, the outputs are computed already, and would take memory
                     outputs.append(x)
@@ -209,10 +210,8 @@ class Model(nn.Module):
                     mx.async_eval(x)
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
 
-    def run_layer(
-        self, index: int, x: mx.array, segments: Sequence[Segment], ranks: Ranks = ALONE
-    ) -> tuple[mx.array, list[Block]]:
-        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants, ranks)
+    def run_layer(self, index: int, x: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, list[Block]]:
+        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants)
 
     def _layer_scalar(self, index: int, segments: Sequence[Segment]) -> mx.array:
         """The only weight that differs between causal rows and a canvas's: [1], or [rows, 1] in a pass of both."""
@@ -234,8 +233,8 @@ class Model(nn.Module):
         for (start, stop), (_, features) in zip(spans, images, strict=True):
             x[start:stop] = features.astype(self.dtype)
         bidirectional = self.config.vision is not None and self.config.vision.bidirectional
-        segment = Segment(cache, tokens.size, causal=True, images=spans if bidirectional else ())
-        return self.forward(x, [segment], keys_only=True).extended(0)
+        segment = Segment(cache, tokens.size, causal=True, images=spans if bidirectional else (), keys_only=True)
+        return self.forward(x, [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
         """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""

@@ -13,7 +13,7 @@ from ..config.model import LayerConfig, TextConfig
 
 # Metal's quickest products want widths that are multiples of this.
 _TILE = 64
-_OUTPUTS, _INPUTS = -2, -1
+OUTPUTS, INPUTS = -2, -1
 
 
 class Cut(NamedTuple):
@@ -55,13 +55,9 @@ class Share:
             self._cut_mlp(f"{path}.experts", config.moe_intermediate_size, number, {"gate_up_proj": 2})
 
     def cut(self, name: str) -> Cut | None:
-        """Of a tensor of the checkpoint or of an adapter. None for one that every rank holds whole."""
+        """Of a checkpoint's tensor. None for one that every rank holds whole."""
         path, _, kind = name.rpartition(".")
-        if (cut := self._cuts.get(path)) is None:
-            return None
-        if (kind, cut.axis) in (("lora_a", _INPUTS), ("lora_b", _OUTPUTS)):  # they are stored transposed
-            return cut._replace(axis=_INPUTS + _OUTPUTS - cut.axis)
-        return cut if kind in ("weight", "scales", "biases") else None
+        return self._cuts.get(path) if kind in ("weight", "scales", "biases") else None
 
     def held_of(self, sizes: Mapping[str, int]) -> int:
         """Of the whole tensors' bytes, by name."""
@@ -71,13 +67,11 @@ class Share:
     def _cut_attention(self, path: str, layer: LayerConfig, heads: int) -> None:
         def of_heads(total: int) -> Cut:
             first, own = self.index * total // self.count, max(1, total // self.count)
-            return Cut(
-                _OUTPUTS, [range(first * layer.head_dim, (first + own) * layer.head_dim)], total * layer.head_dim
-            )
+            return Cut(OUTPUTS, [range(first * layer.head_dim, (first + own) * layer.head_dim)], total * layer.head_dim)
 
         queries = self._cuts[f"{path}.q_proj"] = of_heads(heads)
         self._cuts[f"{path}.k_proj"] = self._cuts[f"{path}.v_proj"] = of_heads(layer.kv_heads)
-        self._cuts[f"{path}.o_proj"] = queries._replace(axis=_INPUTS)
+        self._cuts[f"{path}.o_proj"] = queries._replace(axis=INPUTS)
         if len(queries.parts[0]) % self._groups.get(f"{path}.o_proj", 1):
             raise self._too_narrow(f"{path}.o_proj")
 
@@ -90,10 +84,10 @@ class Share:
         fewest, spare = divmod(width // unit, self.count)
         sizes = [unit * (fewest + ((rank + turn) % self.count < spare)) for rank in range(self.count)]
         start, stop = sum(sizes[: self.index]), sum(sizes[: self.index + 1])
-        self._cuts[f"{path}.down_proj"] = Cut(_INPUTS, [range(start, stop)], width)
+        self._cuts[f"{path}.down_proj"] = Cut(INPUTS, [range(start, stop)], width)
         for name, fused in first_products.items():
             parts = [range(start + each * width, stop + each * width) for each in range(fused)]
-            self._cuts[f"{path}.{name}"] = Cut(_OUTPUTS, parts, fused * width)
+            self._cuts[f"{path}.{name}"] = Cut(OUTPUTS, parts, fused * width)
 
     def _too_narrow(self, path: str) -> ValueError:
         return ValueError(

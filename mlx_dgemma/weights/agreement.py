@@ -35,7 +35,7 @@ def _describe(model: "Model", checkpoint: Checkpoint, adapter: "Adapter | None")
         "configuration": _digest([repr((checkpoint.config, sorted(checkpoint.schemes.items()))).encode()]),
         "weights": _digest(_sample(name, tensor) for name, tensor in sorted(checkpoint.tensors.items())),
         "tokenizer or template": _digest(map(Path.read_bytes, filter(Path.is_file, side_files))),
-        "adapter": _digest([repr(adapter.scale).encode(), adapter.file.read_bytes()]) if adapter else "none",
+        "adapter": _describe_adapter(adapter) if adapter else "none",
     }
 
 
@@ -55,6 +55,11 @@ def settle(model: "Model", checkpoint: Checkpoint, adapter: "Adapter | None") ->
     budgets, prices, chunks = zip(*model.ranks.exchange(own), strict=True)
     model.agreed_budget, model.prices = min(budgets), Prices(**prices[0])
     model.variants = replace(model.variants, prefill_chunk=chunks[0])
+
+
+def _describe_adapter(adapter: "Adapter") -> str:
+    scales = sorted((path, update.scale) for path, update in adapter.updates.items())
+    return _digest([repr(scales).encode(), adapter.file.read_bytes()])
 
 
 def _sample(name: str, tensor: Tensor) -> bytes:

@@ -15,7 +15,7 @@ from ..config.checks import format_size, require_bool
 from ..device import choose_dtype, configure_memory, dtype_name, memory_budget
 from ..macs import advise_on_memory
 from ..sharding.ranks import ALONE, Ranks, join_ranks
-from ..sharding.shares import Share
+from ..sharding.shares import INPUTS, Share
 from ..text.tokenizer import Tokenizer
 from ..tuned import read_tuning
 from .agreement import settle
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..model.transformer import Model
     from ..model.vision import Vision
     from .adapters import Adapter
+    from .factors import Update
     from .location import Location
 
 # Before a download only the files' size is known, and the tower, which text does not load, is up to this much of it.
@@ -110,8 +111,8 @@ class _Store:
         configure_memory()
         self._fill(model, self._dtype)
         if self._adapter:
-            self._adapter.attach(model)
-            self._cut_factors(model)
+            updates = {path: self._own_update(path, update) for path, update in self._adapter.updates.items()}
+            replace(self._adapter, updates=updates).attach(model)
         model.join_products()
         mx.clear_cache()
 
@@ -139,13 +140,15 @@ class _Store:
         tensor = self._checkpoint.tensors[name]
         return mx.array(read_cut(tensor, cut)).view(getattr(mx, _STORED_TYPES[tensor.dtype]))
 
-    def _cut_factors(self, model: Model) -> None:
-        """An adapter is small, so it is read whole."""
-        for name, factor in parameters_of(model).items():
-            if ".lora_" in name and (cut := self._share.cut(name)):
-                (index,) = cut.slices(factor.shape)
-                mx.eval(own := mx.contiguous(factor[index]))
-                model.load_weights([(name, own)], strict=False)
+    def _own_update(self, path: str, update: Update) -> Update:
+        """An adapter is small, so it is read whole. Its factors are stored transposed."""
+        if (cut := self._share.cut(f"{path}.weight")) is None:
+            return update
+        (part,) = cut.parts
+        a, b = update.a, update.b
+        a, b = (a[part.start : part.stop], b) if cut.axis == INPUTS else (a, b[:, part.start : part.stop])
+        mx.eval(own := update._replace(a=mx.contiguous(a), b=mx.contiguous(b)))
+        return own
 
 
 def _refuse_hopeless_download(download: Location, ranks: int) -> None:
