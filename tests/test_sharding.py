@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import mlx_dgemma
+from benchmarks.shapes import REAL_TEXT, raw_config
+from benchmarks.sharding import count_rank
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.model.memory import array_bytes
@@ -161,3 +163,13 @@ def test_the_real_shapes_are_divided_in_whole_tiles_with_nothing_left_out(count,
 def test_a_number_of_ranks_that_does_not_divide_the_model_is_refused(count, groups, cause):
     with pytest.raises(ValueError, match=cause):
         Share(REAL, groups, 0, count)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "weights", "arithmetic"), [(2, 0.56, 0.55), (4, 0.32, 0.30)])
+def test_the_counts_at_the_real_shapes_meet_their_targets(count, weights, arithmetic):
+    raw, needed = raw_config(REAL_TEXT), np.full((1, 256), 1000)  # every row dense
+    alone = count_rank(raw, 0, 1, needed)
+    for each in (count_rank(raw, index, count, needed) for index in range(count)):
+        assert each.weights <= weights * alone.weights and each.gflop.sum() <= arithmetic * alone.gflop.sum()
+        assert 100e6 < each.step.combined <= 150e6
