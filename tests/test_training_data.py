@@ -179,6 +179,11 @@ def test_each_reply_trains_on_what_generation_would_show_it(encode, pair, folder
         assert example.tokens[: example.prompt_length].tolist() == shown.tokens.tolist()
 
 
+def test_a_call_gets_its_end_token_where_the_template_writes_none(encode, pair):
+    (example,) = encode([{"messages": [USER, CALL], "tools": TOOLS}])
+    assert reply_of(example, pair.tokenizer) == f"{NOW}<|tool_response>"
+
+
 SYSTEM = {"role": "system", "content": "Be brief."}
 WITH_INPUT = USER | {"content": "Hi\n\nAnn"}
 BARE_CALL = '{"name": "now", "arguments": {"zone": "UTC"}}'
@@ -294,6 +299,8 @@ def test_images_are_placed_as_in_generation(encode, pair, tmp_path):
         ({"messages": [USER, REPLY | {"content": ""}, USER, REPLY]}, "in reply 1, the reply is empty"),
         ({"messages": [USER, REPLY | {"tool_calls": [{"name": "f", "args": {}}]}]}, "would lose its arguments"),
         ({"conversations": [{"from": "gpt", "value": "a", "content": "b"}]}, "both 'value' and 'content'"),
+        ({"messages": [USER | {"images": ["a.png"]}, REPLY]}, "'images' of messages.0. would be left out"),
+        ({"messages": [USER, REPLY], "tools": [{"name": "f", "input_schema": {}}]}, "lose its 'input_schema'"),
         ({"prompt": "a", "completion": "b", "image": "gone.png"}, "There is no image file at .*gone.png"),
         ({"prompt": "<image><image>", "completion": "b", "image": "a.png"}, "1 image.* for 2 place"),
         ({"prompt": "a", "completion": "<image>", "image": "a.png"}, "a reply has an image"),

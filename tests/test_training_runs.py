@@ -202,16 +202,20 @@ def test_a_run_of_the_first_release_resumes_on_the_examples_that_it_began_with(t
 def test_a_dry_run_marks_what_trains_and_needs_no_weights(base, tmp_path, monkeypatch):
     source = shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors*"))
     turns = [("human", "Hi"), ("gpt", "<think>\x1b"), ("human", "More"), ("gpt", "1234567890"), ("human", "Bye")]
-    row = {"id": 1, "conversations": [{"from": role, "value": text} for role, text in turns]}
+    row = {"id": 1, "conversations": [{"from": role, "value": text, "loss": 1} for role, text in turns]}
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text(f"\n{json.dumps(row)}")
     printed = rehearse("--model", source, "--data", "rows.jsonl")
     assert (
-        "rows.jsonl, line 2, reply 1 of 2\n<bos><|turn>user\nHi<turn|>\n<|turn>model\n⟦<think><turn|>[1 of" in printed
+        "rows.jsonl, line 2, reply 1 of 2\n<bos><|turn>user\nHi<turn|>\n<|turn>model\n⟦<think>\\x1b<turn|>[1 of"
+        in printed
     )
     assert "More<turn|>\n<|turn>model\n⟦1234567890<turn|>[5 of <eos>]⟧\n" in printed
     assert "Training: 1 row, 2 replies, 60 prompt tokens, 18 reply tokens in 3 canvases." in printed
-    assert all(f"1 row: {note}" in printed for note in ("The key 'id'", "Messages after the last", "<think> is"))
+    assert all(
+        f"1 row: {note}" in printed
+        for note in ("The key 'id'", "The key 'loss'", "Messages after the last", "<think> is")
+    )
     finetune("--model", source, "--data", "rows.jsonl", "--dry-run", "--max-seq-length", 40, error="line 2: in reply 2")
     assert {path.name for path in tmp_path.iterdir()} == {"base", "rows.jsonl"}
 

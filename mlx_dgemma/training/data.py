@@ -23,7 +23,8 @@ from .shapes import read_row
 from .turns import find_turns, render_turn
 
 _MAX_PROBLEMS = 10
-_THINK_TAG = escape("<think>")
+# Other models' notation, and the key that holds the same here.
+_FOREIGN_TAGS = {"<think>": "reasoning", "<tool_call>": "tool_calls"}
 
 
 class Image(NamedTuple):
@@ -100,7 +101,7 @@ class _Encoder:
 
     def encode_row(self, row: Row, notes: list[str]) -> list[Example]:
         body, unread = read_row(row.read(), Path(row.file_name).parent)
-        notes += [f"The key {key[:40]!r} is not trained on." for key in unread]
+        notes += [f"The key {key[:40]!r} is ignored." for key in unread]
         if isinstance(body, str):
             return [self.encode(markers.BOS, escape(body) + markers.EOS)]
         return self._encode_turns(normalize(body), notes)
@@ -112,8 +113,9 @@ class _Encoder:
         notes += conversation.notices
         if messages[-1]["role"] != "assistant":
             notes.append("Messages after the last reply are not trained on.")
-        if any(messages[turn.start]["content"].lstrip().startswith(_THINK_TAG) for turn in turns):
-            notes.append("<think> is trained as text. To train a thought, put it in the message's 'reasoning'.")
+        for tag, key in _FOREIGN_TAGS.items():
+            if any(escape(tag) in messages[turn.start]["content"] for turn in turns):
+                notes.append(f"{tag} is trained as text. For this model's own notation, use the message's {key!r}.")
         examples = []
         for number, turn in reversed(list(enumerate(turns, 1))):  # a row that is too long fails at once
             try:

@@ -40,7 +40,8 @@ def describe_rows(rows: Sequence[Row], dataset: Dataset, tokenizer: Tokenizer, m
     examples = iter(dataset.examples)
     for row, count in zip(rows[:_ROWS], dataset.replies, strict=False):
         for number, example in enumerate(list(islice(examples, count))[:_REPLIES], 1):
-            yield printable(f"\n--- {row.place}, reply {number} of {count}\n{_marked(example, tokenizer)}")
+            text = f"\n--- {row.place}, reply {number} of {count}\n{_marked(example, tokenizer)}"
+            yield "".join(printable(each) or ascii(each)[1:-1] for each in text)  # control characters train too
 
 
 def _marked(example: Example, tokenizer: Tokenizer) -> str:

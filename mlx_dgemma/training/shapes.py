@@ -12,20 +12,11 @@ from ..text.history import THOUGHT_KEYS, Message
 from ..text.messages import Conversation, read_conversation, require_text
 
 _SHAPES = "'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or 'text'"
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 # Left over, these would be missing from the prompt. Any other key is taken for a label of the row, such as its id.
-_PROMPT_KEYS = [
-    "system",
-    "input",
-    "context",
-    "history",
-    "tools",
-    "image",
-    "images",
-    "audio",
-    "audios",
-    "video",
-    "videos",
-]
+_PROMPT_KEYS = ("system", "input", "context", "history", "tools", *_MEDIA_KEYS)
+_MESSAGE_KEYS = {"role", "content", "name", "refusal", "weight", *THOUGHT_KEYS}
+_MESSAGE_KEYS |= {"tool_calls", "tool_call_id", "tool_responses"}
 _ROLES = {"human": "user", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
@@ -34,7 +25,7 @@ _IMAGE_TAG = "<image>"
 
 class Content(NamedTuple):
     body: Conversation | str  # a string is plain text, for no template
-    unread: list[str]  # the row's other keys
+    unread: list[str]  # the other keys of the row and of its messages
 
 
 def read_row(row: object, folder: Path) -> Content:
@@ -50,7 +41,8 @@ def read_row(row: object, folder: Path) -> Content:
             raise ValueError(
                 f"{key!r} would be left out, as a row of this shape has no place for it. Remove or move it."
             )
-    return Content(body, list(left))
+    in_messages = set() if isinstance(body, str) else {key for message in body.messages for key in message}
+    return Content(body, sorted(left.keys() | (in_messages - _MESSAGE_KEYS)))
 
 
 def _fields(name: str, given: object) -> dict[str, Any]:
@@ -86,17 +78,17 @@ def _read_chat(left: dict[str, Any], folder: Path) -> Conversation:
 
 
 def _read_messages(left: dict[str, Any]) -> list[Message]:
-    found = [key for key in ("messages", "conversations", "completion", "output") if key in left]
-    if len(found) > 1:
-        raise ValueError(f"it has both {found[0]!r} and {found[1]!r}. Keep one of them.")
-    if found in (["messages"], ["conversations"]):
-        return _as_messages(found[0], left.pop(found[0]))
-    if found == ["completion"] and isinstance(left.get("prompt"), list):  # TRL's: only the completion trains
+    shape = next((key for key in ("messages", "conversations", "completion", "output") if key in left), None)
+    if shape in ("messages", "conversations"):
+        if "completion" in left:
+            raise ValueError(f"it has both {shape!r} and 'completion'. Keep one of them.")
+        return _as_messages(shape, left.pop(shape))
+    if shape == "completion" and isinstance(left.get("prompt"), list):  # TRL's: only the completion trains
         earlier = [message | {"weight": 0} for message in _as_messages("prompt", left.pop("prompt"))]
         return earlier + _as_messages("completion", left.pop("completion"))
-    if found == ["completion"] and "prompt" in left:
-        return _exchange(require_text("'prompt'", left.pop("prompt")), require_text("'completion'", left.pop(found[0])))
-    if found == ["output"] and left.keys() & {"instruction", "input"}:
+    if shape == "completion" and "prompt" in left:
+        return _exchange(require_text("'prompt'", left.pop("prompt")), require_text("'completion'", left.pop(shape)))
+    if shape == "output" and left.keys() & {"instruction", "input"}:
         return _read_alpaca(left)
     keys = ", ".join(repr(key[:40]) for key in list(left)[:10]) or "nothing"
     raise ValueError(f"a row needs {_SHAPES}. This one has {keys}.")
@@ -148,7 +140,9 @@ def _as_message(name: str, given: object) -> Message:
         if isinstance(function, dict) and "arguments" not in function and function.keys() & {"parameters", "args"}:
             raise ValueError(f"a call in {name} would lose its arguments. Give them under the key 'arguments'.")
     if thought := next(filter(None, map(message.get, THOUGHT_KEYS)), None):
-        message.setdefault("reasoning_content", thought)  # the templates do not read "thinking"
+        message["reasoning_content"] = thought  # the templates do not read "thinking"
+    if key := next((key for key in _MEDIA_KEYS if message.get(key)), None):
+        raise ValueError(f"{key!r} of {name} would be left out. Give images as parts of its content, or for the row.")
     require_choice(f"The weight of {name}", message.get("weight", 1), (0, 1))
     return message
 
@@ -165,6 +159,8 @@ def _read_tools(given: object) -> object:
     tools = _parsed("'tools'", given or None)
     if not isinstance(tools, list):
         return tools
+    if any(isinstance(tool, dict) and "input_schema" in tool for tool in tools):
+        raise ValueError("a tool would lose its 'input_schema'. Give that under the key 'parameters'.")
     return [{"function": tool} if isinstance(tool, dict) and "name" in tool else tool for tool in tools]
 
 

@@ -79,6 +79,8 @@ def _render_reply(messages: list[Message], thinking: bool, template: Template) -
     reply = whole.removeprefix(shared)
     if reply.count(markers.CALL) < sum(len(message.get("tool_calls", ())) for message in messages):
         raise ValueError("this model's chat template leaves out tool calls.")
+    if reply.endswith(markers.CALL_END):  # some templates write the token that ends it only with a result
+        reply += markers.RESULT
     if thought and markers.THOUGHT_END not in reply:  # the older template writes a thought only before a call
         return f"{_OPEN_THOUGHT}{thought}\n{markers.THOUGHT_END}{reply}"
     return reply
