@@ -5,7 +5,7 @@ import torch
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from safetensors.torch import save_file
 
-from mlx_dgemma import convert
+from mlx_dgemma import convert, load
 
 from .foreign import copy_side_files
 
@@ -27,5 +27,6 @@ def test_the_refusal_names_the_format(pair, tmp_path, preset, parts, name):
     copy_side_files(pair.folder, source := tmp_path / "source", quantization_config=settings)
     tensors = {f"model.decoder.layers.0.mlp.up_proj.{part}": torch.ones(2, 2).int() for part in parts}
     save_file(tensors, source / "model.safetensors")
-    with pytest.raises(ValueError, match=f"is in compressed-tensors' {name} format, which can be neither run nor"):
-        convert(source, tmp_path / "out")
+    for attempt in (load, lambda source: convert(source, tmp_path / "out")):
+        with pytest.raises(ValueError, match=f"is in compressed-tensors' {name} format, which can be neither run nor"):
+            attempt(source)

@@ -11,6 +11,7 @@ from typing import BinaryIO, NoReturn
 from ..config.model import read_config
 from .checkpoint import INDEX_FILE, Tensor, by_model_name, read_index, read_shard_header, shard_names
 from .foreign import gguf_files
+from .foreign.unreadable import refuse_unreadable
 
 _FOREIGN_NAMES = {
     "NVFP4": re.compile(r"\.weight_(scale_2|global_scale)$"),
@@ -68,6 +69,7 @@ class Location:
             names = self.read_headers()
         if form := foreign_format(names):
             read_config(self.folder)  # converting would not help another architecture
+            refuse_unreadable(self.name, self.folder, names)
             is_hub_id = not Path(self.name).expanduser().exists()
             self._advise_conversion(form, Path(self.name).name if is_hub_id else self.folder.resolve().name)
 
