@@ -164,4 +164,7 @@ if __name__ == "__main__":
     if not sys.argv[1].endswith(".json"):
         main(prog_name="mlx-dgemma")
     job, rank = json.loads(Path(sys.argv[1]).read_text()), int(os.environ["MLX_RANK"])
+    if "replies" not in job:
+        print(json.dumps(logits(job, True)))
+        sys.exit()
     print(json.dumps({"logits": logits(job, True), "replies": replies(job, True)} | only_sharded(job, rank)))

@@ -4,19 +4,22 @@ import json
 import shutil
 from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_dgemma
-from benchmarks.shapes import REAL_TEXT, raw_config
-from benchmarks.sharding import count_rank
+from benchmarks.shapes import REAL_TEXT, SCALE_TEXT, raw_config, write_random_checkpoint
+from benchmarks.sharding import CountingRanks, count_rank, rank_model
+from benchmarks.step_graphs import extension_graph
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.model.memory import array_bytes
 from mlx_dgemma.sharding.shares import Share
+from mlx_dgemma.weights.quantization import SCALED_NVFP4, global_scales_shape
 
 from . import ranked
-from .checkpoints import rewrite_tensors
+from .checkpoints import GLOBAL, SLIDING, edit_json, rewrite_tensors
 from .oracle import TOLERANCE
 from .test_adapters import write_adapter
 
@@ -38,13 +41,22 @@ def sources(build_pair, tmp_path_factory):
     formats = {
         "4 bits": {"q_group_size": 32},
         "3 bits": {"q_bits": 3, "q_group_size": 32},
-        "mxfp4": {"q_mode": "mxfp4"},
+        "nvfp4": {"q_mode": "nvfp4"},
     }
     models = {"plain": {"path_or_hf_repo": str(plain)}}
     for name, options in formats.items():
         mlx_dgemma.convert(plain, folder / name, quantize=True, **options)
         models[name] = {"path_or_hf_repo": str(folder / name)}
     adapter = {"adapter_path": str(write_adapter(folder / "adapter", plain))}
+
+    def add_global_scales(tensors):
+        for path in scaled:
+            shape = global_scales_shape(path, tensors[f"{path}.weight"].shape)
+            tensors[f"{path}.global_scales"] = mx.array(np.random.default_rng(0).uniform(0.5, 2, shape), mx.float32)
+
+    scaled = {LAYER.format(0, f"experts.{name}"): SCALED_NVFP4._asdict() for name in ("gate_up_proj", "down_proj")}
+    rewrite_tensors(folder / "nvfp4", add_global_scales)
+    edit_json(folder / "nvfp4" / "config.json", lambda config: config["quantization"].update(scaled))
 
     def retrain(tensors):
         tensors[LAYER.format(1, "experts.down_proj.scales")] *= 1.5
@@ -58,7 +70,7 @@ def sources(build_pair, tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
 def run(request, sources, tmp_path_factory):
     count, folder = request.param, tmp_path_factory.mktemp("ranks")
     job = sources | {"count": count, "folder": str(folder), "ending": "death", "replies": ["diffusion", "causal"]}
@@ -132,6 +144,14 @@ def test_a_rank_that_dies_or_is_called_differently_is_an_error_on_all(run):
     assert all(("has lost another rank" if died else "out of step") in output["ending"] for output in run.outputs)
 
 
+def test_a_prefill_stops_at_the_last_layers_keys():
+    model = rank_model(
+        raw_config(SCALE_TEXT, num_hidden_layers=2, moe_intermediate_size=128), ranks := CountingRanks(0, 2)
+    )
+    extension_graph(model, 0, 8)
+    assert ranks.summed == 3 * 8 * model.config.text.hidden_size * model.dtype.size  # of the first layer alone
+
+
 def test_one_process_cannot_shard(pair):
     with pytest.raises(ValueError, match="this process is alone.*mlx.launch"):
         mlx_dgemma.load(pair.folder, shard=True)
@@ -173,3 +193,21 @@ def test_the_counts_at_the_real_shapes_meet_their_targets(count, weights, arithm
     for each in (count_rank(raw, index, count, needed) for index in range(count)):
         assert each.weights <= weights * alone.weights and each.gflop.sum() <= arithmetic * alone.gflop.sum()
         assert 100e6 < each.step.combined <= 150e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 4])
+def test_logits_at_the_real_width(count, tmp_path):
+    """In 16 bits, the sums round apart from one machine's. They must stay as near to float32 as that does."""
+    raw = raw_config(REAL_TEXT, num_hidden_layers=2, layer_types=[SLIDING, GLOBAL], num_experts=16, vocab_size=4096)
+    write_random_checkpoint(tmp_path / "model", raw, quantized=True)
+    source = {"path_or_hf_repo": str(tmp_path / "model")}
+    job = {"models": {dtype: source | {"dtype": dtype} for dtype in ("float32", "float16", "bfloat16")}}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    with ranked.ranks(tmp_path, *[[tmp_path / "job.json"]] * count) as processes:
+        assert ranked.statuses(processes) == [0] * count, processes[0].log.read_text()
+    sharded, alone = json.loads(processes[0].out.read_text()), ranked.logits(job, False)
+    for dtype in job["models"]:
+        errors = [np.abs(np.subtract(each[dtype], alone["float32"])).max() for each in (sharded, alone)]
+        print(f"{dtype} on {count} ranks: {errors[0]:.1e} from float32, and on one machine {errors[1]:.1e}")
+        assert errors[0] < max(TOLERANCE, 2 * errors[1])

@@ -91,7 +91,7 @@ def generate(
     refuse(for_lines, "it is for a file of prompts, which --prompts names.")
     for image in options["images"]:
         click.Path(exists=True, dir_okay=False).convert(image, None, None)
-    text = _prompt_without_stdin(prompt) if shard else _read_prompt(prompt)
+    text = _prompt_without_stdin(prompt, bool(options["images"])) if shard else _read_prompt(prompt)
     if not text.strip() and not options["images"]:
         raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
     model, tokenizer = load()
@@ -134,12 +134,12 @@ def _read_prompt(prompt: str | None) -> str:
     return f"{document.strip()}\n\n{prompt}" if document.strip() else prompt
 
 
-def _prompt_without_stdin(prompt: str | None) -> str:
+def _prompt_without_stdin(prompt: str | None, has_images: bool) -> str:
     """mlx.launch passes stdin on, but never its end, so there is no telling when a document is whole."""
     piped = sys.stdin is not None and not sys.stdin.isatty() and select.select([sys.stdin], [], [], 0)[0]
-    if prompt in (None, "-") or (piped and sys.stdin.read(1)):
+    if prompt == "-" or not (prompt or has_images) or (piped and sys.stdin.buffer.read(1)):
         raise click.UsageError('With --shard, stdin is not read. Use --prompt "$(cat FILE)", or --prompts FILE.')
-    return prompt
+    return prompt or ""
 
 
 def _say_if_waiting() -> None:

@@ -12,6 +12,7 @@ import mlx.core as mx
 from ..generation.base import BaseRequest
 from ..generation.scheduler import Event, open_scheduler
 from ..model.transformer import Model
+from ..sharding.ranks import RanksLostError
 from .errors import ApiError
 from .jobs import Job, Progress
 
@@ -94,8 +95,11 @@ class Worker:
                 continue
             job, index = self._owners[request]
             if isinstance(outcome, Exception):
-                log.error("A request failed.", exc_info=outcome)
+                if not (is_lost := isinstance(outcome, RanksLostError)):  # that ends the server, with its own message
+                    log.error("A request failed.", exc_info=outcome)
                 self._remove(job)
-                self._loop.call_soon_threadsafe(job.fail, ApiError(500, f"Generation failed: {outcome}"))
+                self._loop.call_soon_threadsafe(
+                    job.fail, ApiError(503 if is_lost else 500, f"Generation failed: {outcome}")
+                )
             else:
                 self._loop.call_soon_threadsafe(job.put, index, outcome)

@@ -97,7 +97,9 @@ class Replica:
         events = [*held.refused, *((numbers[request], outcome) for request, outcome in scheduler.advance())]
         running, waiting = ([numbers[each] for each in part] for part in (scheduler.running, scheduler.waiting))
         held.numbers, held.refused = {each: numbers[each] for each in (*scheduler.running, *scheduler.waiting)}, []
-        self._model.ranks.meet(running, waiting)
+        if not (ranks := self._model.ranks).agree(running, waiting):
+            failures = [str(outcome) for _, outcome in events if isinstance(outcome, Exception)]
+            ranks.lose(f"A request failed on some ranks only. On rank {ranks.index}: {'; '.join(failures) or 'none'}")
         return Turn(events, running, waiting, scheduler.steps, scheduler.passes)
 
     def _clear(self, cache: list[int]) -> None:
