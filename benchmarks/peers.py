@@ -14,8 +14,10 @@ from typing import Any
 import click
 
 from mlx_dgemma.cli import measuring
-from mlx_dgemma.cli.common import DEFAULT_MODEL, Command
+from mlx_dgemma.cli.common import DEFAULT_MODEL, Command, say
+from mlx_dgemma.cli.flags import OUTPUT_FILE
 from mlx_dgemma.config.model import read_config
+from mlx_dgemma.files import check_outputs
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared.engine import device_name
 from mlx_dgemma.measuring.shared.prompts import tokenize
@@ -32,7 +34,7 @@ WORKER = Path(__file__).with_name("peers_worker.py")
 @click.option("--autoregressive", help="A folder or a Hub id for mlx-lm.")
 @measuring.prompt_options
 @click.option("--max-tokens", type=click.IntRange(1), default=512, show_default=True)
-@click.option("--json", "json_path", type=measuring.OUTPUT_FILE, help="Save the result, for mlx-dgemma bench to show.")
+@click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result, for mlx-dgemma bench to show.")
 def main(
     model: str,
     vlm_python: str | None,
@@ -44,7 +46,7 @@ def main(
 ) -> None:
     if not (vlm_python or autoregressive):
         raise click.UsageError("Name a peer with --vlm-python or --autoregressive, or both.")
-    measuring.check_outputs({"--json": json_path}, [prompts_path])
+    check_outputs({"--json": json_path}, [prompts_path])
     tasks = measuring.read_tasks(prompt_texts, prompts_path)
     folder = locate(model)
     config = read_config(folder)
@@ -78,7 +80,7 @@ def run_ours(flags: list[str]) -> list[Run]:
 
 
 def run_peer(python: str, job: dict[str, Any], name: str, workload: str) -> Run:
-    measuring.say(f"{job['runner']}: {job['mode']}")
+    say(f"{job['runner']}: {job['mode']}")
     report = json.loads(_call(job["runner"], [python, str(WORKER)], json.dumps(job)).splitlines()[-1])
     setup = Setup(runner=job["runner"], model=name, device=device_name(), **report["setup"])
     replies = [Measurement(**reply) for reply in report["replies"]]

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,22 @@ def state_folder() -> Path:
     """For what is kept between runs without the user naming a file. It may not exist yet."""
     home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user with no home)
     return Path(os.environ.get("XDG_STATE_HOME") or Path(home, ".local/state")) / "mlx-dgemma"
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Collection[Path | None]) -> None:
+    """Before the work, which can take an hour."""
+    taken = {path.expanduser().resolve() for path in inputs if path}
+    for flag, given in outputs.items():
+        if given is None:
+            continue
+        path = given.expanduser().resolve()
+        if path in taken:
+            raise ValueError(f"{flag} would overwrite {given}, which this command also uses. Choose another name.")
+        if path.exists() and not path.is_file():
+            raise FileExistsError(f"{flag} needs the name of an ordinary file, and {path} is none.")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise OSError(f"{flag} cannot write in {path.parent}. Create that folder, or choose another path.")
+        taken.add(path)
 
 
 @contextmanager

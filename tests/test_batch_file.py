@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mlx_dgemma import SamplerConfig, generate
+from mlx_dgemma.batch.replies import ReplyFile, as_line
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.reply_file import ReplyFile, as_line
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.files import locked
 from mlx_dgemma.generation.request import Request

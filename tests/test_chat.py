@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mlx_dgemma
+from mlx_dgemma.chat import storage
+from mlx_dgemma.chat.conversation import Attachment, Conversation
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.terminal import keyboard, storage
+from mlx_dgemma.cli.terminal import keyboard
 from mlx_dgemma.cli.terminal.commands import COMMANDS, is_command, read_paths
-from mlx_dgemma.cli.terminal.conversation import Attachment, Conversation
 from mlx_dgemma.text.terminal import printable
 
 from .scripted import Script

@@ -10,9 +10,12 @@ import click
 
 from ..config.checks import read_json_object
 from ..config.sampler import DECODINGS, SamplerConfig
+from ..files import check_outputs
+from ..text.documents import read_text_file
 from . import measuring
-from .common import Command, load_model, model_options, sampler_options
-from .measuring import INPUT_FILE, OUTPUT_FILE, PROMPT_FLAGS, SAMPLER_FLAGS, refuse, say
+from .common import Command, load_model, model_options, sampler_options, say
+from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
+from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
 from .sharding import shard_option
 
 if TYPE_CHECKING:
@@ -72,10 +75,10 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
     from ..measuring.shared.results import RESULTS, Results, read_results
 
     job = _Job(**options)
-    measuring.check_outputs({"--json": json_path}, [*saved, job.prompts_path, job.config_path])
+    check_outputs({"--json": json_path}, [*saved, job.prompts_path, job.config_path])
     if saved:
-        refuse(measuring.given_flags().keys() - {"json_path"}, "saved results are only shown.")
-        runs = [run for path in saved for run in read_results(measuring.read_text(path), path)]
+        refuse(given_flags().keys() - {"json_path"}, "saved results are only shown.")
+        runs = [run for path in saved for run in read_results(read_text_file(path), path)]
     elif job.backend == "mlx":
         runs = _time_mlx(job)
     else:
@@ -114,7 +117,7 @@ def _time_mlx(job: _Job) -> list[Run]:
 
 def _time_torch(job: _Job) -> Run:
     refuse(["config_path", "steps"], "it is for --random-weights.")
-    if "model_path" not in measuring.given_flags():
+    if "model_path" not in given_flags():
         raise click.UsageError(
             "--backend torch needs --model, such as google/diffusiongemma-26B-A4B-it (52 GB), or --random-weights."
         )

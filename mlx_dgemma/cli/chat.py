@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from .common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
-from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
+from .flags import prompt_cache_file_option
 from .schema_flags import schema_options
 from .sharding import shard_option
 
@@ -44,9 +44,10 @@ def chat(
     **options: Any,
 ) -> None:
     """Chat in the terminal, where /help lists the commands. From a pipe, each line is a message or a command."""
+    from ..chat.conversation import Conversation
     from ..generation.options import read_options
+    from ..prompt_cache.file import PromptCacheFile
     from ..text.messages import require_text
-    from .terminal.conversation import Conversation
     from .terminal.display import open_display
     from .terminal.keyboard import history_path, piped_lines, typed_messages
     from .terminal.loop import converse

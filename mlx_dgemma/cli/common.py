@@ -74,6 +74,10 @@ class Command(click.Command):
             raise failure from None
 
 
+def say(message: str) -> None:
+    click.echo(printable(message), err=True)
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, USER_ERRORS):
         return printable(str(error))

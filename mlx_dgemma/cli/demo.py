@@ -10,9 +10,9 @@ from ..config.checks import require_int, require_number
 from ..config.sampler import SamplerConfig
 from ..demo.puzzles import CELLS, SIDE, read_puzzle
 from ..demo.sudoku import Grid, as_text, make_puzzle, read_reply, solves
+from ..text.documents import read_document
 from ..text.terminal import printable
 from .common import Command, dtype_option, sampler_options
-from .documents import read_document
 
 DEFAULT_GIVENS = 16
 MIN_GIVENS = 10  # puzzles with fewer are too rare to find while someone waits

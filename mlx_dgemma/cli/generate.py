@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..generation.response import GenerationResponse, summarize
+from ..text.documents import read_document
 from ..text.messages import as_messages
 from ..text.terminal import printable
 from .common import (
@@ -25,9 +26,7 @@ from .common import (
     model_options,
     sampler_options,
 )
-from .documents import read_document
-from .measuring import INPUT_FILE, OUTPUT_FILE, refuse
-from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
+from .flags import INPUT_FILE, OUTPUT_FILE, prompt_cache_file_option, refuse
 from .schema_flags import schema_options
 from .sharding import shard_option
 
@@ -97,6 +96,7 @@ def generate(
     model, tokenizer = load()
 
     from ..generation.api import stream_generate
+    from ..prompt_cache.file import PromptCacheFile
 
     request = text if system is None else as_messages(system, text, len(options["images"]))
     with PromptCacheFile(prompt_cache_file, model) as cache:

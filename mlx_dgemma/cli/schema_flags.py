@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from .documents import read_document
+from ..text.documents import read_document
 from .measuring import INPUT_FILE
 
 

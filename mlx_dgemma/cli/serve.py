@@ -15,7 +15,7 @@ from ..config.sampler import SamplerConfig
 from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
 from ..text.terminal import printable
 from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
-from .prompt_cache_file import PromptCacheFile, prompt_cache_file_option
+from .flags import prompt_cache_file_option
 from .sharding import shard_option
 from .terminal.signals import handling
 
@@ -80,6 +80,7 @@ def serve(
     from ..config.checks import require_number
     from ..generation.options import read_options
     from ..prompt_cache import DEFAULT_MAX_BYTES
+    from ..prompt_cache.file import PromptCacheFile
     from ..server.guard import is_loopback
 
     read_options({"max_tokens": max_tokens, "decoding": "auto", **causal_options})  # before the download and the load

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...chat import storage
+from ...chat.attachments import attach_file, attach_image, image_tokens
+from ...chat.conversation import Attachment, Conversation, count
 from ...config.checks import format_size
 from ...generation.response import summarize
-from . import storage
-from .attachments import attach_file, attach_image, image_tokens
-from .conversation import Attachment, Conversation, count
 from .session import Session
 
 # One word, so that a message may start with /usr/bin or /* a comment */.

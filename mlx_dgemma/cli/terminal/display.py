@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import click
 
+from ...chat.conversation import Message
 from ...generation.response import GenerationResponse
 from ...model.transformer import Model
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
-from .conversation import Message
 from .live import LiveDisplay
 from .screen import Screen
 

@@ -18,7 +18,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from ...files import state_folder
-from ..documents import MAX_DOCUMENT_BYTES, read_document
+from ...text.documents import MAX_DOCUMENT_BYTES, read_document
 from .commands import COMMANDS
 
 # A longer message is a pasted document. It can be recalled in this chat, and does not swell the file.

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import click
 from rich.text import Text
 
+from ...chat.conversation import Message, text_of
 from ...generation.response import Draft, GenerationResponse
 from ...text.drafts import read_draft
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
-from .conversation import Message, text_of
 from .markdown import MarkdownStream, render
 from .screen import Screen
 from .signals import handling

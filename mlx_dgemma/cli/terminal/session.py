@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...chat.conversation import Conversation
 from ...generation.api import stream_generate
 from ...generation.options import DEFAULT_MAX_TOKENS
 from ...generation.response import NOT_CONVERGED, GenerationResponse, join
@@ -14,7 +15,6 @@ from ...model.transformer import Model
 from ...prompt_cache import PromptCache
 from ...text.tokenizer import Tokenizer
 from ..common import describe
-from .conversation import Conversation
 from .display import Display
 from .signals import deferred_interrupt
 

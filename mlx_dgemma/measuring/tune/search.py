@@ -34,14 +34,14 @@ class Trial:
     cause: str = ""
 
 
-class Contest(NamedTuple):
+class Decision(NamedTuple):
     name: str
     timed_on: str
     trials: list[Trial]
     winner: Any
 
 
-class _Entrant(NamedTuple):
+class _Candidate(NamedTuple):
     model: Model
     variants: Variants
 
@@ -50,28 +50,28 @@ class _Entrant(NamedTuple):
         return function(*arguments)
 
 
-def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Contest]]:
+def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Decision]]:
     """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
     progress("the type")
     few, variants = first_layers(checkpoint), Variants().without_kernels()
-    entrants = {name: _Entrant(build_model(few, choose_dtype(name)), variants) for name in candidate_types()}
+    candidates = {name: _Candidate(build_model(few, choose_dtype(name)), variants) for name in candidate_types()}
     default = candidate_types()[0]
-    contests = [_hold("dtype", "step", entrants, default, _outputs(entrants[default], "step"))]
-    plain = entrants[contests[0].winner]
-    del entrants  # the other type's weights
+    decisions = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
+    plain = candidates[decisions[0].winner]
+    del candidates  # the other type's weights
     for name, (options, timed_on) in CHOICES.items():
         progress(name)
         default = getattr(Variants(), name)
         if name.endswith("_kernel") and not kernel.are_on():
-            contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
+            decisions.append(Decision(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
-        entrants = {option: _Entrant(plain.model, replace(variants, **{name: option})) for option in options}
-        contests.append(_hold(name, timed_on, entrants, default, _outputs(plain, timed_on)))
-        variants = entrants[contests[-1].winner].variants
+        candidates = {option: _Candidate(plain.model, replace(variants, **{name: option})) for option in options}
+        decisions.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
+        variants = candidates[decisions[-1].winner].variants
     plain.model.variants = variants
     prices = measure_prices(plain.model, len(checkpoint.config.text.layers), progress)
-    return Tuning(dtype_name(plain.model.dtype), variants, prices), contests
+    return Tuning(dtype_name(plain.model.dtype), variants, prices), decisions
 
 
 def candidate_types() -> list[str]:
@@ -80,26 +80,28 @@ def candidate_types() -> list[str]:
     return [default] if cpu.is_in_use() else [default, *({"float16", "bfloat16"} - {default})]
 
 
-def _hold(name: str, timed_on: str, entrants: Mapping[Any, _Entrant], default: Any, expected: Outputs) -> Contest:
-    bound = max(BOUNDS[dtype_name(entrant.model.dtype)] for entrant in entrants.values())
+def _decide(
+    name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs
+) -> Decision:
+    bound = max(BOUNDS[dtype_name(candidate.model.dtype)] for candidate in candidates.values())
     trials, runs = {}, {}
-    for option, entrant in entrants.items():
+    for option, candidate in candidates.items():
         try:
-            work, outputs = entrant.call(run_apart, entrant.model, timed_on)
+            work, outputs = candidate.call(run_apart, candidate.model, timed_on)
         except (ValueError, RuntimeError) as failure:  # MLX has no kernel for it on this chip, or it overflows
             trials[option] = Trial(option=option, problem="fails", cause=str(failure))
             continue
         error = largest_error(outputs, expected)
         trials[option] = Trial(option=option, error=error, bound=bound, problem="differs" * (error > bound))
         if error <= bound:
-            runs[option] = partial(entrant.call, work.run)
+            runs[option] = partial(candidate.call, work.run)
     if not runs:
         problems = "; ".join(f"{option} {trial.problem} {trial.cause}".strip() for option, trial in trials.items())
         raise ValueError(f"No {name} gives the plain graph's logits here ({problems}). Nothing was stored.")
     times = dict(zip(runs, time_in_turn(list(runs.values()), _SECONDS), strict=True))
     winner = min(times, key=lambda option: times[option] * (MARGIN if option == default else 1))
-    return Contest(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
+    return Decision(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
 
 
-def _outputs(entrant: _Entrant, timed_on: str) -> Outputs:
-    return entrant.call(run_apart, entrant.model, timed_on)[1]
+def _outputs(candidate: _Candidate, timed_on: str) -> Outputs:
+    return candidate.call(run_apart, candidate.model, timed_on)[1]

@@ -1,6 +1,7 @@
 """Text files and stdin, as users bring them."""
 
 import io
+from pathlib import Path
 from typing import BinaryIO
 
 # The real model's context holds about a megabyte of text.
@@ -19,3 +20,8 @@ def read_document(stream: BinaryIO, name: str, limit: int = MAX_DOCUMENT_BYTES) 
         return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text (at byte {error.start}). {remedy}") from None
+
+
+def read_text_file(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    with path.open("rb") as file:
+        return read_document(file, str(path), limit)

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...config.checks import read_json_object, require_bool, require_int
-from ...files import replacing
-from ...text.messages import require_text
+from ..config.checks import read_json_object, require_bool, require_int
+from ..files import replacing
+from ..text.messages import require_text
 from .conversation import Conversation, Message
 
 FORMAT = "mlx-dgemma-chat"

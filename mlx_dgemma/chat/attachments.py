@@ -5,12 +5,12 @@ import mimetypes
 import re
 from pathlib import Path
 
-from ...config.model import ModelConfig
-from ...text.images import read_image
-from ...text.prompt import MAX_CHARACTERS_PER_TOKEN
-from ...text.terminal import printable
-from ...text.tokenizer import Tokenizer
-from ..documents import read_document
+from ..config.model import ModelConfig
+from ..text.documents import read_text_file
+from ..text.images import read_image
+from ..text.prompt import MAX_CHARACTERS_PER_TOKEN
+from ..text.terminal import printable
+from ..text.tokenizer import Tokenizer
 from .conversation import Attachment
 
 # A conversation keeps each image's file in memory.
@@ -20,8 +20,7 @@ MAX_IMAGE_BYTES = 200_000_000
 def attach_file(path: Path, config: ModelConfig, tokenizer: Tokenizer) -> tuple[Attachment, int]:
     """The attachment, and the tokens that it takes."""
     _require_file(path)
-    with path.open("rb") as file:
-        text = read_document(file, str(path)).rstrip()
+    text = read_text_file(path).rstrip()
     if not text:
         raise ValueError(f"{path} is empty, so there is nothing to attach.")
     context = config.text.max_position_embeddings

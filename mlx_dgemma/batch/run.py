@@ -1,0 +1,110 @@
+"""A reply to each line of a file, going on from the replies that an earlier run wrote."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from ..config.sampler import SamplerConfig
+from ..files import locked
+from ..generation.api import prepare
+from ..generation.batching import as_finished
+from ..generation.options import read_options
+from ..generation.request import Request
+from ..generation.response import GenerationResponse
+from ..model.transformer import Model
+from ..prompt_cache import PromptCache
+from ..text.records import naming
+from ..text.tokenizer import Tokenizer
+from .lines import Line
+from .replies import Json, ReplyFile
+
+_REPORTED = ("text", "reasoning", "tool_calls", "finish_reason", "converged", "retried")
+_COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps", "causal_passes", "speculated_tokens", "repairs")
+
+
+class Batch:
+    """Every line is checked before any is run. Its request is made again later, so that only a few are held."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        prompt_cache: PromptCache,
+        lines: list[Line],
+        file: ReplyFile | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self._model, self._tokenizer, self._prompt_cache, self._file = model, tokenizer, prompt_cache, file
+        self._keys, notices = {}, set()
+        for line in lines:
+            request = self._request(line)
+            self._keys[line.number] = _key(line, request)
+            for notice in (each for each in request.prompt.notices if each not in notices):
+                notices.add(notice)
+                say(f"{line.place}: {notice}")
+        done, stale = file.match(self._keys) if file else (set(), 0)
+        if file and stale:
+            say(f"{stale:,} replies answer lines that were changed or removed. They are now in {file.stale_path}.")
+        if done:
+            say(f"{len(done):,} of {len(lines):,} lines have their reply already.")
+        self.pending = [line for line in lines if line.number not in done]
+
+    def run(self, batch_size: int, settings: Json) -> Iterator[tuple[Line, Json | Exception]]:
+        """Each pending line with its reply, which is in the file by then, or with what ended it."""
+        for index, outcome in as_finished(self._model, map(self._request, self.pending), batch_size):
+            line = self.pending[index]
+            if isinstance(outcome, Exception):
+                yield line, outcome
+                continue
+            reply = _reply(line, outcome, self._keys[line.number], settings)
+            if self._file:
+                self._file.append(reply)
+            yield line, reply
+        if self._file:
+            self._file.sort()
+
+    def _request(self, line: Line) -> Request:
+        model, tokenizer, options = self._model, self._tokenizer, line.options | {"prompt_cache": self._prompt_cache}
+        with naming(line.place):
+            return Request(model, tokenizer, *prepare(model, tokenizer, line.prompt, options), False)
+
+
+@contextmanager
+def open_replies(output: Path | None, settings: Json) -> Iterator[ReplyFile | None]:
+    if output is None:
+        yield None
+        return
+    output = output.expanduser().resolve()
+    with locked(output.with_name(f".{output.name}.lock"), f"Another run is writing {output}. Wait for it."):
+        yield ReplyFile(output, settings)
+
+
+def describe_settings(flags: Json, options: Json) -> Json:
+    """What the command line says that is not the default, in the types that JSON gives back."""
+    defaults = asdict(read_options({})) | asdict(SamplerConfig())
+    given = flags | options | asdict(options["sampler"]) | {"sampler": None}
+    for name in ("model", "adapter_path"):  # one folder has many spellings
+        if flags[name] and (folder := Path(flags[name]).expanduser()).exists():
+            given[name] = str(folder.resolve())
+    changed = {name: value for name, value in given.items() if value not in (None, defaults.get(name))}
+    return json.loads(json.dumps(changed))
+
+
+def _key(line: Line, request: Request) -> str:
+    """Of the built prompt too, since an image file can change under the same name."""
+    digest = hashlib.sha256(json.dumps(line.record, sort_keys=True).encode())
+    digest.update(request.prompt.tokens.astype("<i4").tobytes())
+    for image in request.prompt.images:
+        digest.update(image.patches.digest)
+    return digest.hexdigest()[:32]
+
+
+def _reply(line: Line, response: GenerationResponse, key: str, settings: Json) -> Json:
+    whole = asdict(response)
+    reported = {name: whole[name] for name in (*_REPORTED, *_COUNTED)}
+    if line.options.get("logprobs") is not None:
+        reported["logprobs"] = whole["logprobs"]
+    return {"line": line.number, "input": line.record, **reported, "key": key, "settings": settings}
