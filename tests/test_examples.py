@@ -1,10 +1,24 @@
 """The examples run, on a model whose replies are scripted or random."""
 
 import json
+import re
 
 import pytest
+from PIL import Image
 
-from examples import infill, tool_loop, web_page
+from examples import (
+    ask_document,
+    batch,
+    describe_image,
+    edit_file,
+    infill,
+    score_answers,
+    server_clients,
+    stream,
+    tool_loop,
+    typed_output,
+    web_page,
+)
 
 from .scripted_logits import script_replies
 
@@ -34,3 +48,57 @@ def test_the_infill_examples(pair, capsys):
     assert list(json.loads(record)) == ["from", "to", "takes_dogs"]
     assert all(line.startswith(question) for line, question in zip(lines[:10], infill.QUESTIONS, strict=True))
     assert lines[-3:] == ["    return ordered[len(ordered) // 2]", "", ""]
+
+
+def test_streaming(pair, monkeypatch, capsys):
+    script_replies(monkeypatch, pair, "Blue scatters more than red.<turn|>")
+    stream.main(pair.folder)
+    assert capsys.readouterr().out == "Blue scatters more than red.\n26 tokens in 4 steps\n"
+
+
+def test_an_edit_takes_fewer_passes_than_tokens(pair, monkeypatch, tmp_path, capsys):
+    (file := tmp_path / "sum.py").write_text("x = first + second + third + fourth")
+    script_replies(monkeypatch, pair, "y = first + second + third + fourth<turn|>")
+    edit_file.main(file, "Rename x to y.", pair.folder)
+    printed = capsys.readouterr()
+    tokens, passes = map(int, re.findall(r"\d+", printed.err))
+    assert printed.out == "y = first + second + third + fourth\n" and passes < tokens / 2
+
+
+def test_typed_output_from_random_weights(pair, capsys):
+    typed_output.main(pair.folder)
+    assert re.fullmatch(r"(glad|cross|unsure) \*{1,5}\n", capsys.readouterr().out)
+
+
+def test_the_batch(pair, capsys):
+    batch.main(pair.folder)
+    assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()] == batch.COUNTRIES
+
+
+def test_a_second_question_finds_the_document_in_the_cache(pair, monkeypatch, tmp_path, capsys):
+    (file := tmp_path / "notes.txt").write_text("Otters hold hands. " * 10)
+    script_replies(monkeypatch, pair, "Otters.<turn|>")
+    for question in ("Who?", "Do what?"):
+        ask_document.main(file, question, pair.folder)
+    first, second = (int(line.split()[0]) for line in capsys.readouterr().err.splitlines())
+    assert first == 0 and second > 150
+
+
+def test_answers_are_ranked(pair, capsys):
+    score_answers.main(pair.folder)
+    totals, answers = zip(*map(str.split, capsys.readouterr().out.splitlines()), strict=True)
+    assert sorted(answers) == sorted(score_answers.ANSWERS) and 0 > float(totals[0]) > float(totals[-1])
+
+
+def test_an_image_is_described(pair, monkeypatch, tmp_path, capsys):
+    Image.new("RGB", (40, 30), "teal").save(image := tmp_path / "teal.png")
+    script_replies(monkeypatch, pair, "Teal.<turn|>")
+    describe_image.main(image, pair.folder)
+    assert capsys.readouterr().out == "Teal.\n"
+
+
+def test_the_servers_clients(server, monkeypatch, capsys):
+    monkeypatch.setattr(server_clients, "MESSAGES", [{"role": "user", "content": "SAY Air. END"}])
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    server_clients.main(server.url)
+    assert capsys.readouterr().out == "Air.\n" * 3
