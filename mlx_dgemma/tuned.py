@@ -1,4 +1,4 @@
-"""What `mlx-dgemma tune` stores, and what `load` makes of it. docs/tune.md specifies the file."""
+"""The file that `mlx-dgemma tune` writes and `load` reads. docs/tune.md specifies it."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Tuning(NamedTuple):
-    dtype: str | None  # None leaves it to the device
+    dtype: str | None  # None for the device's default
     variants: Variants
     prices: Prices
 
@@ -76,9 +76,9 @@ def tuning_path(config: TextConfig) -> Path:
 def _read(config: TextConfig) -> Tuning:
     path = tuning_path(config)
     stored = TUNING.load(_Stored, path.read_text(encoding="utf-8-sig", errors="replace"), path)
-    for name, now in vars(_key(config)).items():
-        if (then := getattr(stored.key, name)) != now:
-            raise ValueError(f"{path} is stale: its {name} is {then!r}, and here it is {now!r}. {TUNING.remedy}")
+    for name, current in vars(_key(config)).items():
+        if (saved := getattr(stored.key, name)) != current:
+            raise ValueError(f"{path} is stale: its {name} is {saved!r}, and here it is {current!r}. {TUNING.remedy}")
     chosen = {}
     for name, text in stored.variants.items():
         options = {str(option): option for option in CHOICES[name].options} if name in CHOICES else {}

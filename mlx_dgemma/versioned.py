@@ -28,7 +28,7 @@ class Format:
             partial.write_text(self.dump(record, indent=2) + "\n", encoding="utf-8")
 
     def load(self, kind: type[T], text: str, path: Path) -> T:
-        """Keys that `kind` lacks are passed over, so that a format can grow within a version."""
+        """Unknown keys are ignored and absent ones read as None, so that a format can gain fields within a version."""
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -49,6 +49,7 @@ class Format:
 
 
 def _convert(kind: Any, value: Any, where: str) -> Any:
+    """Builds the annotated type `kind` from parsed JSON. `where` is the value's path, for errors."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # only ever X | None
         return None if value is None else _convert(arguments[0], value, where)

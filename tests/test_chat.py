@@ -319,21 +319,21 @@ def test_save_without_a_name_and_load_with_its_settings(chat, script):
 
 def test_save_spares_a_file_that_another_chat_has_changed(tmp_path):
     storage.save(mine := Conversation(), path := tmp_path / "c.json")
-    storage.save(storage.load(path).asking("theirs"), path)
+    storage.save(storage.load(path).with_message("theirs"), path)
     with pytest.raises(FileExistsError, match="changed by something else"):
         storage.save(mine, path)
     assert contents(path) == ["theirs"]
 
 
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    storage.save(conversation := Conversation().asking("old"), path := tmp_path / "c.json")
+    storage.save(conversation := Conversation().with_message("old"), path := tmp_path / "c.json")
 
     def full(_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        storage.save(conversation.asking("new"), path)
+        storage.save(conversation.with_message("new"), path)
     assert contents(path) == ["old"] and list(tmp_path.iterdir()) == [path]
 
 
@@ -366,8 +366,8 @@ def test_any_conversation_survives_saving(tmp_path_factory, system, thinking, ex
     conversation = Conversation(system=system, thinking=thinking)
     for question, has_image, reply, thought in exchanges:
         images = (Attachment("a.png", image_url="data:image/png;base64,AAAA"),) * has_image
-        conversation = Conversation(**vars(conversation) | {"attachments": images}).asking(question)
-        conversation = conversation.answered(reply, thought) if reply else conversation
+        conversation = Conversation(**vars(conversation) | {"attachments": images}).with_message(question)
+        conversation = conversation.with_reply(reply, thought) if reply else conversation
     storage.save(conversation, path := tmp_path_factory.mktemp("saved") / "c.json")
     assert storage.load(path) == conversation
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

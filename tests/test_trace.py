@@ -98,8 +98,10 @@ def test_kl_is_that_of_the_top_tokens_and_the_rest_as_one(seed, spread):
     theirs, ours = np.random.default_rng(seed).normal(0, spread, (2, 1, 20))
     p, q = (np.exp(each / 0.5 - np.logaddexp.reduce(each / 0.5, axis=-1)) for each in (theirs, ours))
     theirs, ours, p, q = (each[:, np.argsort(-p[0])] for each in (theirs, ours, p, q))
-    cut = metrics.Distribution(0.5, ours[:, :5], np.logaddexp.reduce(ours[:, 5:] / 0.5, axis=-1), None)
+    cut = metrics.ReplayedLogits(0.5, ours[:, :5], np.logaddexp.reduce(ours[:, 5:] / 0.5, axis=-1), None)
     lumped_p, lumped_q = (np.append(each[0, :5], each[0, 5:].sum()) for each in (p, q))
-    (found,) = metrics.kl_divergence(metrics.Logits(0.5, None, theirs[:, :5], np.log(p[:, 5:].sum(axis=-1))), cut)
+    (found,) = metrics.kl_divergence(
+        metrics.ReferenceLogits(0.5, None, theirs[:, :5], np.log(p[:, 5:].sum(axis=-1))), cut
+    )
     assert found == pytest.approx((lumped_p * np.log(lumped_p / lumped_q)).sum(), abs=1e-9)
     assert found <= (p * np.log(p / q)).sum() + 1e-9

@@ -1,4 +1,4 @@
-"""A conversation, as a value: a turn that fails has changed nothing, and undoing is going back to an earlier one."""
+"""An immutable conversation, so that a failed turn changes nothing and undo only restores an earlier value."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,16 +10,16 @@ Message = dict[str, Any]
 class Attachment(NamedTuple):
     name: str
     text: str = ""
-    image_url: str = ""  # the file itself, so that it may move or change later
+    image_url: str = ""  # a data URL, so that the file may move or change later
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     system: str = ""
     thinking: bool = False
-    turns: tuple[Message, ...] = ()  # the user's and the model's by turns; the user's last may have no reply
+    turns: tuple[Message, ...] = ()  # user and assistant alternate; the last user message may have no reply
     attachments: tuple[Attachment, ...] = ()  # for the next message
-    # The files that hold this conversation, the latest last, each with its digest. All its states share this.
+    # The files that it was saved to or loaded from, oldest first, with their digests. Shared between undo states.
     files: dict[Path, bytes] = field(default_factory=dict, compare=False)
 
     @property
@@ -40,8 +40,8 @@ class Conversation:
         parts = (part for turn in self.turns if isinstance(turn["content"], list) for part in turn["content"])
         return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
 
-    def asking(self, text: str) -> "Conversation":
-        """The new message takes the attachments, and the place of a message that got no reply."""
+    def with_message(self, text: str) -> "Conversation":
+        """Adds a user message with the pending attachments. It replaces a message that got no reply."""
         text = "\n\n".join([*(each.text for each in self.attachments if each.text), text])
         images = [{"type": "image_url", "image_url": {"url": a.image_url}} for a in self.attachments if a.image_url]
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
@@ -50,7 +50,7 @@ class Conversation:
     def without_last_reply(self) -> "Conversation":
         return self if self.unanswered else replace(self, turns=self.turns[:-1])
 
-    def answered(self, text: str, reasoning: str) -> "Conversation":
+    def with_reply(self, text: str, reasoning: str) -> "Conversation":
         reply = {"role": "assistant", "content": text} | ({"reasoning": reasoning} if reasoning else {})
         return replace(self, turns=(*self.turns, reply))
 
@@ -58,7 +58,3 @@ class Conversation:
 def text_of(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

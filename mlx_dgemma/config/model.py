@@ -11,7 +11,7 @@ MODEL_TYPE = "diffusion_gemma"
 # Converted folders carry {FORMAT_KEY: {"format_version": N}} in config.json.
 FORMAT_KEY = "mlx_dgemma"
 FORMAT_VERSION = 1
-# Only for folders with global scales, so that earlier releases open all the others.
+# Written only for folders with global scales, so that earlier releases can still open all the others.
 GLOBAL_SCALES_VERSION = 2
 MAX_LAYERS = 1024
 
@@ -121,7 +121,7 @@ def parse_config(
 
 
 def with_hub_spelling(raw: dict[str, Any], config: TextConfig) -> dict[str, Any]:
-    """`raw` as the Hub spells it, which is the only spelling that other runners read."""
+    """`raw` with the Hub's `global_head_dim` keys for `per_layer_config`, which other runners cannot read."""
     sliding = {(layer.head_dim, layer.kv_heads) for layer in config.layers if layer.window}
     full = {(layer.head_dim, layer.kv_heads) for layer in config.layers if not layer.window}
     if len(full) > 1 or len(sliding) > 1:
@@ -137,14 +137,14 @@ def _sizes(raw: dict[str, Any], **defaults: int | None) -> dict[str, Any]:
     return {name: require_int(name, raw.get(name, default), 1, 2**31 - 1) for name, default in defaults.items()}
 
 
-def _require_plain_blocks(raw: dict[str, Any]) -> None:
+def _require_supported_blocks(raw: dict[str, Any]) -> None:
     require_choice("hidden_activation", raw.get("hidden_activation", "gelu_pytorch_tanh"), ["gelu_pytorch_tanh"])
     for name in ("attention_bias", "use_clipped_linears"):
         require_choice(name, raw.get(name, False), [False])
 
 
 def _parse_text(raw: dict[str, Any]) -> TextConfig:
-    _require_plain_blocks(raw)
+    _require_supported_blocks(raw)
     require_choice("use_bidirectional_attention", raw.get("use_bidirectional_attention"), ["vision", None])
     config = TextConfig(
         **_sizes(raw, vocab_size=262_144, hidden_size=2304, intermediate_size=9216, num_attention_heads=8),
@@ -200,7 +200,7 @@ def _parse_layer(raw: dict[str, Any], kind: str, overrides: dict[str, Any]) -> L
 
 def _parse_vision(root: dict[str, Any], processor: dict[str, Any]) -> VisionConfig:
     raw = root["vision_config"]
-    _require_plain_blocks(raw)
+    _require_supported_blocks(raw)
     return VisionConfig(
         **_sizes(raw, hidden_size=768, intermediate_size=3072, num_attention_heads=12, num_key_value_heads=12),
         **_sizes(raw, head_dim=64, patch_size=16, pooling_kernel_size=3, position_embedding_size=10_240),

@@ -23,5 +23,10 @@ FULL_SIZE_CONFIG: dict[str, Any] = {
     },
 }
 
-# transformers builds a vision tower whatever the config says. Where only text runs, it gets the smallest.
-TOKEN_TOWER = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8}
+# transformers builds a vision tower whatever the config says. Where only text runs, it gets this tiny one.
+PLACEHOLDER_VISION_CONFIG = {
+    "model_type": "gemma4_vision",
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+}

@@ -7,10 +7,12 @@ from .checks import require_bool, require_choice, require_int, require_number
 
 DECODINGS = ("diffusion", "causal", "auto")
 MAX_CANVAS_LENGTH = 2048
-# How many replies are under way at once.
+# How many requests run at once.
 DEFAULT_BATCH_SIZE = 8
-# The mean entropy at which fast mode stops. On the real weights, answers are published to be as good with it.
+# The mean entropy at which fast mode stops. Published results on the real weights show no loss of quality with it.
 FAST_CONFIDENCE_THRESHOLD = 0.05
+# The sampler's fields that are top-level keys of generation_config.json.
+GENERATION_CONFIG_KEYS = ("max_denoising_steps", "t_max", "t_min", "confidence_threshold", "stability_threshold")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,6 @@ def read_sampler_settings(generation: dict[str, Any], canvas_length: int | None)
     sampler = generation.get("sampler_config") or {}
     known = "EntropyBoundSamplerConfig"
     require_choice("sampler_config._cls_name", sampler.get("_cls_name", known), [known])
-    names = ("max_denoising_steps", "t_max", "t_min", "confidence_threshold", "stability_threshold")
-    given = {name: generation.get(name) for name in names} | {"entropy_bound": sampler.get("entropy_bound")}
-    return SamplerSettings().overridden(SamplerConfig(canvas_length=canvas_length, **given))  # type: ignore[arg-type]
+    given: dict[str, Any] = {name: generation.get(name) for name in GENERATION_CONFIG_KEYS}
+    overrides = SamplerConfig(canvas_length=canvas_length, entropy_bound=sampler.get("entropy_bound"), **given)
+    return SamplerSettings().overridden(overrides)

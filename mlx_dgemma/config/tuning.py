@@ -1,4 +1,4 @@
-"""What differs from one machine to the next: the quickest of equivalent variants, and the price of a pass."""
+"""What `tune` measures on each machine: the fastest of equivalent code paths, and a pass's latency by its rows."""
 
 import re
 from dataclasses import dataclass, fields, replace
@@ -18,7 +18,7 @@ class Variants:
     heads_kernel: bool = True  # the norms and the rotation of queries, keys and values, in one
     attention_kernel: bool = True  # MLX's fused attention wherever it has one, and not only where it would choose it
     attention_block: int = 1 << 21  # without it, the most query-key pairs that a global layer scores at once
-    conditioning_product: str = "batched"  # how dense rows meet a quantized table: see model/mixing.py
+    conditioning_product: str = "batched"  # how probabilities multiply quantized embeddings: see model/mixing.py
     prefill_chunk: int = 1024
 
     def without_kernels(self) -> "Variants":
@@ -29,7 +29,7 @@ class Variants:
 
 class Choice(NamedTuple):
     options: tuple[Any, ...]
-    timed_on: Literal["step", "step and tokens", "long step", "unsure step", "prefill"]  # what it matters to
+    timed_on: Literal["step", "step and tokens", "long step", "unsure step", "prefill"]  # see tune/passes.py
 
 
 # What `tune` times, in this order: a row for each field of `Variants`.
@@ -59,12 +59,12 @@ class Prices:
             raise ValueError("prices need rows that rise from 1, each with a time above 0")
 
     def of(self, rows: int) -> float:
-        """On a line between the known points, and in proportion past the last."""
+        """Interpolated linearly, and proportional to `rows` past the last point."""
         return float(np.interp(rows, self.rows, self.ms)) * max(1.0, rows / self.rows[-1])
 
 
 def _estimate(token_ms: float, narrow_ms: float, canvas_ms: float) -> Prices:
-    """A pass of up to 32 rows is bound by the weights that it reads, and a canvas by its arithmetic."""
+    """A pass of up to 32 rows is bound by memory bandwidth, and a whole canvas by compute."""
     return Prices([1, 20, 32, 256], [token_ms, narrow_ms, narrow_ms, canvas_ms])
 
 
@@ -78,5 +78,5 @@ _ESTIMATES = {
 
 
 def estimated_prices(chip: str) -> Prices:
-    """Those of the most alike chip that has published times."""
+    """The estimate for the most similar chip that has published times."""
     return next((prices for pattern, prices in _ESTIMATES.items() if re.fullmatch(pattern, chip)), M2_MAX_PRICES)

@@ -20,7 +20,7 @@ class Board:
     corrected: frozenset[int] = frozenset()  # the cells in which a step has replaced an earlier step's digit
 
     def after(self, digits: Grid, accepted: Sequence[bool]) -> "Board":
-        """From one step's draft, by canvas position."""
+        """The board after a step, from its draft's digits and accepted flags."""
         digits, flags = digits[:CELLS], tuple(accepted[:CELLS])
         changed = {cell for cell in range(CELLS) if self.step and digits[cell] != self.digits[cell]}
         return replace(self, digits=digits, step=self.step + 1, accepted=flags, corrected=self.corrected | changed)

@@ -1,4 +1,4 @@
-"""Making and checking Sudoku puzzles of 6 or 9 rows. The solver never answers in a model's place."""
+"""Making and checking Sudoku puzzles of 6 or 9 rows. The solver only makes and checks puzzles; it answers none."""
 
 import math
 import random
@@ -35,17 +35,17 @@ def solves(reply: Grid, puzzle: Grid) -> bool:
 
 def clashes(grid: Grid) -> set[int]:
     """The cells whose digit is there twice in their row, column or box."""
-    holders: dict[tuple[int, int], list[int]] = {}
+    cells_by_digit: dict[tuple[int, int], list[int]] = {}
     for cell, units in enumerate(_units(side_of(grid))):
         for unit in units if grid[cell] else ():
-            holders.setdefault((unit, grid[cell]), []).append(cell)
-    return {cell for cells in holders.values() if len(cells) > 1 for cell in cells}
+            cells_by_digit.setdefault((unit, grid[cell]), []).append(cell)
+    return {cell for cells in cells_by_digit.values() if len(cells) > 1 for cell in cells}
 
 
-def solutions(puzzle: Grid, shuffler: random.Random | None = None) -> Iterator[Grid]:
+def solutions(puzzle: Grid, rng: random.Random | None = None) -> Iterator[Grid]:
     """By backtracking, from the cell with the fewest digits left."""
     side, grid = side_of(puzzle), list(puzzle)
-    units, used = _units(side), [0] * 3 * side
+    units, used = _units(side), [0] * 3 * side  # a bit mask of digits for each unit
 
     def toggle(cell: int, digit: int) -> None:
         for unit in units[cell]:
@@ -61,8 +61,8 @@ def solutions(puzzle: Grid, shuffler: random.Random | None = None) -> Iterator[G
             return
         cell = max(blanks, key=lambda cell: taken(cell).bit_count())
         digits = [digit for digit in range(1, side + 1) if not taken(cell) >> digit & 1]
-        if shuffler:
-            shuffler.shuffle(digits)
+        if rng:
+            rng.shuffle(digits)
         for digit in digits:
             grid[cell] = digit
             toggle(cell, digit)
@@ -80,22 +80,22 @@ def has_one_solution(puzzle: Grid) -> bool:
     return len(list(islice(solutions(puzzle), 2))) == 1
 
 
-def make_puzzle(shuffler: random.Random, side: int, givens: int) -> tuple[Grid, Grid]:
-    """A puzzle with one solution, and that solution. Close to the fewest givens that can be, this takes very long."""
+def make_puzzle(rng: random.Random, side: int, givens: int) -> tuple[Grid, Grid]:
+    """A puzzle with one solution, and that solution. It is very slow near the minimum number of givens."""
     while True:
-        solution = puzzle = next(solutions((0,) * side**2, shuffler))
-        for cell in shuffler.sample(range(side**2), side**2):
+        solution = puzzle = next(solutions((0,) * side**2, rng))
+        for cell in rng.sample(range(side**2), side**2):
             if puzzle.count(0) == side**2 - givens:
                 return puzzle, solution
             if has_one_solution(harder := (*puzzle[:cell], 0, *puzzle[cell + 1 :])):
                 puzzle = harder
 
 
-def make_open_puzzle(shuffler: random.Random, side: int, givens: int) -> tuple[Grid, Grid]:
+def make_open_puzzle(rng: random.Random, side: int, givens: int) -> tuple[Grid, Grid]:
     """A puzzle with several solutions, and one of them."""
     while True:
-        solution = next(solutions((0,) * side**2, shuffler))
-        kept = shuffler.sample(range(side**2), givens)
+        solution = next(solutions((0,) * side**2, rng))
+        kept = rng.sample(range(side**2), givens)
         puzzle = tuple(digit if cell in kept else 0 for cell, digit in enumerate(solution))
         if not has_one_solution(puzzle):
             return puzzle, solution
@@ -103,7 +103,7 @@ def make_open_puzzle(shuffler: random.Random, side: int, givens: int) -> tuple[G
 
 @cache
 def _units(side: int) -> list[tuple[int, int, int]]:
-    """Each cell's row, column and box, numbered through."""
+    """Each cell's row, column and box, as ids from 0 to 3 * side - 1."""
     box_rows = side // BOX_COLUMNS
     return [
         (row, side + column, 2 * side + row // box_rows * box_rows + column // BOX_COLUMNS)

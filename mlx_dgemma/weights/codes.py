@@ -1,4 +1,4 @@
-"""Quantized matrices to numbers, and integer codes to MLX's packing: one run of bits per row, lowest first."""
+"""Dequantizing a matrix, and packing integer codes as MLX does: one bit stream per row, lowest bit first."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from .quantization import GLOBAL_SCALES, Scheme
 
 
 def decode(parts: Mapping[str, mx.array], scheme: Scheme) -> mx.array:
-    """In float32, from a module's tensors by their last names."""
+    """To float32. `parts` are a module's tensors, keyed as in `Scheme.parts`."""
     weight, scales, biases = parts["weight"], parts["scales"], parts.get("biases")
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)

@@ -1,4 +1,4 @@
-"""A folder, a file or a Hub id, to files on disk. Only the files that a model needs are fetched."""
+"""Resolves a folder, a file or a Hub id to files on disk. Only the files that a model needs are fetched."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ from .foreign import gguf_files
 from .location import Location, in_folder, of_file
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
-_OTHER_DISK = "set HF_HOME to a folder on a larger disk"
+_DISK_REMEDY = "set HF_HOME to a folder on a larger disk"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # A Hub that stays silent for this long counts as unreachable, and the cache answers.
 _DEFAULT_TIMEOUT = 10
@@ -27,12 +27,12 @@ _HEADER_BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True, kw_only=True)
 class HubLocation(Location):
-    """Its folder has the configs already. Headers come by range requests, and their offsets are not to be used."""
+    """A model whose weights are still to download. Tensor headers come by range requests, without usable offsets."""
 
     repo: str
     commit: str
     sizes: Mapping[str, int]
-    wanted: list[str]
+    wanted: list[str]  # the files to download
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -45,7 +45,7 @@ class HubLocation(Location):
 
         size, hub = self.size(name), HfFileSystem(skip_instance_cache=True)
         with (
-            _explained(self.repo, self.revision),
+            _translating_errors(self.repo, self.revision),
             hub.open(f"{self.repo}/{name}", revision=self.commit, block_size=_HEADER_BLOCK_BYTES, size=size) as file,
         ):
             yield file, size
@@ -54,7 +54,7 @@ class HubLocation(Location):
         from huggingface_hub import HfApi, errors
 
         size, place = self.size(name), f"{name} of {self.repo}"
-        with _explained(self.repo, self.revision):
+        with _translating_errors(self.repo, self.revision):
             try:
                 entries = HfApi().parse_safetensors_file_metadata(self.repo, name, revision=self.commit).tensors
             except errors.SafetensorsParsingError as error:
@@ -68,15 +68,15 @@ class HubLocation(Location):
         from huggingface_hub import constants, hf_hub_download
         from huggingface_hub.utils import tqdm
 
-        require_disk_space(self.folder, self.missing_bytes, f"downloading {self.name}", _OTHER_DISK)
+        require_disk_space(self.folder, self.missing_bytes, f"downloading {self.name}", _DISK_REMEDY)
         size = format_size(self.missing_bytes)
         print(f"Downloading {self.name} ({size}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
-        # A GGUF by the revision's name, which the cache remembers. For shards, their config has done that.
+        # Offline use needs one download by the revision's name, to store its ref. For shards, config.json was that.
         folder, revision = self.folder, self.revision if self.is_gguf else self.commit
         # One at a time and on this thread, where Ctrl-C arrives: snapshot_download would wait for its threads.
         with tqdm([name for name in self.wanted if name in self.sizes], desc="Files", unit="file") as names:
             for name in names:
-                with _explained(self.repo, self.revision, transferring=name):
+                with _translating_errors(self.repo, self.revision, transferring=name):
                     folder = Path(hf_hub_download(self.repo, name, revision=revision)).parents[name.count("/")]
         return Location(name=self.name, folder=folder, weights=self.weights, is_gguf=self.is_gguf)
 
@@ -117,7 +117,7 @@ def find(source: str | os.PathLike[str], revision: str | None = None, scratch: P
         )
     if not isinstance(source, str) or not _HUB_ID.fullmatch(place):
         raise FileNotFoundError(f"There is no folder {name!r}. Give a model's folder, or a Hub id like owner/name.")
-    with _explained(place, revision):
+    with _translating_errors(place, revision):
         return _find_on_hub(name, place, tag, revision, scratch)
 
 
@@ -157,7 +157,7 @@ def _find_on_hub(name: str, repo: str, tag: str | None, revision: str | None, sc
     else:
         if "config.json" not in sizes:
             raise FileNotFoundError(f"{repo} has no config.json. Give a repository of DiffusionGemma weights.")
-        # By the revision's name, which the cache then remembers for offline use.
+        # By the revision's name, so that the cache stores its ref for offline use.
         folder = Path(hf_hub_download(repo, "config.json", revision=revision, cache_dir=scratch)).parent
         commit = folder.name
         read_config(folder)  # refuses another architecture before anything large is fetched
@@ -184,7 +184,7 @@ def _from_cache(name: str, repo: str, tag: str | None, revision: str | None, cau
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None, transferring: str | None = None) -> Iterator[None]:
+def _translating_errors(repo: str, revision: str | None, transferring: str | None = None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -201,9 +201,9 @@ def _explained(repo: str, revision: str | None, transferring: str | None = None)
             "hf auth login"
         ) from None
     except Exception as error:
-        # xet, the Hub's default transport, fails with built-in types that say their cause only in words.
+        # xet, the Hub's default transport, raises built-in exceptions whose cause is only in their message.
         if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-            raise OSError(f"The disk filled up while downloading {repo}. Free some space, or {_OTHER_DISK}.") from None
+            raise OSError(f"The disk filled up while downloading {repo}. Free some space, or {_DISK_REMEDY}.") from None
         from_network = type(error).__module__.startswith(("httpx", "httpcore", "huggingface_hub", "hf_xet"))
         cause = str(error).partition("\n")[0] or type(error).__name__
         if transferring and (from_network or isinstance(error, RuntimeError | ConnectionError | TimeoutError)):

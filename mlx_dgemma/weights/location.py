@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, of which some may still be on the Hub."""
+"""Where a model's files are, and whether their format needs converting."""
 
 import re
 import shlex
@@ -83,7 +83,7 @@ class Location:
 
 
 def foreign_format(names: Collection[str]) -> str | None:
-    """From the names of a checkpoint's tensors, since its config need not say."""
+    """The format of another library, if any. It goes by tensor names, since the config may not name it."""
     return next((form for form, pattern in _FOREIGN_NAMES.items() if any(map(pattern.search, names))), None)
 
 

@@ -33,7 +33,7 @@ class Scheme(NamedTuple):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The last names of a module's tensors."""
+        """The suffixes of a quantized module's tensor names."""
         return ("weight", "scales", *["biases"] * (self.mode == "affine"), *[GLOBAL_SCALES] * self.has_global_scales)
 
 
@@ -78,7 +78,7 @@ def stored_schemes(settings: Mapping[str, Any], names: Collection[str]) -> dict[
 
 
 def wanted_scheme(path: str, experts: Scheme) -> Scheme | None:
-    """The recipe. Under 8 bits outside the experts, a canvas is reported to take up to 2.6 times the steps."""
+    """8 bits outside the experts: with fewer, a canvas is reported to take up to 2.6 times the steps."""
     if ".vision_tower." in path:
         return None
     if ".experts." in path:

@@ -32,14 +32,16 @@ def memory_needed(plan: Plan, config: ModelConfig) -> int:
 
 def describe_memory(plan: Plan, config: ModelConfig) -> list[str]:
     needed, tower = memory_needed(plan, config), sum(plan.sizes.values()) - text_bytes(plan)
-    lines = [f"It needs {format_size(needed)} of memory at {CONTEXT_TOKENS // 1024}K of context, and {_fit(needed)}"]
+    lines = [
+        f"It needs {format_size(needed)} of memory at {CONTEXT_TOKENS // 1024}K of context, and {_describe_fit(needed)}"
+    ]
     if tower:
-        lines.append(f"With images it needs {format_size(needed + tower)}, and {_fit(needed + tower)}")
+        lines.append(f"With images it needs {format_size(needed + tower)}, and {_describe_fit(needed + tower)}")
     in_flight = format_size(in_flight_bytes(config.text, plan.dtype))
     return [*lines, f"Where memory is free, work that is queued for the GPU takes up to {in_flight} more."]
 
 
-def _fit(needed: int) -> str:
+def _describe_fit(needed: int) -> str:
     memory = smallest_mac(needed)
     fit = f"fits Macs with {memory} GB or more." if memory else "fits no Mac."
     for smaller, working_set in WORKING_SETS.items():

@@ -1,4 +1,4 @@
-"""One tensor from its source to its planned form, with the error that this adds."""
+"""Casts or quantizes one tensor as planned, and measures the error that this adds."""
 
 import math
 from typing import NamedTuple
@@ -21,13 +21,13 @@ class Converted(NamedTuple):
 
 
 def convert_tensor(source: Source, plan: Plan, adapter: Adapter | None, name: str) -> Converted:
-    """Beside its result, it holds one slab at a time."""
+    """Works on one slab of rows at a time, so that only the result is in memory whole."""
     path, shape = name.removesuffix(".weight"), plan.shapes[name]
     scheme = plan.schemes.get(path)
     delta = adapter.delta(path) if adapter and path in adapter.paths else None
     keeps_codes = scheme is not None and scheme == source.schemes.get(path) and delta is None
     outputs: dict[str, mx.array] = {}
-    start, squares, unchanged = 0, np.zeros(2), []
+    start, squared_error, squared_norm, unchanged = 0, 0.0, 0.0, []
     for slab in source.slabs(name):
         if keeps_codes:
             parts, is_same = _repack(slab, plan.dtype)
@@ -46,20 +46,21 @@ def convert_tensor(source: Source, plan: Plan, adapter: Adapter | None, name: st
         if values is None:
             unchanged.append(slab)
         else:
-            squares += _measure(name, values, decode(parts, scheme) if scheme else parts["weight"], plan.dtype)
+            added, total = _measure(name, values, decode(parts, scheme) if scheme else parts["weight"], plan.dtype)
+            squared_error, squared_norm = squared_error + added, squared_norm + total
         start = stop
-    if squares[0]:  # else there is no need to decode them
-        squares[1] += sum(_sum_of_squares(slab.values()) for slab in unchanged)
+    if squared_error:  # with no error the norm does not matter, so unchanged slabs need no decoding
+        squared_norm += sum(_sum_of_squares(slab.values()) for slab in unchanged)
 
     whole = {part: array.reshape(*shape[:-1], -1) for part, array in outputs.items()}
     if scheme and scheme.has_global_scales:
         whole[GLOBAL_SCALES] = source.global_scales(path)
     arrays = {name if part == "weight" else f"{path}.{part}": array for part, array in whole.items()}
-    return Converted(arrays, math.sqrt(squares[0] / squares[1]) if squares[1] else 0.0)
+    return Converted(arrays, math.sqrt(squared_error / squared_norm) if squared_norm else 0.0)
 
 
 def _repack(slab: Slab, dtype: mx.Dtype) -> tuple[dict[str, mx.array], bool]:
-    """The codes as they are, and whether the scales survived `dtype` too."""
+    """The stored codes with their scales in `dtype`, and whether that cast was exact."""
     stored = slab.packed()
     parts = {part: cast(part, array, dtype) for part, array in stored.items()}
     return parts, all(mx.array_equal(parts[part], array) for part, array in stored.items() if part != "weight")

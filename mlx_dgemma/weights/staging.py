@@ -17,22 +17,24 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
     leftovers, which it clears, from a second writer, which it refuses. `check_destination` raises if what is at
     `destination` may not be replaced; it runs before the work and again after it.
     """
-    area = destination.with_name(f".{destination.name}.mlx-dgemma-partial")
-    new, old = area / "new", area / "old"
+    workspace = destination.with_name(f".{destination.name}.mlx-dgemma-partial")
+    new, old = workspace / "new", workspace / "old"
     new_parents = [parent for parent in destination.parents if not parent.exists()]
 
     def clear() -> None:
-        if old.exists() and not destination.exists():  # ended between the two renames
+        if old.exists() and not destination.exists():  # the process ended between the two renames
             old.rename(destination)
         for leftover in (new, old):
             if leftover.exists():
                 shutil.rmtree(leftover)
 
     try:
-        area.mkdir(parents=True, exist_ok=True)
+        workspace.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OSError(f"Cannot write in {area.parent}: {error.strerror}. Choose another output folder.") from None
-    with locked(area / "lock", f"Another conversion is writing {destination}. Wait for it, or choose another folder."):
+        raise OSError(f"Cannot write in {workspace.parent}: {error.strerror}. Choose another output folder.") from None
+    with locked(
+        workspace / "lock", f"Another conversion is writing {destination}. Wait for it, or choose another folder."
+    ):
         try:
             clear()
             check_destination()
@@ -47,7 +49,7 @@ def staged_folder(destination: Path, check_destination: Callable[[], None]) -> I
             new.rename(destination)
         finally:
             clear()
-            shutil.rmtree(area)
-            with suppress(OSError):  # they stay unless they are empty
+            shutil.rmtree(workspace)
+            with suppress(OSError):  # remove the parents that we created, if they are empty
                 for parent in new_parents:
                     parent.rmdir()

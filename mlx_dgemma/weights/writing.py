@@ -13,7 +13,7 @@ import mlx.core as mx
 from tqdm import tqdm
 
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, GLOBAL_SCALES_VERSION, with_hub_spelling
-from ..config.published import TOKEN_TOWER
+from ..config.published import PLACEHOLDER_VISION_CONFIG
 from ..device import dtype_name
 from .adapters import Adapter
 from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
@@ -69,8 +69,8 @@ def save_shard(file: Path, arrays: dict[str, mx.array], library: str) -> None:
 
 def _add_tensor(shard: dict[str, mx.array], source: Source, plan: Plan, adapter: Adapter | None, name: str) -> float:
     arrays, error = convert_tensor(source, plan, adapter, name)
-    is_bare = plan.for_transformers and ".experts." in name
-    shard |= {name.removesuffix(".weight"): arrays[name]} if is_bare else arrays
+    has_no_suffix = plan.for_transformers and ".experts." in name
+    shard |= {name.removesuffix(".weight"): arrays[name]} if has_no_suffix else arrays
     return error
 
 
@@ -84,19 +84,19 @@ def _converted_config(source: Source, plan: Plan) -> dict[str, Any]:
         if section is config or "dtype" in section:
             section["dtype"] = dtype_name(plan.dtype)
     if plan.schemes:
-        # The default is the experts' scheme, which is the figure that people know a build by.
+        # The default is the experts' scheme, whose bits give a build its name.
         of_experts = [scheme for path, scheme in plan.schemes.items() if ".experts." in path]
         default = Counter(of_experts or plan.schemes.values()).most_common(1)[0][0]
         config["quantization"] = config["quantization_config"] = as_settings(default, plan.schemes)
     if source.config.end_tokens:
-        config["eos_token_id"] = list(source.config.end_tokens)  # Google's lacks the one that ends a tool call
+        config["eos_token_id"] = list(source.config.end_tokens)  # Google's config lacks the one that ends a tool call
     is_scaled = any(scheme.has_global_scales for scheme in plan.schemes.values())
     return config | {FORMAT_KEY: {"format_version": GLOBAL_SCALES_VERSION if is_scaled else FORMAT_VERSION}}
 
 
 def _adapt_for_transformers(config: dict[str, Any], folder: Path) -> None:
     config.setdefault("architectures", ["DiffusionGemmaForBlockDiffusion"])
-    config.setdefault("vision_config", TOKEN_TOWER)
+    config.setdefault("vision_config", PLACEHOLDER_VISION_CONFIG)
     # mlx-community's configs have this inside, where transformers does not look.
     generation = config.pop("generation_config", None)
     if generation and not (folder / "generation_config.json").exists():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...chat import storage
 from ...chat.attachments import attach_file, attach_image, image_tokens
-from ...chat.conversation import Attachment, Conversation, count
+from ...chat.conversation import Attachment, Conversation
 from ...config.checks import format_size
 from ...generation.response import summarize
 from .session import Session
@@ -54,7 +54,7 @@ def run_command(session: Session, line: str) -> None:
 
 
 def read_paths(argument: str) -> list[Path]:
-    """As typed, spaces and all; or quoted and escaped, as a terminal writes the files that are dragged into it."""
+    """One path with literal spaces, or several with shell quoting, as a terminal inserts for dragged files."""
     try:
         words = [os.path.expanduser(word) for word in shlex.split(argument)]  # noqa: PTH111 (Path's raises on ~nobody)
     except ValueError:  # an apostrophe in a name
@@ -78,7 +78,7 @@ def _help(session: Session, _: str) -> str:
 
 
 def _reset(session: Session, _: str) -> str:
-    session.start_over(Conversation(system=session.conversation.system, thinking=session.conversation.thinking))
+    session.switch_to(Conversation(system=session.conversation.system, thinking=session.conversation.thinking))
     return "Started a new conversation. /undo brings the last one back."
 
 
@@ -93,7 +93,7 @@ def _think(session: Session, choice: str) -> str:
     thinking = {"on": True, "off": False, "": not session.conversation.thinking}.get(choice.lower())
     if thinking is None:
         raise ValueError("/think takes on or off. Alone, it switches between them.")
-    session.change(session.checked(replace(session.conversation, thinking=thinking)))
+    session.change(session.validated(replace(session.conversation, thinking=thinking)))
     return f"Thinking is {'on' if thinking else 'off'}."
 
 
@@ -105,10 +105,10 @@ def _image(session: Session, paths: str) -> str:
     return _attach(session, [attach_image(path, session.model.config) for path in read_paths(paths)])
 
 
-def _attach(session: Session, read: list[tuple[Attachment, int]]) -> str:
-    attachments = (*session.conversation.attachments, *(attachment for attachment, _ in read))
+def _attach(session: Session, added: list[tuple[Attachment, int]]) -> str:
+    attachments = (*session.conversation.attachments, *(attachment for attachment, _ in added))
     session.change(replace(session.conversation, attachments=attachments))
-    names = ", ".join(f"{attachment.name} ({count(tokens, 'token')})" for attachment, tokens in read)
+    names = ", ".join(f"{attachment.name} ({_pluralize(tokens, 'token')})" for attachment, tokens in added)
     return f"Attached to your next message: {names}."
 
 
@@ -127,9 +127,9 @@ def _trim(session: Session, _: str) -> str:
     if not conversation.exchanges:
         raise ValueError("There are no earlier exchanges to forget. If your message is too long, send a shorter one.")
     dropped = (conversation.exchanges + 1) // 2
-    # With no files, so that /save does not put the half in the place of the whole.
-    session.start_over(replace(conversation, turns=conversation.turns[2 * dropped :], files={}))
-    return f"Forgot the oldest {count(dropped, 'exchange')}. {_describe(session.conversation)}"
+    # Forget the saved files, so that /save does not overwrite the whole conversation with half of it.
+    session.switch_to(replace(conversation, turns=conversation.turns[2 * dropped :], files={}))
+    return f"Forgot the oldest {_pluralize(dropped, 'exchange')}. {_describe(session.conversation)}"
 
 
 def _stats(session: Session, _: str) -> str:
@@ -146,22 +146,22 @@ def _save(session: Session, argument: str) -> str:
     path = _one_path(argument) if argument else next(reversed(conversation.files), dated)
     storage.save(conversation, path)
     unsent = " Attachments that you have not sent yet are not in it." if conversation.attachments else ""
-    return f"Saved {count(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
+    return f"Saved {_pluralize(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
 
 
 def _load(session: Session, argument: str) -> str:
     path = _one_path(argument)
-    conversation = session.checked(storage.load(path))
+    conversation = session.validated(storage.load(path))
     for url in conversation.image_urls:
         try:
             image_tokens(url, session.model.config)
         except ValueError as error:
             raise ValueError(f"Cannot load {path}, because of an image in it. {error}") from None
-    session.start_over(conversation)
+    session.switch_to(conversation)
     if conversation.unanswered:
-        session.display.recall(conversation.turns[-1], None)
+        session.display.show_exchange(conversation.turns[-1], None)
     elif conversation.turns:
-        session.display.recall(*conversation.turns[-2:])
+        session.display.show_exchange(*conversation.turns[-2:])
     return f"Loaded {path}. {_describe(conversation)}"
 
 
@@ -170,13 +170,17 @@ def _quit(session: Session, _: str) -> str:
     return ""
 
 
+def _pluralize(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def _describe(conversation: Conversation) -> str:
     facts = (
-        count(conversation.exchanges, "exchange"),
+        _pluralize(conversation.exchanges, "exchange"),
         conversation.unanswered and "a message that waits for /retry",
         conversation.system and "a system prompt",
         conversation.thinking and "thinking on",
-        conversation.attachments and f"{count(len(conversation.attachments), 'attachment')} to send",
+        conversation.attachments and f"{_pluralize(len(conversation.attachments), 'attachment')} to send",
     )
     return f"The conversation has {', '.join(fact for fact in facts if fact)}."
 
@@ -196,5 +200,5 @@ COMMANDS = {
     "/load": SlashCommand(_load, "PATH", "Go on with a saved conversation."),
     "/quit": SlashCommand(_quit, "", "Leave."),
 }
-# What other chats have taught people to type.
+# The names that other chat programs use.
 _ALIASES = {"/?": "/help", "/clear": "/reset", "/exit": "/quit", "/bye": "/quit"}

@@ -25,8 +25,8 @@ class PlainDisplay:
     def note(self, text: str) -> None:
         click.echo(printable(text), err=True)
 
-    def recall(self, question: Message, reply: Message | None) -> None:
-        """An old reply on stdout would pass for a new one."""
+    def show_exchange(self, question: Message, reply: Message | None) -> None:
+        """Prints nothing: on stdout, a loaded reply would look like a new one."""
 
     @contextmanager
     def replying(self) -> Iterator[None]:
@@ -37,7 +37,7 @@ class PlainDisplay:
             click.echo()
 
     def progress(self, done: int, total: int) -> None:
-        """A log has no use for it."""
+        """Prints nothing: there is no progress bar outside a terminal."""
 
     def update(self, response: GenerationResponse) -> None:
         if response.reasoning:

@@ -3,6 +3,7 @@
 import io
 import sys
 import termios
+import tty
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -52,7 +53,7 @@ def typed_messages(history_file: Path | None, note: Callable[[str], None]) -> It
         output=create_output(sys.stderr if sys.stderr.isatty() else sys.stdout),
     )
     try:
-        with _holding_keys():
+        with _buffering_keystrokes():
             yield _read(editor)
     finally:
         with suppress(OSError):  # the window may be gone
@@ -74,19 +75,18 @@ def _read(editor: PromptSession[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _holding_keys() -> Iterator[None]:
+def _buffering_keystrokes() -> Iterator[None]:
     """What is typed during a reply waits unchanged for the editor, and is not echoed into the canvas."""
-    earlier = termios.tcgetattr(sys.stdin)
-    held = termios.tcgetattr(sys.stdin)
-    held[0] &= ~termios.ICRNL
-    # NOFLSH: Ctrl-C would otherwise throw away the end of a drawing that is on its way.
-    held[3] = held[3] & ~(termios.ECHO | termios.ICANON) | termios.NOFLSH
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
+    original, mode = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    mode[tty.IFLAG] &= ~termios.ICRNL
+    mode[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
+    mode[tty.LFLAG] |= termios.NOFLSH  # or Ctrl-C would discard output that the terminal has not yet read
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, mode)
     try:
         yield
     finally:
         with suppress(termios.error):
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, earlier)
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, original)
 
 
 def _keys() -> KeyBindings:
@@ -115,7 +115,7 @@ class _PrivateHistory(FileHistory):
 
     def store_string(self, string: str) -> None:
         if len(string) <= MAX_STORED_CHARACTERS:
-            with suppress(OSError):  # a full disk must not cost the message
+            with suppress(OSError):  # on a full disk, the message is still sent
                 self._prepare()  # the user may have deleted it since
                 super().store_string(string)
 

@@ -31,12 +31,12 @@ class LiveDisplay:
         self._height = 0
 
     def note(self, text: str) -> None:
-        self._screen.measure()
+        self._screen.update_size()
         wrapper = textwrap.TextWrapper(self._screen.console.width, break_long_words=False, break_on_hyphens=False)
         click.echo("\n".join(map(wrapper.fill, printable(text).split("\n"))) + "\n", err=True)
 
-    def recall(self, question: Message, reply: Message | None) -> None:
-        self._screen.measure()
+    def show_exchange(self, question: Message, reply: Message | None) -> None:
+        self._screen.update_size()
         lines = [Text(f"> {line}", "bold") for line in printable(text_of(question)).splitlines()[-3:]]
         if reply:
             lines += [Text(), *render(self._screen.console, text_of(reply))]
@@ -45,24 +45,24 @@ class LiveDisplay:
     @contextmanager
     def replying(self) -> Iterator[None]:
         self._stream, self._thinking, self._height = MarkdownStream(self._screen.console), False, 0
-        with handling(signal.SIGTSTP, lambda *_: None):  # Ctrl-Z would leave the shell inside the region
+        with handling(signal.SIGTSTP, lambda *_: None):  # after Ctrl-Z the shell would prompt inside the live region
             try:
                 self._screen.draw([Text()], [Text("Reading", "dim")])
                 yield
             finally:
-                self._screen.measure()
+                self._screen.update_size()
                 self._screen.draw(self._end_stream())
 
     def progress(self, done: int, total: int) -> None:
-        self._screen.measure()
+        self._screen.update_size()
         filled = _BAR_CELLS * done // total
         bar = f"Reading {'█' * filled}{'░' * (_BAR_CELLS - filled)} {done:,} of {total:,} tokens"
         self._screen.draw(region=[Text(bar, "dim")])
 
     def update(self, response: GenerationResponse) -> None:
-        self._screen.measure()
-        lasting = [*self._add(response.reasoning, thinking=True), *self._add(response.text, thinking=False)]
-        self._screen.draw(lasting, self._region(response))
+        self._screen.update_size()
+        permanent = [*self._add(response.reasoning, thinking=True), *self._add(response.text, thinking=False)]
+        self._screen.draw(permanent, self._region(response))
 
     def _add(self, text: str, thinking: bool) -> list[Text]:
         if not text:
@@ -80,8 +80,8 @@ class LiveDisplay:
         return [*lines, Text()] if self._stream.started else []
 
     def _region(self, response: GenerationResponse) -> list[Text]:
-        console, room = self._screen.console, max(1, self._screen.region_rows - 1)
-        finished = self._stream.pending()[-room:]
+        console, max_rows = self._screen.console, max(1, self._screen.region_rows - 1)
+        finished = self._stream.pending()[-max_rows:]
         status, canvas = f"{response.generation_tokens:,} tokens", []
         if draft := response.draft:
             status = f"step {draft.step} · {sum(draft.accepted)} of {len(draft.accepted)} settled · {status}"
@@ -90,10 +90,10 @@ class LiveDisplay:
                 Text.assemble(start, self._canvas_text(draft, response._in_thought)).wrap(console, console.width)
             )
         above = [row for line in finished for row in line.wrap(console, console.width)]
-        canvas = canvas[: max(1, room - min(len(above), _CONTEXT_ROWS))]
-        rows = [*above, *canvas][-room:]
+        canvas = canvas[: max(1, max_rows - min(len(above), _CONTEXT_ROWS))]
+        rows = [*above, *canvas][-max_rows:]
         # A canvas takes more rows in one step and fewer in the next, and the status should not jump with it.
-        self._height = min(room, max(self._height, len(rows))) if draft else 0
+        self._height = min(max_rows, max(self._height, len(rows))) if draft else 0
         return [*rows, *[Text()] * (self._height - len(rows)), Text(f"{status} · Ctrl-C stops", "dim")]
 
     def _canvas_text(self, draft: Draft, in_thought: bool) -> Text:

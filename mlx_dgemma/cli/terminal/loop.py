@@ -11,8 +11,8 @@ from .session import Session
 
 
 def converse(session: Session, lines: Iterable[str], *, interactive: bool) -> bool:
-    """Whether all went well."""
-    went_well = True
+    """Returns False if any line failed."""
+    succeeded = True
     for line in lines:
         try:
             if is_command(require_text("The message", line)):
@@ -28,7 +28,7 @@ def converse(session: Session, lines: Iterable[str], *, interactive: bool) -> bo
         except Exception as error:
             debugging = os.environ.get("MLX_DGEMMA_DEBUG")
             session.display.note(traceback.format_exc() if debugging else f"Error: {describe(error).strip()}")
-            went_well = False
+            succeeded = False
         if session.ended:
             break
-    return went_well
+    return succeeded

@@ -1,4 +1,4 @@
-"""Markdown that arrives in pieces, as lines: those that can no longer change, and the rest."""
+"""Rendering streamed Markdown. A line is settled, and can be printed for good, once no later text can change it."""
 
 import functools
 from collections.abc import Iterator
@@ -24,13 +24,13 @@ _CODE_CONTEXT_LINES = 20
 class MarkdownStream:
     def __init__(self, console: Console, style: str = "") -> None:
         self._console, self._style = console, style
-        self._source = ""  # what has not settled, after as much as it needs of what has
-        self._settled = 0  # in characters, which unlike lines do not depend on the width
+        self._source = ""  # the last settled block, as context, and then the unsettled text
+        self._settled = 0  # the length of that context in characters, which a resize does not change
         self.started = False  # whether any line has settled
         self._pending: dict[int, list[Text]] = {}  # by width
 
     def add(self, text: str, *, last: bool = False) -> list[Text]:
-        """The lines that have settled."""
+        """Returns the lines that this text has settled. `last` settles all."""
         self._source += printable(text)
         self._pending.clear()
         end = len(self._source) if last else _settled_length(self._source)
@@ -43,19 +43,19 @@ class MarkdownStream:
         return lines
 
     def pending(self) -> list[Text]:
-        """The other lines, as they look for now."""
+        """The unsettled lines, as they render so far."""
         if (width := self._console.width) not in self._pending:
             self._pending[width] = self._lines_up_to(len(self._source))
         return self._pending[width]
 
     @property
     def trailing_space(self) -> str:
-        """What Markdown drops from the end, and the next piece will follow."""
+        """The whitespace at the end of the text, which rendering drops."""
         return self._source[len(self._source.rstrip()) :]
 
     def _lines_up_to(self, end: int) -> list[Text]:
-        given = len(_spaced_lines(self._console, self._source[: self._settled])) if self.started else 1
-        lines = [line.copy() for line in _spaced_lines(self._console, self._source[:end])[given:]]
+        printed = len(_spaced_lines(self._console, self._source[: self._settled])) if self.started else 1
+        lines = [line.copy() for line in _spaced_lines(self._console, self._source[:end])[printed:]]
         for line in lines:
             line.stylize_before(self._style)
         return lines
@@ -84,7 +84,7 @@ def _blocks(source: str) -> Iterator[list[Token]]:
 
 
 def _settled_length(source: str) -> int:
-    """All but the last block; and of that, the whole lines of code or all but the last item of a list."""
+    """Every block but the last is settled. In the last, so are complete code lines and all list items but one."""
     whole_lines = source[: source.rfind("\n") + 1]
     if not (blocks := list(_blocks(whole_lines))):
         return 0
@@ -95,7 +95,7 @@ def _settled_length(source: str) -> int:
 
 
 def _context(settled: str) -> str:
-    """The last block. Of long code only the end, if that looks the same alone: or each piece would lex all again."""
+    """The last settled block. Long code is cut to its end if that highlights the same, to save lexing it all again."""
     if not (blocks := list(_blocks(settled))):
         return settled
     first = blocks[-1][0]

@@ -1,4 +1,4 @@
-"""Lines that stay, and under them a region that is redrawn in place.
+"""Permanent lines, and under them a live region that is redrawn in place.
 
 rich's `Live` finds its region by counting rows up from the end, which goes wrong once a resize has rewrapped them.
 Here the cursor rests at the region's start, and the terminal itself keeps track of that place.
@@ -13,7 +13,7 @@ from rich.text import Text
 from rich.theme import Theme
 
 _ERASE_LINE = "\x1b[2K"
-# From the second column: tmux takes an erasure from the window's corner for `clear`, and keeps what was there.
+# From the second column, because tmux treats an erase from the top left as `clear` and saves it to the scrollback.
 _ERASE_BELOW = f"{_ERASE_LINE}\x1b[C\x1b[J\r"
 _HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 # With wrapping off a line takes one row, even where the terminal finds an emoji wider than rich does.
@@ -24,21 +24,21 @@ class Screen:
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self.console = Console(file=file, theme=Theme({"markdown.code": "bold cyan"}))
-        self.measure()
+        self.update_size()
 
-    def measure(self) -> None:
-        """Take the window's present size. $COLUMNS, which rich prefers, does not follow a resize."""
+    def update_size(self) -> None:
+        """Read the window's size. $COLUMNS, which rich prefers, does not follow a resize."""
         columns, rows = os.get_terminal_size(self._file.fileno())
         self.console.size = (columns or 80, rows or 24)
 
     @property
     def region_rows(self) -> int:
-        """What scrolls off the top cannot be erased, so the region leaves room to grow when it is rewrapped."""
+        """Less than the window: a resize can rewrap the region, and rows that scroll off the top cannot be erased."""
         return max(1, self.console.height * 2 // 3)
 
-    def draw(self, lasting: Sequence[Text] = (), region: Sequence[Text] = ()) -> None:
-        """Replace the region with `lasting` lines and a new region, in one write."""
-        frame = ["\r", _ERASE_BELOW if lasting else "", *(f"{self._styled(line)}\n" for line in lasting)]
+    def draw(self, permanent: Sequence[Text] = (), region: Sequence[Text] = ()) -> None:
+        """Replace the region with `permanent` lines and a new region, in one write."""
+        frame = ["\r", _ERASE_BELOW if permanent else "", *(f"{self._styled(line)}\n" for line in permanent)]
         if region := region[-self.region_rows :]:
             frame += [_HIDE_CURSOR, _WRAP_OFF, *(f"{_ERASE_LINE}{self._styled(line, crop=True)}\n" for line in region)]
             frame += [_WRAP_ON, _ERASE_BELOW, f"\x1b[{len(region)}A"]

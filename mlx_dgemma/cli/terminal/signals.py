@@ -8,16 +8,16 @@ from types import FrameType
 
 @contextmanager
 def handling(number: signal.Signals, handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    earlier = signal.signal(number, handler)
+    previous = signal.signal(number, handler)
     try:
         yield
     finally:
-        signal.signal(number, earlier)
+        signal.signal(number, previous)
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Ctrl-C raises only in the function that this yields: never halfway through an import or a drawing."""
+    """Delays KeyboardInterrupt until the yielded function is called, so it never cuts into an import or a redraw."""
     pressed: list[int] = []
 
     def check() -> None:

@@ -28,7 +28,7 @@ def label_of(name: str) -> str:
 
 
 def choose_modes(decodings: Sequence[str], sampler: SamplerConfig) -> list[Mode]:
-    """The sampler's settings reach causal tokens only through `t_min`, which is their temperature."""
+    """Every mode, unless some are asked for. Causal decoding uses only the sampler's `t_min`, as its temperature."""
     if not decodings and not sampler.fast:
         default, *others = choose_modes(DECODINGS, sampler)
         return [default, Mode("diffusion", replace(sampler, fast=True)), *others]

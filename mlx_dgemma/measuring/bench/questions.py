@@ -1,4 +1,4 @@
-"""A small set of prompts whose answers a program can check. It shows a way of decoding that is broken, and no more."""
+"""Prompts whose answers a program can check: enough to catch a broken decoding mode, too few to rank quality."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def says(word: str) -> Check:
 
 
 def ends_with(answer: int) -> Check:
-    """The last number counts, so that working may come before it."""
+    """Only the last number counts, so the reply may show its work first."""
     return lambda reply: [float(n) for n in re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))[-1:]] == [answer]
 
 

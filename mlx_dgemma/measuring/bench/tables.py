@@ -32,7 +32,7 @@ def side_by_side(runs: Sequence[Run]) -> str:
     legends: dict[str, list[str]] = {}
     for mark, run in zip(marks, runs, strict=True):
         legends.setdefault(describe(run.setup, run.workload), []).append(mark)
-    lines = [layout(rows), "", *(f"{' '.join(sharing)} {legend}" for legend, sharing in legends.items())]
+    lines = [layout(rows), "", *(f"{' '.join(run_marks)} {legend}" for legend, run_marks in legends.items())]
     if parts:
         lines.append("Parts are timed apart, waiting for the device after each, so they add up to more than a step.")
     if any(run.mode == "fast" for run in runs):

@@ -16,7 +16,7 @@ from ..shared.system import describe_quantization
 from ..shared.trace import Trace
 from .passes import replay_layers
 from .replay import replay
-from .report import ModelReport, judge
+from .report import ModelReport, make_model_report
 from .thresholds import choose_thresholds
 
 
@@ -52,14 +52,13 @@ class Candidate:
         flags: Mapping[str, float | None],
         progress: Callable[[str], None],
     ) -> Iterator[ModelReport]:
-        mx.clear_cache()  # the buffers of the model before this one
+        mx.clear_cache()  # frees the previous model's buffers
         model, tokenizer = load(self.checkpoint.folder, adapter_path=self.adapter_path, dtype=dtype)
         setup = describe_engine(model, self.name, describe_quantization(self.checkpoint.schemes), {})
-        reference = trace.header.reference
-        thresholds = choose_thresholds(setup, reference, flags)
+        thresholds = choose_thresholds(setup, trace.header.reference, flags)
         differences = config_differences(trace.header, model.config)
         layers = replay_layers(model, record) if (record := trace.layers()) else None
         for mode in ("default", "fast") if with_fast else ("default",):
             progress(f"Replaying in {self.name}, {mode} mode")
             prompts = replay(model, tokenizer, trace, mode == "fast", progress)
-            yield judge(setup, mode, model.weight_bytes(), thresholds, differences, layers, prompts)
+            yield make_model_report(setup, mode, model.weight_bytes(), thresholds, differences, layers, prompts)

@@ -1,4 +1,4 @@
-"""What is judged: each figure against its limit, and the sampler's checks, which need none."""
+"""The pass/fail checks: each metric against its threshold, and exact checks of the sampler."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,25 +6,30 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...text.tables import number
-from .metrics import CanvasReport, LayerErrors, PromptReport, StepFigures
+from .metrics import CanvasReport, LayerErrors, PromptReport, StepMetrics
 from .thresholds import Thresholds
 
-# A check's threshold, and its name for people.
-JUDGED = {
-    "own_layer_error": ("max_own_layer_error", "error of a layer alone"),
-    "layer_error": ("max_layer_error", "error up to a layer"),
-    "median_logit_difference": ("max_median_logit_difference", "median logit difference"),
-    "logit_difference": ("max_logit_difference", "largest logit difference"),
-    "kl": ("max_kl", "KL divergence"),
-    "top1_agreement": ("min_top1_agreement", "top-1 agreement"),
-    "accepted_overlap": ("min_accepted_overlap", "overlap of the accepted sets"),
-    "conditioning_error": ("max_conditioning_error", "error of the self-conditioning signal"),
-    "causal_median_logit_difference": ("max_median_logit_difference", "median difference of causal logits"),
-    "causal_logit_difference": ("max_logit_difference", "largest difference of causal logits"),
-    "causal_kl": ("max_kl", "KL divergence of causal logits"),
+
+class Check(NamedTuple):
+    threshold: str  # a field of `Thresholds`
+    label: str
+
+
+CHECKS = {
+    "own_layer_error": Check("max_own_layer_error", "error of a layer alone"),
+    "layer_error": Check("max_layer_error", "error up to a layer"),
+    "median_logit_difference": Check("max_median_logit_difference", "median logit difference"),
+    "logit_difference": Check("max_logit_difference", "largest logit difference"),
+    "kl": Check("max_kl", "KL divergence"),
+    "top1_agreement": Check("min_top1_agreement", "top-1 agreement"),
+    "accepted_overlap": Check("min_accepted_overlap", "overlap of the accepted sets"),
+    "conditioning_error": Check("max_conditioning_error", "error of the self-conditioning signal"),
+    "causal_median_logit_difference": Check("max_median_logit_difference", "median difference of causal logits"),
+    "causal_logit_difference": Check("max_logit_difference", "largest difference of causal logits"),
+    "causal_kl": Check("max_kl", "KL divergence of causal logits"),
 }
-STEP_CHECKS = [check for check in JUDGED if check in StepFigures.__annotations__]
-_ENTRIES = {"causal": "the embedding", "canvas": "the self-conditioning block"}
+STEP_CHECKS = [check for check in CHECKS if check in StepMetrics.__annotations__]
+_STACK_INPUTS = {"causal": "the embedding", "canvas": "the self-conditioning block"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +45,8 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """Of one check, over all its places."""
+class CheckResult:
+    """One check, summed up over all the layers or steps that it covers."""
 
     check: str
     worst: float
@@ -50,53 +55,54 @@ class Outcome:
     failures: int
 
 
-class _Figure(NamedTuple):
+class _Value(NamedTuple):
     check: str
     place: str
     value: float
 
 
 def limit_of(check: str, limits: Thresholds) -> float | None:
-    return getattr(limits, JUDGED[check][0])
+    return getattr(limits, CHECKS[check].threshold)
 
 
-def is_floor(check: str) -> bool:
-    return JUDGED[check][0].startswith("min")
+def is_lower_bound(check: str) -> bool:
+    return CHECKS[check].threshold.startswith("min")
 
 
 def worst(check: str, values: Sequence[float]) -> float:
-    return min(values) if is_floor(check) else max(values)
+    return min(values) if is_lower_bound(check) else max(values)
 
 
 def fails(check: str, value: float, limits: Thresholds) -> bool:
     limit = limit_of(check, limits)
-    return limit is not None and not (value >= limit if is_floor(check) else value <= limit)
+    return limit is not None and not (value >= limit if is_lower_bound(check) else value <= limit)
 
 
 def run_checks(
     layers: LayerErrors | None, prompts: Sequence[PromptReport], limits: Thresholds
-) -> tuple[list[Outcome], list[Finding]]:
-    figures = list(_figures(layers, prompts))
-    outcomes, findings = [], []
-    for check, (_, name) in JUDGED.items():
-        own, limit = [figure for figure in figures if figure.check == check], limit_of(check, limits)
-        if limit is None or not own:
+) -> tuple[list[CheckResult], list[Finding]]:
+    measured = list(_values(layers, prompts))
+    results, findings = [], []
+    for check, (_, name) in CHECKS.items():
+        values, limit = [each for each in measured if each.check == check], limit_of(check, limits)
+        if limit is None or not values:
             continue
-        failed = [figure for figure in own if fails(check, figure.value, limits)]
-        value = worst(check, [figure.value for figure in own])
-        outcomes.append(Outcome(check=check, worst=value, limit=limit, places=len(own), failures=len(failed)))
-        for first in failed[:1]:
-            detail = f"the {name} is {number(first.value)}, {'below' if is_floor(check) else 'above'} {limit:g}"
+        failed = [each for each in values if fails(check, each.value, limits)]
+        value = worst(check, [each.value for each in values])
+        results.append(CheckResult(check=check, worst=value, limit=limit, places=len(values), failures=len(failed)))
+        if failed:
+            first = failed[0]
+            detail = f"the {name} is {number(first.value)}, {'below' if is_lower_bound(check) else 'above'} {limit:g}"
             findings.append(Finding(check=check, place=first.place, detail=detail))
-    of_sampler: dict[str, Finding] = {}
+    first_by_check: dict[str, Finding] = {}
     for where, canvas in _canvases(prompts):
         for step in canvas.steps:
             for finding in sampler_findings(step, f"{where}, step {step.step}"):
-                of_sampler.setdefault(finding.check, finding)
-    return outcomes, [*findings, *of_sampler.values()]
+                first_by_check.setdefault(finding.check, finding)
+    return results, [*findings, *first_by_check.values()]
 
 
-def sampler_findings(step: StepFigures, place: str = "") -> Iterator[Finding]:
+def sampler_findings(step: StepMetrics, place: str = "") -> Iterator[Finding]:
     if not math.isclose(step.temperature, step.reference_temperature, rel_tol=1e-5):
         yield Finding(
             check="temperature",
@@ -121,31 +127,31 @@ def _canvases(prompts: Sequence[PromptReport]) -> Iterator[tuple[str, CanvasRepo
     return ((f"'{prompt.name}', canvas {canvas.canvas}", canvas) for prompt in prompts for canvas in prompt.canvases)
 
 
-def _figures(layers: LayerErrors | None, prompts: Sequence[PromptReport]) -> Iterator[_Figure]:
-    """For each check in the order of computation, so that its first failure is the nearest to the cause."""
+def _values(layers: LayerErrors | None, prompts: Sequence[PromptReport]) -> Iterator[_Value]:
+    """In the order in which the model computes them, so that a check's first failure is the nearest to the cause."""
     for kind, errors in vars(layers).items() if layers else ():
         for index, error in enumerate(errors):
             part = f"layer {index}" if index + 1 < len(errors) else "the final norm"
-            yield _Figure("own_layer_error", f"{part} of the {kind} pass", error)
+            yield _Value("own_layer_error", f"{part} of the {kind} pass", error)
     for where, canvas in _canvases(prompts):
-        yield from _layer_figures(where, canvas)
+        yield from _layer_values(where, canvas)
         for step in canvas.steps:
             for check in STEP_CHECKS:
                 if (value := getattr(step, check)) is not None:
-                    yield _Figure(check, f"{where}, step {step.step}", value)
+                    yield _Value(check, f"{where}, step {step.step}", value)
     for prompt in prompts:
         for causal in prompt.causal:
             for name in ("median_logit_difference", "logit_difference", "kl"):
-                yield _Figure(f"causal_{name}", f"'{prompt.name}', {causal.passes}", getattr(causal, name))
+                yield _Value(f"causal_{name}", f"'{prompt.name}', {causal.passes}", getattr(causal, name))
 
 
-def _layer_figures(where: str, canvas: CanvasReport) -> Iterator[_Figure]:
+def _layer_values(where: str, canvas: CanvasReport) -> Iterator[_Value]:
     for kind, errors, when in (
         ("causal", canvas.causal_layer_errors, "the prefill" if canvas.canvas == 1 else "the commit before it"),
         ("canvas", canvas.canvas_layer_errors, f"step {min(2, len(canvas.steps))}"),
     ):
         for index, error in enumerate(errors):
-            place = f"{f'layer {index - 1}' if index else _ENTRIES[kind]} of the {kind} pass ({where}, {when})"
-            yield _Figure("layer_error", place, error)
-            if not index:  # the stack's input is made from the reference's tokens and signal, so it stands alone
-                yield _Figure("own_layer_error", place, error)
+            place = f"{f'layer {index - 1}' if index else _STACK_INPUTS[kind]} of the {kind} pass ({where}, {when})"
+            yield _Value("layer_error", place, error)
+            if not index:  # the stack's input comes from the reference's state, so no earlier error is in it
+                yield _Value("own_layer_error", place, error)

@@ -1,6 +1,5 @@
-"""How far our steps and passes are from the reference's. Plain numpy, on the few numbers that a trace keeps."""
+"""How far our steps and passes are from the reference's. Plain numpy, on the top-k logits that a trace stores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -9,25 +8,25 @@ import numpy as np
 
 from ...config.sampler import SamplerSettings
 from ...sampling.canvas import Canvas, Noise, Prediction, advance
-from ..shared.trace import CanvasRecord
+from ..shared.trace import CanvasRecord, Reply
 
-# The sampler's own promise: its entropy is within this many nats, plus this share, of the exact one.
-_ENTROPY_NATS, _ENTROPY_SHARE = 5e-4, 0.01
+# The sampler approximates the entropy. It must be within these tolerances of the exact value.
+_ENTROPY_ATOL, _ENTROPY_RTOL = 5e-4, 0.01
 # The reference sums entropies in float32, so a sum this close to a threshold may fall on either side.
-_RULE_SLACKS = (1.0, 0.999, 1.001)
+_THRESHOLD_FACTORS = (1.0, 0.999, 1.001)
 
 
-class Logits(NamedTuple):
-    """The reference's, as a trace keeps them."""
+class ReferenceLogits(NamedTuple):
+    """The reference's top-k logits, as a trace stores them."""
 
     temperature: float
     top_tokens: np.ndarray  # [rows, top]
     top_logits: np.ndarray  # [rows, top]
-    log_outside_mass: np.ndarray  # [rows]
+    log_outside_mass: np.ndarray  # [rows], the log-probability of all other tokens
 
 
-class Distribution(NamedTuple):
-    """Our logits, cut down as the reference's were."""
+class ReplayedLogits(NamedTuple):
+    """Our logits for the same rows, reduced to what can be compared with `ReferenceLogits`."""
 
     temperature: float  # what our sampler applied
     top_logits: np.ndarray  # [width, top], at the reference's top tokens
@@ -36,7 +35,7 @@ class Distribution(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepFigures:
+class StepMetrics:
     step: int
     temperature: float
     reference_temperature: float
@@ -48,13 +47,13 @@ class StepFigures:
     accepted: int
     reference_accepted: int
     conditioning_error: float | None  # None in a canvas's last step
-    entropy_error: float  # our sampler's, on our own logits, as a share of what it may be
-    follows_rules: bool
+    entropy_error: float  # of our sampler on our own logits, divided by the tolerance: above 1 fails
+    follows_rules: bool  # see the function of this name
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalFigures:
-    passes: str  # how the tokens were passed
+class CausalMetrics:
+    passes: str  # "a token a pass" or "several tokens in one pass"
     logit_difference: float
     median_logit_difference: float
     kl: float  # at temperature 1
@@ -74,63 +73,65 @@ class CanvasReport:
     # Relative errors of the stack's input, then of each layer's output.
     causal_layer_errors: list[float]
     canvas_layer_errors: list[float]
-    steps: list[StepFigures]
+    steps: list[StepMetrics]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FreeRun:
+    """A reply that was generated without teacher forcing, compared with the reference's recorded reply."""
+
     text: str
     steps: int
-    same: bool  # as the reference's recorded reply
-    similarity: float
+    same: bool
+    similarity: float  # the share of the two replies' tokens that lie in matching runs
 
 
 @dataclass(frozen=True)
 class PromptReport:
     name: str
     canvases: list[CanvasReport]
-    causal: list[CausalFigures]
+    causal: list[CausalMetrics]
     free_run: FreeRun
 
 
 def measure_step(
     record: CanvasRecord,
     step: int,
-    ours: Distribution,
+    ours: ReplayedLogits,
     after: Canvas,
     conditioning: np.ndarray | None,
     settings: SamplerSettings,
-    fresh: np.ndarray,
-) -> StepFigures:
-    """`fresh` are the positions that this step computed: all of them, but for fast mode."""
+    computed: np.ndarray,
+) -> StepMetrics:
+    """`computed` are the positions that went through the model. Only fast mode leaves any out."""
     assert after.prediction is not None and after.accepted is not None
     differences = np.abs(ours.top_logits - record.top_logits[step]).max(axis=-1)
     accepted, expected = after.accepted, record.accepted[step]
     conditioning_error = None
     if not after.finished and step < len(record.self_conditioning):
-        handed_on = record.self_conditioning[step]
-        conditioning_error = 1.0 if conditioning is None else float(relative_error(conditioning, handed_on))
-    entropy_errors = np.abs(after.prediction.entropy - ours.entropy) / (_ENTROPY_NATS + _ENTROPY_SHARE * ours.entropy)
-    return StepFigures(
+        recorded = record.self_conditioning[step]
+        conditioning_error = 1.0 if conditioning is None else float(relative_error(conditioning, recorded))
+    entropy_errors = np.abs(after.prediction.entropy - ours.entropy) / (_ENTROPY_ATOL + _ENTROPY_RTOL * ours.entropy)
+    return StepMetrics(
         step=step + 1,
         temperature=ours.temperature,
         reference_temperature=float(record.temperature[step]),
         logit_difference=float(differences.max()),
         median_logit_difference=float(np.median(differences)),
-        kl=float(kl_divergence(logits_of(record, step), ours).mean()),
+        kl=float(kl_divergence(reference_logits(record, step), ours).mean()),
         top1_agreement=float(np.mean(after.prediction.argmax == record.argmax[step])),
         accepted_overlap=float((accepted & expected).sum() / (accepted | expected).sum()),
         accepted=int(accepted.sum()),
         reference_accepted=int(expected.sum()),
         conditioning_error=conditioning_error,
-        entropy_error=float(entropy_errors[fresh].max()),
+        entropy_error=float(entropy_errors[computed].max()),
         follows_rules=follows_rules(record, step, settings),
     )
 
 
-def measure_causal(passes: str, theirs: Logits, ours: Distribution, rows: list[int]) -> CausalFigures:
+def measure_causal(passes: str, theirs: ReferenceLogits, ours: ReplayedLogits, rows: list[int]) -> CausalMetrics:
     differences = np.abs(ours.top_logits - theirs.top_logits).max(axis=-1)[rows]
-    return CausalFigures(
+    return CausalMetrics(
         passes=passes,
         logit_difference=float(_finite(differences.max())),
         median_logit_difference=float(_finite(np.median(differences))),
@@ -138,13 +139,13 @@ def measure_causal(passes: str, theirs: Logits, ours: Distribution, rows: list[i
     )
 
 
-def logits_of(record: CanvasRecord, step: int) -> Logits:
+def reference_logits(record: CanvasRecord, step: int) -> ReferenceLogits:
     kept = record.top_tokens[step], record.top_logits[step], record.log_outside_mass[step]
-    return Logits(float(record.temperature[step]), *kept)
+    return ReferenceLogits(float(record.temperature[step]), *kept)
 
 
-def kl_divergence(logits: Logits, ours: Distribution) -> np.ndarray:
-    """From the reference to ours, by position. All other tokens count as one, which can only lower it."""
+def kl_divergence(logits: ReferenceLogits, ours: ReplayedLogits) -> np.ndarray:
+    """KL(reference || ours) by position. Tokens outside the top k count as one, so it is a lower bound."""
     temperature, outside = logits.temperature, logits.log_outside_mass[:, None]
     inside = _log_softmax(logits.top_logits.astype(np.float64) / temperature) + np.log(-np.expm1(outside))
     theirs = np.hstack([inside, outside])
@@ -153,18 +154,18 @@ def kl_divergence(logits: Logits, ours: Distribution) -> np.ndarray:
 
 
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """The median over positions: where rounding sends a token to another expert, that one position jumps."""
+    """The median over positions, because rounding can route a token to another expert and make it an outlier."""
     scale = np.maximum(np.linalg.norm(theirs, axis=-1), 1e-30)
     return _finite(np.median(np.linalg.norm(ours - theirs, axis=-1) / scale, axis=-1))
 
 
-def similarity(first: Sequence[int], second: Sequence[int]) -> float:
-    """The share of the two replies' tokens that lie in matching runs."""
-    return SequenceMatcher(None, first, second, autojunk=False).ratio()
+def compare_replies(recorded: Reply, other: Reply) -> FreeRun:
+    similarity = SequenceMatcher(None, recorded.tokens, other.tokens, autojunk=False).ratio()
+    return FreeRun(text=other.text, steps=other.steps, same=other.tokens == recorded.tokens, similarity=similarity)
 
 
-def state_before(record: CanvasRecord, step: int) -> Canvas:
-    """The reference's canvas as our sampler holds it."""
+def reference_canvas(record: CanvasRecord, step: int) -> Canvas:
+    """The reference's state before `step`, as our sampler's `Canvas`."""
     if not step:
         return Canvas(record.canvas[0])
     stable = 0
@@ -174,7 +175,7 @@ def state_before(record: CanvasRecord, step: int) -> Canvas:
     return Canvas(record.canvas[step], step, prediction, record.accepted[step - 1], stable_steps=stable)
 
 
-def noise_of(record: CanvasRecord, step: int) -> Noise:
+def reference_noise(record: CanvasRecord, step: int) -> Noise:
     uniforms = np.zeros((record.canvas.shape[1], 2), np.float32)
     return Noise(uniforms, record.noise[step], sampled=record.sampled[step])
 
@@ -182,13 +183,13 @@ def noise_of(record: CanvasRecord, step: int) -> Noise:
 def follows_rules(record: CanvasRecord, step: int, settings: SamplerSettings) -> bool:
     """Whether our sampler, given the reference's prediction, accepts, renoises and stops as the reference did."""
     prediction, expected, last = _prediction(record, step), record.accepted[step], step + 1 == len(record.canvas)
-    for slack in _RULE_SLACKS:
-        eased = replace(
+    for factor in _THRESHOLD_FACTORS:
+        shifted = replace(
             settings,
-            entropy_bound=settings.entropy_bound * slack,
-            confidence_threshold=settings.confidence_threshold * slack,
+            entropy_bound=settings.entropy_bound * factor,
+            confidence_threshold=settings.confidence_threshold * factor,
         )
-        after = advance(state_before(record, step), prediction, noise_of(record, step), eased)
+        after = advance(reference_canvas(record, step), prediction, reference_noise(record, step), shifted)
         assert after.accepted is not None
         # Of two positions with the same entropy, either may be the one that is accepted.
         accepts = np.array_equal(np.sort(prediction.entropy[after.accepted]), np.sort(prediction.entropy[expected]))
@@ -198,9 +199,9 @@ def follows_rules(record: CanvasRecord, step: int, settings: SamplerSettings) ->
     return False
 
 
-def _finite(figures: np.ndarray) -> np.ndarray:
-    """An overflow must pass no threshold, and JSON has no NaN."""
-    return np.nan_to_num(figures, nan=1e30, posinf=1e30)
+def _finite(values: np.ndarray) -> np.ndarray:
+    """NaN and infinity become a huge number, which fails every threshold and which JSON can hold."""
+    return np.nan_to_num(values, nan=1e30, posinf=1e30)
 
 
 def _prediction(record: CanvasRecord, step: int) -> Prediction:

@@ -1,4 +1,4 @@
-"""Replaying what a trace holds beside its canvases: the causal logits, and each layer from the reference's input."""
+"""Replaying the rest of a trace: the causal logits, and each layer from the reference's input."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from ...model.cache import Cache
 from ...model.transformer import Model, Pass, softcapped
 from ..shared.shadowing import shadowed
 from ..shared.trace import CausalRecord, LayersRecord
-from .metrics import CausalFigures, Distribution, LayerErrors, Logits, measure_causal, relative_error
+from .metrics import CausalMetrics, LayerErrors, ReferenceLogits, ReplayedLogits, measure_causal, relative_error
 
 
-def replay_causal(model: Model, cache: Cache, record: CausalRecord) -> list[CausalFigures]:
-    """Half of the tokens take a pass each, and the rest share one as guesses do: MLX runs other kernels for each."""
+def replay_causal(model: Model, cache: Cache, record: CausalRecord) -> list[CausalMetrics]:
+    """Half of the tokens get a pass each and half share one, as in speculation: MLX uses different kernels for them."""
     half, parts = len(record.tokens) // 2, []
     for tokens in np.split(record.tokens, range(1, half + 1)):
         result = model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens), causal=True)])
@@ -22,19 +22,20 @@ def replay_causal(model: Model, cache: Cache, record: CausalRecord) -> list[Caus
         parts.append(model.head(result.hidden))
         mx.eval(parts[-1], cache.arrays)
     logits = softcapped(mx.concatenate(parts), model.config.text.softcap)
-    theirs = Logits(1.0, record.top_tokens, record.top_logits, record.log_outside_mass)
-    ours = cut_down(logits, 1.0, theirs)
+    theirs = ReferenceLogits(1.0, record.top_tokens, record.top_logits, record.log_outside_mass)
+    ours = summarize_logits(logits, 1.0, theirs)
     groups = {"a token a pass": range(half), "several tokens in one pass": range(half, len(record.tokens))}
     return [measure_causal(name, theirs, ours, list(rows)) for name, rows in groups.items() if rows]
 
 
 def replay_layers(model: Model, record: LayersRecord) -> LayerErrors:
     """The canvas attends to keys that came from the reference's inputs too, so no error passes from layer to layer."""
-    causal, causal_errors = _pass_from(model, Cache.empty(model.config.text), record.causal_pass, causal=True)
-    return LayerErrors(causal_errors, _pass_from(model, causal.extended(0), record.canvas_pass, causal=False)[1])
+    causal, causal_errors = _teacher_forced_pass(model, Cache.empty(model.config.text), record.causal_pass, causal=True)
+    _, canvas_errors = _teacher_forced_pass(model, causal.extended(0), record.canvas_pass, causal=False)
+    return LayerErrors(causal_errors, canvas_errors)
 
 
-def _pass_from(model: Model, cache: Cache, theirs: np.ndarray, *, causal: bool) -> tuple[Pass, list[float]]:
+def _teacher_forced_pass(model: Model, cache: Cache, theirs: np.ndarray, *, causal: bool) -> tuple[Pass, list[float]]:
     inputs, run_layer = mx.array(theirs).astype(model.dtype), model.run_layer
 
     def from_reference(index: int, _: mx.array, *rest: Any, **keywords: Any) -> Any:
@@ -46,13 +47,13 @@ def _pass_from(model: Model, cache: Cache, theirs: np.ndarray, *, causal: bool) 
     return result, relative_error(to_numpy(ours), theirs[1:]).tolist()
 
 
-def cut_down(logits: mx.array, applied: float, theirs: Logits) -> Distribution:
-    """In the plainest way, since it is also the check on the sampler's own reading of these logits."""
+def summarize_logits(logits: mx.array, applied: float, theirs: ReferenceLogits) -> ReplayedLogits:
+    """Shares no code with the sampler, whose entropies it checks. `applied` is the sampler's temperature."""
     top_tokens = mx.array(theirs.top_tokens)
     tempered = logits / theirs.temperature
     others = mx.put_along_axis(tempered, top_tokens, mx.array(-mx.inf), axis=-1)
     log_probabilities = tempered - mx.logsumexp(tempered, axis=-1, keepdims=True)
-    return Distribution(
+    return ReplayedLogits(
         temperature=applied,
         top_logits=to_numpy(mx.take_along_axis(logits, top_tokens, axis=-1)),
         outside=to_numpy(mx.logsumexp(others, axis=-1)),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from .checks import is_floor, limit_of, worst
+from .checks import is_lower_bound, limit_of, worst
 from .report import ModelReport, Report
 from .tables import steps_by_number
 
@@ -21,13 +21,13 @@ class Plot(NamedTuple):
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[list[tuple[float, float]]]  # one for each model
-    limits: list[float | None]  # the height of each model's
+    limits: list[float | None]  # the y of each model's threshold
 
 
 def make_plots(report: Report) -> list[Plot]:
     def plot(title: str, x_label: str, check: str, series: Callable[[ModelReport], Series]) -> Plot:
-        limits = [None if model.mode == "fast" else limit_of(check, model.thresholds) for model in report.models]
-        return _plot(title, x_label, list(map(series, report.models)), limits, logarithmic=not is_floor(check))
+        limits = [None if model.is_fast else limit_of(check, model.thresholds) for model in report.models]
+        return _plot(title, x_label, list(map(series, report.models)), limits, logarithmic=not is_lower_bound(check))
 
     plots = [
         plot("Median logit difference", "step", "median_logit_difference", _by_step("median_logit_difference")),
@@ -73,20 +73,20 @@ def _plot(
         low, high = min(90, math.floor(min(values) * 10) * 10), 100
         ticks = [(percent, f"{percent}%") for percent in range(high, low - 1, -(high - low) // 5)]
 
-    def across(x: int) -> float:
+    def to_x(x: int) -> float:
         return round(LEFT + 8 + (RIGHT - LEFT - 16) * (x - xs[0]) / max(1, xs[-1] - xs[0]), 1)
 
-    def down(level: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (max(level, low) - low) / (high - low), 1)
+    def to_y(y: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (max(y, low) - low) / (high - low), 1)
 
-    def level(value: float) -> float:
+    def scaled(value: float) -> float:
         return math.log10(max(value, _SMALLEST)) if logarithmic else 100 * value
 
     return Plot(
         title,
         x_label,
-        x_ticks=[(across(x), "input" if x < 0 else str(x)) for x in xs[:: math.ceil(len(xs) / 8) or 1]],
-        y_ticks=[(down(at), label) for at, label in ticks],
-        lines=[[(across(x), down(level(y))) for x, y in line.items()] for line in series],
-        limits=[None if limit is None else down(level(limit)) for limit in limits],
+        x_ticks=[(to_x(x), "input" if x < 0 else str(x)) for x in xs[:: math.ceil(len(xs) / 8) or 1]],
+        y_ticks=[(to_y(at), label) for at, label in ticks],
+        lines=[[(to_x(x), to_y(scaled(y))) for x, y in line.items()] for line in series],
+        limits=[None if limit is None else to_y(scaled(limit)) for limit in limits],
     )

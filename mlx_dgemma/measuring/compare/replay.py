@@ -22,21 +22,21 @@ from ...sampling.vocabulary import Reading
 from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
 from ..shared.shadowing import shadowed
-from ..shared.trace import CanvasRecord, Header, PromptRecord, Trace, probed_step
+from ..shared.trace import CanvasRecord, Header, PromptRecord, Reply, Trace, probed_step
 from .metrics import (
     CanvasReport,
-    CausalFigures,
+    CausalMetrics,
     FreeRun,
     PromptReport,
-    StepFigures,
-    logits_of,
+    StepMetrics,
+    compare_replies,
     measure_step,
-    noise_of,
+    reference_canvas,
+    reference_logits,
+    reference_noise,
     relative_error,
-    similarity,
-    state_before,
 )
-from .passes import cut_down, replay_causal, to_numpy
+from .passes import replay_causal, summarize_logits, to_numpy
 
 
 def replay(
@@ -45,19 +45,19 @@ def replay(
     settings = replace(model.config.sampler.overridden(trace.header.overrides()), fast=fast)
     model.ensure_loaded()
     reports = []
-    for index, described in enumerate(trace.header.prompts):
-        progress(f"  {described.name}")
-        prompt = prompt_from_ids(model.config, described.tokens)
+    for index, recorded in enumerate(trace.header.prompts):
+        progress(f"  {recorded.name}")
+        prompt = prompt_from_ids(model.config, recorded.tokens)
         admit(model, prompt, settings.canvas_length)
         canvases, causal = _replay_prompt(model, prompt, trace, index, settings)
-        free_run = _run_freely(model, tokenizer, trace.header, described, fast)
-        reports.append(PromptReport(described.name, canvases, causal, free_run))
+        free_run = _free_run(model, tokenizer, trace.header, recorded, fast)
+        reports.append(PromptReport(recorded.name, canvases, causal, free_run))
     return reports
 
 
 def _replay_prompt(
     model: Model, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
-) -> tuple[list[CanvasReport], list[CausalFigures]]:
+) -> tuple[list[CanvasReport], list[CausalMetrics]]:
     cache, written, canvases, causal = Cache.empty(model.config.text), None, [], []
     for number in range(len(trace.header.prompts[index].checksums)):
         record = trace.canvas(index, number)
@@ -73,66 +73,63 @@ def _replay_prompt(
 
 def _replay_canvas(
     model: Model, cache: Cache, record: CanvasRecord, settings: SamplerSettings
-) -> tuple[list[StepFigures], list[float]]:
+) -> tuple[list[StepMetrics], list[float]]:
     steps, width = record.canvas.shape
-    figures, layer_errors = [], []
-    state, logits = Denoising(state_before(record, 0)), None
+    metrics, layer_errors = [], []
+    state, logits = Denoising(reference_canvas(record, 0)), None
     for step in range(steps):
         probed = step == probed_step(steps)
         with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
             before = _from_reference(model, record, step, state)
-            (after,) = run_pass(model, [Step(cache, before, noise_of(record, step), settings)])
+            (after,) = run_pass(model, [Step(cache, before, reference_noise(record, step), settings)])
         assert isinstance(after, Denoising)
         state = after
         if probed:
             layer_errors = seen.layer_errors(record.canvas_layers)
         assert seen.logits is not None
-        fresh = seen.rows - cache.length
-        if len(fresh) == width:
+        computed = seen.rows - cache.length
+        if len(computed) == width:
             logits = seen.logits
         else:  # fast mode: the other positions keep what they last had
             assert logits is not None
-            logits[mx.array(fresh)] = seen.logits
-        ours = cut_down(softcapped(logits, model.config.text.softcap), seen.temperature, logits_of(record, step))
+            logits[mx.array(computed)] = seen.logits
+        capped = softcapped(logits, model.config.text.softcap)
+        ours = summarize_logits(capped, seen.temperature, reference_logits(record, step))
         conditioning = None if state.conditioning is None else to_numpy(state.conditioning)
-        figures.append(measure_step(record, step, ours, state.canvas, conditioning, settings, fresh))
-    return figures, layer_errors
+        metrics.append(measure_step(record, step, ours, state.canvas, conditioning, settings, computed))
+    return metrics, layer_errors
 
 
 def _from_reference(model: Model, record: CanvasRecord, step: int, ours: Denoising) -> Denoising:
-    """Fast mode also keeps what it froze, and its own prediction with it: that staleness is what it costs."""
-    canvas = state_before(record, step)
+    """The reference's state before `step`. Fast mode keeps its frozen rows and their prediction, to show their cost."""
+    canvas = reference_canvas(record, step)
     if ours.frozen:
         canvas = replace(canvas, prediction=ours.canvas.prediction)
     conditioning = mx.array(record.self_conditioning[step - 1]).astype(model.dtype) if step else None
     return Denoising(canvas, conditioning, ours.frozen)
 
 
-def _run_freely(model: Model, tokenizer: Tokenizer, header: Header, described: PromptRecord, fast: bool) -> FreeRun:
+def _free_run(model: Model, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
     response = complete(
         model,
         tokenizer,
-        described.tokens,
+        recorded.tokens,
         sampler=replace(header.overrides(), fast=fast),
         max_tokens=header.max_canvases * header.settings().canvas_length,
         seed=header.seed,
         retry_empty=False,
     )
-    return FreeRun(
-        text=tokenizer.decode(response.tokens),
-        steps=response.denoising_steps,
-        same=response.tokens == described.reply.tokens,
-        similarity=similarity(described.reply.tokens, response.tokens),
-    )
+    reply = Reply(text=tokenizer.decode(response.tokens), tokens=response.tokens, steps=response.denoising_steps)
+    return compare_replies(recorded.reply, reply)
 
 
 class _Seen:
-    """What the passes inside one `_watching` computed."""
+    """The logits and layer outputs that `_watching` captured. `probes` are the positions that the trace stores."""
 
     def __init__(self, probes: np.ndarray | None) -> None:
         self.logits: mx.array | None = None
         self.temperature = 0.0
-        self.rows = np.empty(0, int)  # the last pass's places in the whole text
+        self.rows = np.empty(0, int)  # the positions of the last pass's rows, counted from the prompt's start
         self._probes = probes
         self._found: list[np.ndarray] = []
         self._outputs: list[np.ndarray] = []

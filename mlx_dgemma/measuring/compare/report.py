@@ -7,8 +7,8 @@ from statistics import fmean
 from ...versioned import Format
 from ..shared.results import Figures, Setup, summarize
 from ..shared.trace import Header, top_count
-from .checks import JUDGED, Finding, Outcome, run_checks
-from .metrics import FreeRun, LayerErrors, PromptReport, similarity
+from .checks import CHECKS, CheckResult, Finding, run_checks
+from .metrics import FreeRun, LayerErrors, PromptReport, compare_replies
 from .thresholds import Thresholds
 
 REPORT = Format("mlx-dgemma comparison", 1, "Give a file that mlx-dgemma compare --json wrote.")
@@ -32,14 +32,19 @@ class ModelReport:
     thresholds: Thresholds
     agrees: bool
     findings: list[Finding]
-    checks: list[Outcome]
+    checks: list[CheckResult]
     summary: Summary
     own_layer_errors: LayerErrors | None
     prompts: list[PromptReport]
 
     @property
+    def is_fast(self) -> bool:
+        """Fast mode changes the algorithm, so it is reported but not judged."""
+        return self.mode == "fast"
+
+    @property
     def label(self) -> str:
-        return self.setup.model + " (fast)" * (self.mode == "fast")
+        return self.setup.model + " (fast)" * self.is_fast
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +58,7 @@ class ReferenceRun:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    agrees: bool  # fast mode changes the algorithm, so it has no say
+    agrees: bool  # of the models that are judged
     headline: str
     caveat: str | None
     notes: list[str]
@@ -63,7 +68,7 @@ class Report:
     models: list[ModelReport]
 
 
-def judge(
+def make_model_report(
     setup: Setup,
     mode: str,
     weight_bytes: int,
@@ -72,7 +77,7 @@ def judge(
     layers: LayerErrors | None,
     prompts: list[PromptReport],
 ) -> ModelReport:
-    outcomes, found = run_checks(layers, prompts, thresholds[1])
+    results, found = run_checks(layers, prompts, thresholds[1])
     findings = [Finding(check="configuration", place="the configuration", detail=each) for each in config_differences]
     findings += found
     steps = [step for prompt in prompts for canvas in prompt.canvases for step in canvas.steps]
@@ -91,7 +96,7 @@ def judge(
         thresholds=thresholds[1],
         agrees=not findings,
         findings=findings,
-        checks=outcomes,
+        checks=results,
         summary=summary,
         own_layer_errors=layers,
         prompts=prompts,
@@ -122,8 +127,9 @@ def _headline(models: Sequence[ModelReport]) -> tuple[str, str | None]:
 
 
 def _may_be_rounding(model: ModelReport) -> bool:
-    piled_up = all(finding.check in JUDGED.keys() - {"own_layer_error"} for finding in model.findings)
-    return piled_up and model.own_layer_errors is not None and not model.thresholds_for.startswith("float32")
+    """Whether only the checks failed in which errors add up from layer to layer."""
+    accumulated = all(finding.check in CHECKS.keys() - {"own_layer_error"} for finding in model.findings)
+    return accumulated and model.own_layer_errors is not None and not model.thresholds_for.startswith("float32")
 
 
 def make_report(header: Header, models: list[ModelReport]) -> Report:
@@ -135,7 +141,7 @@ def make_report(header: Header, models: list[ModelReport]) -> Report:
     ]
     if any(prompt.causal_checksum is None for prompt in header.prompts):
         notes.append("This trace is from an earlier release, so the causal logits are not checked.")
-    if any(model.mode == "fast" for model in models):
+    if any(model.is_fast for model in models):
         notes.append("fast changes the algorithm, so it is not judged and does not change the exit code.")
     runs = [
         ReferenceRun(
@@ -143,16 +149,11 @@ def make_report(header: Header, models: list[ModelReport]) -> Report:
             prompt=prompt.text,
             text=prompt.reply.text,
             steps=prompt.reply.steps,
-            other_seed=FreeRun(
-                text=prompt.other_seed.text,
-                steps=prompt.other_seed.steps,
-                same=prompt.other_seed.tokens == prompt.reply.tokens,
-                similarity=similarity(prompt.reply.tokens, prompt.other_seed.tokens),
-            ),
+            other_seed=compare_replies(prompt.reply, prompt.other_seed),
         )
         for prompt in header.prompts
     ]
-    judged = [model for model in models if model.mode != "fast"]
+    judged = [model for model in models if not model.is_fast]
     headline, caveat = _headline(judged)
     return Report(
         agrees=all(model.agrees for model in judged),

@@ -73,7 +73,7 @@ def _open_models(job: Comparison, shapes: dict[str, list[int]], vocabulary: dict
 
 
 def _record(job: Comparison, tasks: Sequence[Task], path: Path, progress: Progress) -> list[Candidate]:
-    """All that can be refused is refused before the reference is loaded, and that is freed before MLX loads."""
+    """Checks the prompts and the models before it loads the reference, and frees the reference before MLX loads."""
     if len(tasks) * job.canvases > MAX_CANVASES:
         raise ValueError(
             f"{len(tasks)} prompt(s) of {job.canvases} canvases are more than the {MAX_CANVASES} canvases that a trace "

@@ -38,18 +38,18 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def require_room(size: int, dtype: str, device: torch.device) -> None:
+def require_memory(size: int, dtype: str, device: torch.device) -> None:
     if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
+        capacity = torch.cuda.get_device_properties(device).total_memory
     elif device.type == "mps":
-        room = torch.mps.recommended_max_memory()
+        capacity = torch.mps.recommended_max_memory()
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > room:
-        halve = "Use --dtype bfloat16, or run" if dtype == "float32" and size / 2 < room else "Run"
+        capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > capacity:
+        remedy = "Use --dtype bfloat16, or run" if dtype == "float32" and size / 2 < capacity else "Run"
         raise ValueError(
             f"In {dtype} the reference takes {format_size(size)}, and the {device.type} device has "
-            f"{format_size(room)}. {halve} it on a larger machine and bring the trace or the result here."
+            f"{format_size(capacity)}. {remedy} it on a larger machine and bring the trace or the result here."
         )
 
 
@@ -59,7 +59,7 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes. MPS keeps no peak, but its pool does not shrink; on the CPU it is the whole process's."""
+    """In bytes. MPS reports no peak, so its pool, which never shrinks, stands in. On the CPU it is the peak RSS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import EntropyBoundSamplerConfig
 
-from ...config.sampler import SamplerConfig, SamplerSettings
-from ..shared.results import Measurement
+from ...config.sampler import GENERATION_CONFIG_KEYS, SamplerConfig, SamplerSettings
+from ..shared.results import Measurement, sampler_values
 from .devices import synchronize
 from .loading import Reference
 
@@ -20,27 +20,25 @@ class Reply(NamedTuple):
 
 
 def generation_options(reference: Reference, sampler: SamplerConfig) -> dict[str, Any]:
-    """The overrides, as `generate` takes them. All else comes from its own reading of the checkpoint."""
+    """The overrides as keywords of transformers' `generate`, which reads all other settings from the checkpoint."""
     settings = reference.config.sampler.overridden(sampler)
     if settings.t_min == settings.t_max:
         raise ValueError("The reference needs t_max above t_min. Set them a little apart.")
     reference.model.config.canvas_length = settings.canvas_length
-    options = {name: value for name, value in asdict(sampler).items() if value is not None}
-    for name in ("fast", "canvas_length"):
-        options.pop(name, None)
+    options = sampler_values(asdict(sampler))
+    options.pop("canvas_length", None)
     if "entropy_bound" in options:
         options["sampler_config"] = EntropyBoundSamplerConfig(float(options.pop("entropy_bound")))
     return options
 
 
 def resolved_settings(reference: Reference, sampler: SamplerConfig) -> SamplerSettings:
-    """What `generate` makes of the checkpoint and the overrides."""
+    """The settings that transformers' `generate` runs with, given the checkpoint and the overrides."""
     used, _ = reference.model._prepare_generation_config(None, **generation_options(reference, sampler))
-    names = ("max_denoising_steps", "t_max", "t_min", "confidence_threshold", "stability_threshold")
     return SamplerSettings(
         entropy_bound=used.sampler_config.entropy_bound,
         canvas_length=reference.model.config.canvas_length,
-        **{name: getattr(used, name) for name in names},
+        **{name: getattr(used, name) for name in GENERATION_CONFIG_KEYS},
     )
 
 
@@ -56,11 +54,11 @@ def generate(
     after_prefill: Callable[[], None] | None = None,
     **extras: Any,
 ) -> Reply:
-    watch = _Stopwatch(reference, max_tokens)
+    streamer = _TimingStreamer(reference, max_tokens)
 
     def prefilled(*_: object) -> None:
         hook.remove()  # later passes of the encoder may be compiled, and a hook would break their graph
-        watch.prefill_seconds = watch.read()
+        streamer.prefill_seconds = streamer.elapsed()
         if after_prefill:
             after_prefill()
 
@@ -69,23 +67,23 @@ def generate(
     options |= {"cache_implementation": "static" if compiled else "dynamic", "disable_compile": not compiled}
     torch.manual_seed(seed)
     with reference.model.model.encoder.register_forward_hook(prefilled) as hook:
-        watch.start()
-        reference.model.generate(torch.tensor([prompt], device=reference.device), streamer=watch, **options)
+        streamer.start()
+        reference.model.generate(torch.tensor([prompt], device=reference.device), streamer=streamer, **options)
     measurement = Measurement(
         name=name,
         prompt_tokens=len(prompt),
-        prefill_seconds=watch.prefill_seconds,
-        generation_seconds=watch.read() - watch.prefill_seconds,
-        generation_tokens=len(watch.tokens),
-        steps=watch.steps,
-        canvases=watch.canvases,
-        first_text_seconds=watch.first_text_seconds,
+        prefill_seconds=streamer.prefill_seconds,
+        generation_seconds=streamer.elapsed() - streamer.prefill_seconds,
+        generation_tokens=len(streamer.tokens),
+        steps=streamer.steps,
+        canvases=streamer.canvases,
+        first_text_seconds=streamer.first_text_seconds,
     )
-    return Reply(watch.tokens, measurement)
+    return Reply(streamer.tokens, measurement)
 
 
-class _Stopwatch:
-    """A streamer, in the terms of `generate`."""
+class _TimingStreamer:
+    """transformers calls `put_draft` after each step and `put` after each canvas."""
 
     def __init__(self, reference: Reference, max_tokens: int) -> None:
         self._reference, self._positions_left = reference, max_tokens
@@ -98,7 +96,7 @@ class _Stopwatch:
         synchronize(self._reference.device)
         self._began = time.perf_counter()
 
-    def read(self) -> float:
+    def elapsed(self) -> float:
         synchronize(self._reference.device)
         return time.perf_counter() - self._began
 
@@ -115,7 +113,7 @@ class _Stopwatch:
         self._positions_left -= len(written)
         self.canvases += 1
         if self.tokens and self.first_text_seconds is None:
-            self.first_text_seconds = self.read()
+            self.first_text_seconds = self.elapsed()
 
     def end(self) -> None:
         pass

@@ -14,7 +14,7 @@ from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
 from ...config.checks import read_json_object
 from ...config.model import FORMAT_KEY, ModelConfig, parse_config, read_config
-from ...config.published import TOKEN_TOWER
+from ...config.published import PLACEHOLDER_VISION_CONFIG
 from ...weights.checkpoint import VISION_PREFIXES, Tensor, read_headers
 from ...weights.hub import locate
 from ...weights.location import Location
@@ -62,21 +62,22 @@ def load_reference(folder: Path, name: str, dtype: str | None = None, device: st
     chosen = devices.choose_device(device)
     dtype = devices.choose_dtype(dtype, chosen)
     config, tensors, schemes = read_config(folder), read_headers(folder), read_schemes(folder)
-    model = _build_empty(read_json_object(folder / "config.json"), dtype, chosen)
+    raw = read_json_object(folder / "config.json")
+    model = _build_empty(raw, dtype, chosen)
     _check_tensors(model, folder, tensors, schemes)
     if any(tensor.stored_name.endswith(".experts.down_proj.weight") for tensor in tensors.values()):
-        _fill(_allocate(model, chosen), tensors, schemes)
+        _load_mlx_weights(_allocate(model, chosen), tensors, schemes)
     else:
         model = _from_pretrained(folder, dtype, chosen, model.config)
     if (folder / "generation_config.json").is_file():
         model.generation_config = model.generation_config_class.from_pretrained(folder)
-    elif embedded := read_json_object(folder / "config.json").get("generation_config"):
+    elif embedded := raw.get("generation_config"):
         model.generation_config = model.generation_config_class.from_dict(embedded)
     return Reference(model.eval(), config, name, dtype, chosen, describe_quantization(schemes))
 
 
 def random_reference(raw: dict[str, Any], name: str, dtype: str | None = None, device: str | None = None) -> Reference:
-    """Built on the device, so that the host needs no room for it."""
+    """Built on the device, so that it takes no host memory."""
     chosen = devices.choose_device(device)
     dtype = devices.choose_dtype(dtype, chosen)
     try:
@@ -90,33 +91,33 @@ def random_reference(raw: dict[str, Any], name: str, dtype: str | None = None, d
 
 
 def _implementations(config: Any, dtype: str) -> dict[str, str]:
-    """The fastest that need no further package: this model refuses flash attention."""
+    """The fastest attention and experts that need no extra package. This model does not support flash attention."""
     widths = (config.text_config.hidden_size, config.text_config.moe_intermediate_size)
     aligned = all(width * getattr(torch, dtype).itemsize % 16 == 0 for width in widths)
     return {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm" if aligned else "eager"}
 
 
 def _build_empty(raw: dict[str, Any], dtype: str, device: torch.device) -> Any:
-    """Buffers are real and parameters take no memory. Built for real, both passes would have their own until tied."""
+    """With its parameters on the meta device. Otherwise the encoder and decoder each allocate theirs before tying."""
     dropped = ("quantization", "quantization_config", "generation_config", FORMAT_KEY)
     raw = {key: value for key, value in copy.deepcopy(raw).items() if key not in dropped}
-    config = DiffusionGemmaConfig.from_dict(raw | {"vision_config": dict(TOKEN_TOWER)})
+    config = DiffusionGemmaConfig.from_dict(raw | {"vision_config": dict(PLACEHOLDER_VISION_CONFIG)})
     with init_empty_weights(include_buffers=False):
         model = DiffusionGemmaForBlockDiffusion._from_config(
             config, dtype=getattr(torch, dtype), **_implementations(config, dtype)
         )
     model.tie_weights()
-    _drop_tower(model)
-    devices.require_room(sum(parameter.nbytes for parameter in model.parameters()), dtype, device)
+    _drop_vision_tower(model)
+    devices.require_memory(sum(parameter.nbytes for parameter in model.parameters()), dtype, device)
     return model
 
 
-def _drop_tower(model: Any) -> None:
+def _drop_vision_tower(model: Any) -> None:
     model.model.encoder.vision_tower = model.model.encoder.embed_vision = None
 
 
 def _allocate(model: Any, device: torch.device) -> Any:
-    """Tied parameters stay one."""
+    """Gives the meta parameters memory on `device`. Tied parameters stay tied."""
     slots = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
     made: dict[int, torch.nn.Parameter] = {}
     for module, name, empty in slots:
@@ -126,7 +127,7 @@ def _allocate(model: Any, device: torch.device) -> Any:
     return model.to(device)
 
 
-def _stored_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _checkpoint_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a checkpoint holds, by the names of `read_headers`. The rest is tied to the decoder's."""
     for name, tensor in model.state_dict().items():
         if name.startswith("model.decoder.") or name.endswith(".layer_scalar"):
@@ -136,7 +137,7 @@ def _stored_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def _check_tensors(model: Any, folder: Path, tensors: Mapping[str, Tensor], schemes: Mapping[str, Scheme]) -> None:
     """transformers would fill a missing tensor with random values."""
     expected = {}
-    for name, tensor in _stored_tensors(model):
+    for name, tensor in _checkpoint_tensors(model):
         path, (*rows, width) = name.removesuffix(".weight"), tensor.shape
         expected[name] = (*rows, width)
         if scheme := schemes.get(path):
@@ -153,12 +154,12 @@ def _check_tensors(model: Any, folder: Path, tensors: Mapping[str, Tensor], sche
             )
 
 
-def _fill(model: Any, tensors: Mapping[str, Tensor], schemes: Mapping[str, Scheme]) -> None:
+def _load_mlx_weights(model: Any, tensors: Mapping[str, Tensor], schemes: Mapping[str, Scheme]) -> None:
     def read(name: str) -> torch.Tensor:
         with safetensors.safe_open(tensors[name].file, framework="pt") as shard:
             return shard.get_tensor(tensors[name].stored_name)
 
-    for name, target in _stored_tensors(model):
+    for name, target in _checkpoint_tensors(model):
         path = name.removesuffix(".weight")
         if scheme := schemes.get(path):
             parts = {part: read(f"{path}.{part}") for part in scheme.parts}
@@ -184,5 +185,5 @@ def _from_pretrained(folder: Path, dtype: str, device: torch.device, config: Any
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    _drop_tower(model)
+    _drop_vision_tower(model)
     return model

@@ -13,13 +13,14 @@ from .loading import Reference
 
 @torch.no_grad()
 def record_causal(reference: Reference, prompt: Sequence[int], tokens: np.ndarray) -> trace.CausalRecord:
-    """The encoder with the head, on `tokens` after the prompt."""
+    """The causal logits of `tokens` after the prompt: the encoder's output through `lm_head`."""
     model = reference.model
     ids = torch.tensor([[*prompt, *tokens.tolist()]], device=reference.device)
     hidden = model.model.encoder.language_model(input_ids=ids).last_hidden_state[0, len(prompt) :]
     logits = torch.tanh(model.lm_head(hidden).float() / model.final_logit_softcapping) * model.final_logit_softcapping
     require_finite(reference, logits)
-    return trace.CausalRecord(tokens, **{name: as_stored(each) for name, each in cut_down(logits, logits).items()})
+    summary = summarize_logits(logits, logits)
+    return trace.CausalRecord(tokens, **{name: as_stored(tensor) for name, tensor in summary.items()})
 
 
 @torch.no_grad()
@@ -29,8 +30,10 @@ def record_layers(reference: Reference, prompt: Sequence[int], canvas: np.ndarra
     with ExitStack() as hooks:
         for kind, stack in (("causal", model.model.encoder.language_model), ("canvas", model.model.decoder)):
 
-            def keep(_: object, given: Any, output: torch.Tensor, kept: list[torch.Tensor] = found[kind]) -> None:
-                kept += [output[0]] if kept else [given[0][0], output[0]]
+            def keep(_: object, inputs: Any, output: torch.Tensor, kept: list[torch.Tensor] = found[kind]) -> None:
+                if not kept:  # the first layer's input is the stack's
+                    kept.append(inputs[0][0])
+                kept.append(output[0])
 
             for module in (*stack.layers, stack.norm):
                 hooks.enter_context(module.register_forward_hook(keep))
@@ -41,8 +44,8 @@ def record_layers(reference: Reference, prompt: Sequence[int], canvas: np.ndarra
     return trace.LayersRecord(*(as_stored(torch.stack(kept)) for kept in found.values()))
 
 
-def cut_down(logits: torch.Tensor, tempered: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The top logits, and the probability of all the other tokens at the temperature."""
+def summarize_logits(logits: torch.Tensor, tempered: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The top-k logits, and the log-probability of all other tokens after the temperature."""
     top_logits, top_tokens = logits.topk(trace.top_count(logits.shape[-1]))
     inside = tempered.gather(-1, top_tokens).logsumexp(-1).cpu().double()
     outside = tempered.scatter(-1, top_tokens, -torch.inf).logsumexp(-1).cpu().double()
@@ -51,6 +54,7 @@ def cut_down(logits: torch.Tensor, tempered: torch.Tensor) -> dict[str, torch.Te
 
 
 def as_stored(tensor: torch.Tensor) -> np.ndarray:
+    """As a trace stores it: int64 as int32, and bfloat16 as its bits."""
     stored = tensor.int() if tensor.dtype == torch.int64 else tensor
     return stored.cpu().view(torch.uint16 if tensor.dtype == torch.bfloat16 else stored.dtype).numpy().copy()
 

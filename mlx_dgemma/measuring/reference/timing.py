@@ -40,8 +40,8 @@ def benchmark(
     prompts = {task.name: tokenize(task, reference.config, tokenizer, max_tokens) for task in tasks}
     # Compiling needs the static cache, which gives other logits once the cached tokens fill the sliding window.
     width = reference.config.sampler.overridden(sampler).canvas_length
-    room = reference.model.config.text_config.sliding_window - (max_tokens - 1) // width * width
-    compilable = [name for name, prompt in prompts.items() if len(prompt) < room]
+    prompt_limit = reference.model.config.text_config.sliding_window - (max_tokens - 1) // width * width
+    compilable = [name for name, prompt in prompts.items() if len(prompt) < prompt_limit]
     replies, peak, by_part, compiling = _run(
         reference, prompts, compilable, sampler, max_tokens, seed, compiled, progress
     )
@@ -52,7 +52,7 @@ def benchmark(
 def benchmark_steps(
     reference: Reference, steps: int, canvas_length: int | None, seed: int, compiled: bool | None, progress: Progress
 ) -> Run:
-    """For random weights, which never converge and write no text: one canvas of a fixed number of steps."""
+    """Times one canvas for a fixed number of steps, because random weights never converge."""
     text = reference.config.text
     width = canvas_length or reference.config.sampler.canvas_length
     length = max(1, min(RANDOM_PROMPT_TOKENS, text.max_position_embeddings - width))
@@ -83,7 +83,7 @@ def _run(
         return generate(reference, name, prompts[name], sampler, max_tokens, seed, compiled=compiled).measurement
 
     by_length = sorted(compilable, key=lambda name: -len(prompts[name]))  # the longest first sizes the cache once
-    chosen, compiling = _compile(reference, by_length, measure, compiled, progress)
+    compiled_names, compiling = _compile(reference, by_length, measure, compiled, progress)
     progress("warming up")
     first = next(iter(prompts.values()))
     width = reference.config.sampler.overridden(sampler).canvas_length
@@ -93,13 +93,13 @@ def _run(
     replies = []
     for name in prompts:
         progress(name)
-        replies.append(measure(name, name in chosen))
+        replies.append(measure(name, name in compiled_names))
     peak = devices.peak_memory(reference.device)
     progress("a step by part")
     by_part = _time_parts(reference, first, sampler, width, seed)
 
-    if chosen and len(chosen) < len(prompts):
-        compiling += f" for {len(chosen)} of {len(prompts)} prompts (the others pass the sliding window)"
+    if compiled_names and len(compiled_names) < len(prompts):
+        compiling += f" for {len(compiled_names)} of {len(prompts)} prompts (the others pass the sliding window)"
     return _Timings(replies, peak, by_part, compiling)
 
 
@@ -107,11 +107,11 @@ def _compile(
     reference: Reference,
     names: Sequence[str],
     measure: Callable[[str, bool], Measurement],
-    wanted: bool | None,
+    requested: bool | None,
     progress: Progress,
 ) -> tuple[Sequence[str], str]:
-    """Runs each prompt once, so that no compiling is timed. Gives those that run compiled, and how to report it."""
-    if not (reference.device.type == "cuda" if wanted is None else wanted):
+    """Runs each prompt once, so that compiling is not timed. Returns the compiled prompts and a note for the result."""
+    if not (reference.device.type == "cuda" if requested is None else requested):
         return (), "off"
     if not names:
         return (), "off (every prompt passes the sliding window, where the static cache gives other logits)"
@@ -119,9 +119,9 @@ def _compile(
     try:
         for name in names:
             measure(name, True)
-    except Exception as error:  # the compiler's errors share no class; any other comes back in the plain run
+    except Exception as error:  # the compiler's errors have no base class; others recur in the uncompiled run
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        if wanted:
+        if requested:
             raise ValueError(f"torch.compile failed ({cause}). Use --no-compile.") from error
         progress(f"torch.compile failed, so the reference is timed without it ({cause})")
         return (), f"off (it failed with {type(error).__name__})"
@@ -142,7 +142,7 @@ def _time_parts(
 
         return hook
 
-    # The first module of a part, its last, and the part that follows.
+    # (first module, last module, the part that they form, the part that follows)
     spans: list[tuple[Any, Any, str, str]] = [
         (decoder, decoder.self_conditioning, parts.CONDITIONING, parts.OTHER),
         (model.lm_head, model.lm_head, parts.LOGITS, parts.SAMPLER),

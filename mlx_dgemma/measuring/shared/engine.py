@@ -1,4 +1,4 @@
-"""What a result says about our own engine. The rest of `shared` needs no MLX."""
+"""The `Setup` of our own engine. This is the only module in `shared` that imports MLX."""
 
 from collections.abc import Mapping
 
@@ -17,13 +17,13 @@ def describe_engine(model: Model, name: str, quantization: str | None, settings:
         device=device_name(),
         dtype=dtype_name(model.dtype),
         quantization=quantization,
-        settings={**settings, **_describe_path(model)},
+        settings={**settings, **_describe_code_path(model)},
         versions=versions("mlx", "mlx-lm"),
     )
 
 
-def _describe_path(model: Model) -> dict[str, str]:
-    """With the variants that differ from the defaults."""
+def _describe_code_path(model: Model) -> dict[str, str]:
+    """The CPU shortcut, whether a tuning is stored, and the variants that differ from the defaults."""
     path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
     path["tuning"] = "none" if model.prices == estimated_prices(chip_name()) else "stored"
     defaults = vars(Variants())

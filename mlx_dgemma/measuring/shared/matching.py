@@ -11,8 +11,8 @@ from .trace import Header, describe_constants, describe_shapes
 _SAMPLED_TOKENS = 1024
 
 
-def sample_vocabulary(tokenizer: Tokenizer, used: Iterable[int] = ()) -> dict[str, str]:
-    """The markers, the tokens in use, and others from end to end of the vocabulary."""
+def sample_vocabulary(tokenizer: Tokenizer, used: Iterable[int]) -> dict[str, str]:
+    """The text of the special tokens, the `used` ones and an even sample of the rest, by id."""
     size = tokenizer.vocabulary.size
     spread = range(size - 1, -1, -max(1, size // _SAMPLED_TOKENS))
     return {str(token): tokenizer.decode([token]) for token in sorted({*spread, *tokenizer.marker_names, *used})}
@@ -32,7 +32,7 @@ def require_same_model(
 
 
 def config_differences(header: Header, config: ModelConfig) -> list[str]:
-    """The model runs as its own files say, so these are differences and not errors."""
+    """A model with other constants or sampler settings can still be replayed, so these are findings, not errors."""
     settings = config.sampler.overridden(header.overrides())
     ours = describe_constants(config.text) | _as_lists(settings)
     return list(_differences(ours, header.constants | _as_lists(header.settings())))

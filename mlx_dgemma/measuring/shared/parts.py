@@ -1,4 +1,4 @@
-"""A step's time by part."""
+"""Splitting a step's time between attention, the experts, the sampler and so on."""
 
 import time
 
@@ -8,7 +8,7 @@ PARTS = (ATTENTION, DENSE, EXPERTS, LOGITS, SAMPLER, CONDITIONING, OTHER)
 
 
 class PartClock:
-    """Charges each stretch of time to one part. The caller waits for the device before it switches."""
+    """Adds the time since the last `switch` to the current part. Synchronize the device before each switch."""
 
     def __init__(self) -> None:
         self.running = False

@@ -14,12 +14,14 @@ from ...text.records import naming, read_prompts
 from ...text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
-# Other keys are a data set's own columns. These would change the prompt, so they cannot be passed over.
+# Unknown keys are ignored as a data set's own columns. These are refused, because they would change the prompt.
 _UNSUPPORTED_KEYS = ("system", "image", "images", "tools")
 
 
 @dataclass(frozen=True)
 class Task:
+    """A named prompt."""
+
     name: str
     messages: list[dict[str, Any]]
 

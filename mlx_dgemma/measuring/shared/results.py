@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...text.tables import one_line, pairs
 from ...versioned import Format
@@ -23,7 +24,7 @@ class Measurement:
     steps: int
     canvases: int | None  # None for an autoregressive model, and with random weights
     first_text_seconds: float | None  # from the start of the prefill; None without a reply
-    causal_passes: int | None = None  # beside the denoising steps; None from other runners, and from 0.1.0
+    causal_passes: int | None = None  # not counted in `steps`; None from other runners, and from 0.1.0
 
     @property
     def passes(self) -> int:
@@ -41,6 +42,8 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """What ran, and on what."""
+
     runner: str
     model: str
     device: str
@@ -52,7 +55,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Answer:
-    """To one of the questions that can be checked."""
+    """The reply to one of `bench.questions`."""
 
     measurement: Measurement
     text: str
@@ -96,10 +99,10 @@ def make_run(
 
 
 def summarize(replies: Sequence[Measurement]) -> Figures:
-    """Totals over totals, so that a short reply weighs little."""
+    """Each rate is a ratio of sums, not a mean of ratios, so that a short reply has little weight."""
 
-    def ratio(above: str, below: str, scale: float = 1.0) -> float | None:
-        tops, bottoms = ([getattr(reply, name) for reply in replies] for name in (above, below))
+    def ratio(numerator: str, denominator: str, scale: float = 1.0) -> float | None:
+        tops, bottoms = ([getattr(reply, name) for reply in replies] for name in (numerator, denominator))
         return None if None in tops + bottoms or not sum(bottoms) else scale * sum(tops) / sum(bottoms)
 
     waits = [reply.first_text_seconds for reply in replies if reply.first_text_seconds is not None]
@@ -122,9 +125,13 @@ def describe_workload(tasks: Sequence[Task], max_tokens: int) -> str:
     return f"{len(tasks)} prompt{'s' * (len(tasks) > 1)} ({fingerprint(tasks)}), up to {max_tokens} tokens each"
 
 
+def sampler_values(sampler: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampler's fields that are set, without `fast`: results store that as the mode, and the reference lacks it."""
+    return {name: value for name, value in sampler.items() if value is not None and name != "fast"}
+
+
 def describe_overrides(overrides: Mapping[str, object]) -> dict[str, str]:
-    """The sampler's settings that differ from the checkpoint's. `fast` is a run's mode."""
-    return {name: str(value) for name, value in overrides.items() if value is not None and name != "fast"}
+    return {name: str(value) for name, value in sampler_values(overrides).items()}
 
 
 def read_results(text: str, path: Path) -> list[Run]:

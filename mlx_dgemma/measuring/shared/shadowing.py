@@ -1,17 +1,17 @@
-"""Watching a call from outside, so that what is timed or compared is the code that generates."""
+"""Temporary monkeypatching, so that `bench`, `compare` and `tune` can observe the real generation code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def shadowed(owner: object, name: str, stand_in: object) -> Iterator[None]:
-    """Goes past `setattr`, with which the modules of MLX and torch would change their own trees."""
+def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Like `mock.patch.object`, but through `__dict__`: `setattr` on an MLX or torch module changes its children."""
     namespace = vars(owner)
-    hidden = {name: namespace[name]} if name in namespace else {}
-    namespace[name] = stand_in
+    original = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = replacement
     try:
         yield
     finally:
         del namespace[name]
-        namespace.update(hidden)
+        namespace.update(original)

@@ -23,8 +23,9 @@ TOP_LOGITS = 64
 MAX_CANVAS_BYTES = 150_000_000
 # A trace is held in memory until it is written.
 MAX_CANVASES = 256
-# The rows of each pass whose every layer is kept whole, and the tokens after a prompt whose causal logits are kept.
-LAYER_ROWS, CAUSAL_TOKENS = 64, 32
+LAYER_ROWS = 64  # the most rows in each pass of a `LayersRecord`
+CAUSAL_TOKENS = 32  # the most tokens in a `CausalRecord`
+# Probes are the evenly spaced positions of a pass whose layer outputs a `CanvasRecord` stores.
 MIN_PROBES, MAX_PROBES = 8, 64
 _HEADER_KEY = "mlx_dgemma_trace"
 
@@ -89,7 +90,7 @@ class PromptRecord:
     causal_checksum: int | None  # None in a trace from 0.1.0
     reply: Reply
     other_seed: Reply
-    timing: Measurement  # of the run with the other seed, which no recording slowed
+    timing: Measurement  # of the run with the other seed, which ran without the recording hooks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,7 @@ class Header:
 
 
 def describe_shapes(config: TextConfig) -> dict[str, list[int]]:
-    """What two models must share for a replay to mean anything."""
+    """The sizes that must be equal for a model to replay a trace."""
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_attention_heads")
     return {
         **{name: [getattr(config, name)] for name in (*sizes, "num_experts")},
@@ -131,7 +132,7 @@ def describe_shapes(config: TextConfig) -> dict[str, list[int]]:
 
 
 def describe_constants(config: TextConfig) -> dict[str, list[float]]:
-    """What a conversion can get wrong and still load."""
+    """The settings that a conversion can get wrong without a load failing."""
     return {
         "top_k_experts": [config.top_k_experts],
         "rms_norm_eps": [config.rms_norm_eps],
@@ -153,12 +154,12 @@ def top_count(vocab_size: int) -> int:
 
 
 def probe_count(config: TextConfig, settings: SamplerSettings, dtype: str) -> int:
-    """For how many positions of a pass the layer outputs fit beside a canvas that runs to the step cap."""
+    """As many probes as fit in `MAX_CANVAS_BYTES` when a canvas runs to the step cap."""
     row = config.hidden_size * np.dtype(_STORED_TYPES[dtype]).itemsize
     per_position = row + 8 * top_count(config.vocab_size) + 32
-    room = MAX_CANVAS_BYTES - settings.max_denoising_steps * settings.canvas_length * per_position
-    room += settings.canvas_length * row  # the last step hands nothing on
-    return int(np.clip(room // (2 * (1 + len(config.layers)) * row), MIN_PROBES, MAX_PROBES))
+    spare_bytes = MAX_CANVAS_BYTES - settings.max_denoising_steps * settings.canvas_length * per_position
+    spare_bytes += settings.canvas_length * row  # the last step stores no self-conditioning
+    return int(np.clip(spare_bytes // (2 * (1 + len(config.layers)) * row), MIN_PROBES, MAX_PROBES))
 
 
 def checksum(record: Sequence[np.ndarray]) -> int:
@@ -208,7 +209,7 @@ class Trace:
         self.header = TRACE.load(Header, _read_metadata(path).get(_HEADER_KEY, "null"), path)
 
     def verify(self) -> None:
-        """So that damage is found before a model is loaded, and is never reported as a difference."""
+        """Reads every record, so that a damaged file fails before a model loads and is not reported as a difference."""
         for index, prompt in enumerate(self.header.prompts):
             for canvas in range(len(prompt.checksums)):
                 self.canvas(index, canvas)
@@ -217,18 +218,18 @@ class Trace:
 
     def canvas(self, prompt: int, canvas: int) -> CanvasRecord:
         """With its activations in float32."""
-        described = self.header.prompts[prompt]
-        with self._reading(f"canvas {canvas + 1} of '{described.name}'"):
-            record = self._read(CanvasRecord, f"{prompt}.{canvas}", described.checksums[canvas])
-            self._check_canvas(record, described.tokens, canvas)
-        return record._replace(**{name: _widen(getattr(record, name)) for name in ACTIVATIONS})
+        recorded = self.header.prompts[prompt]
+        with self._reading(f"canvas {canvas + 1} of '{recorded.name}'"):
+            record = self._read(CanvasRecord, f"{prompt}.{canvas}", recorded.checksums[canvas])
+            self._check_canvas(record, recorded.tokens, canvas)
+        return record._replace(**{name: _to_float32(getattr(record, name)) for name in ACTIVATIONS})
 
     def causal(self, prompt: int) -> CausalRecord | None:
-        described = self.header.prompts[prompt]
-        if described.causal_checksum is None:
+        recorded = self.header.prompts[prompt]
+        if recorded.causal_checksum is None:
             return None
-        with self._reading(f"the causal logits of '{described.name}'"):
-            record = self._read(CausalRecord, f"{prompt}.causal", described.causal_checksum)
+        with self._reading(f"the causal logits of '{recorded.name}'"):
+            record = self._read(CausalRecord, f"{prompt}.causal", recorded.causal_checksum)
             count, top = len(record.tokens), record.top_tokens.shape[-1]
             shapes = dict.fromkeys(record._fields, (count,)) | dict.fromkeys(["top_tokens", "top_logits"], (count, top))
             self._check(record, shapes)
@@ -243,7 +244,7 @@ class Trace:
             depth, hidden = 2 + self._size("num_hidden_layers"), self._size("hidden_size")
             shapes = {name: (depth, max(1, each.shape[1]), hidden) for name, each in record._asdict().items()}
             self._check(record, shapes)
-        return LayersRecord(*map(_widen, record))
+        return LayersRecord(*map(_to_float32, record))
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:
@@ -281,7 +282,7 @@ class Trace:
             raise ValueError("the prompt is out of range")
 
     def _check(self, record: Record, shapes: Mapping[str, tuple[int, ...]], **limits: int) -> None:
-        """MLX does not check an index, so a bad one must not get that far."""
+        """Checks the shapes, and the range of tokens and positions, since MLX does no bounds checking."""
         limits |= dict.fromkeys(_TOKENS, self._size("vocab_size"))
         for name, array in record._asdict().items():
             if array.shape != shapes[name]:
@@ -290,5 +291,5 @@ class Trace:
                 raise ValueError(f"{name} is out of range")
 
 
-def _widen(stored: np.ndarray) -> np.ndarray:
+def _to_float32(stored: np.ndarray) -> np.ndarray:
     return (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored.astype(np.float32)
