@@ -138,7 +138,7 @@ def test_a_fault_in_the_layers_or_the_sampler_shows_in_bfloat16(pair, brief, mon
 def test_with_no_model_a_few_random_layers_price_the_whole_and_a_near_tie_keeps_the_default(plant, monkeypatch):
     raw = {"model_type": "diffusion_gemma", "canvas_length": 16, "text_config": PLAIN | {"layer_types": None}}
     raw["text_config"]["num_hidden_layers"] = 15
-    monkeypatch.setattr(published, "FULL_SIZE_CONFIG", raw)
+    monkeypatch.setattr("mlx_dgemma.measuring.tune.run.FULL_SIZE_CONFIG", raw)
     plant(lambda model, rows: rows * (1 if model.variants.prefill_chunk == 1024 else 0.99))
     assert "Timing 6 of the 15 layers" in run("tune").stderr
     tuning = read_tuning(parse_config(raw).text)
