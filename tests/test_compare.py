@@ -44,15 +44,20 @@ def report_of(tmp_path, *arguments, code=0):
     return json.loads((tmp_path / "report.json").read_text())
 
 
-def recorded(tmp_path_factory, folder):
+def recorded(tmp_path_factory, folder, *flags, dtype="float32", canvases=1):
     path = tmp_path_factory.mktemp("trace") / "trace.safetensors"
-    run("--reference", folder, "--record", path, "--dtype", "float32", "-p", PROMPT)
+    run("--reference", folder, "--record", path, "--dtype", dtype, "-p", PROMPT, "--canvases", canvases, *flags)
     return path
 
 
 @pytest.fixture(scope="module")
 def trace(pair, tmp_path_factory):
     return recorded(tmp_path_factory, pair.folder)
+
+
+@pytest.fixture(scope="module")
+def trace_with_a_commit(pair, tmp_path_factory):
+    return recorded(tmp_path_factory, pair.folder, canvases=2)
 
 
 @pytest.fixture(scope="module", params=["random", pytest.param("counter", marks=needs_shared)])
@@ -65,8 +70,8 @@ def four_bits(pair, tmp_path_factory):
     return mlx_dgemma.convert(pair.folder, tmp_path_factory.mktemp("quantized") / "four", quantize=True)
 
 
-def test_float32_agrees_on_each_path(pair, trace, tmp_path, each_path):
-    report = report_of(tmp_path, "--trace", trace, "--model", pair.folder, "--dtype", "float32")
+def test_float32_agrees_on_each_path(pair, trace_with_a_commit, tmp_path, each_path):
+    report = report_of(tmp_path, "--trace", trace_with_a_commit, "--model", pair.folder, "--dtype", "float32")
     (model,) = report["models"]
     assert report["agrees"] and report["format_version"] == 1 and model["findings"] == []
     assert 0 < model["summary"]["logit_difference"] < 2e-4 and model["summary"]["first_divergent_layer"] is None
@@ -92,11 +97,13 @@ def test_the_counter_agrees_in_float32_and_four_bits_and_counts_alike(tmp_path):
     assert [model["prompts"][0]["free_run"]["same"] for model in report["models"]] == [True, True]
 
 
-def test_models_give_size_against_fidelity_and_fast_is_not_judged(pair, trace, four_bits, tmp_path, monkeypatch):
+def test_models_give_size_against_fidelity_and_fast_is_not_judged(
+    pair, trace_with_a_commit, four_bits, tmp_path, monkeypatch
+):
     # Random weights settle no row, so fast mode would skip none.
     monkeypatch.setattr("mlx_dgemma.sampling.fast._rounded_up", lambda rows, width: width // 2)
     models = ["--model", pair.folder, "--model", four_bits]
-    report = report_of(tmp_path, "--trace", trace, *models, "--dtype", "float32", "--fast")
+    report = report_of(tmp_path, "--trace", trace_with_a_commit, *models, "--dtype", "float32", "--fast")
     plain, fast, quantized, _ = report["models"]
     assert (quantized["thresholds_for"], fast["mode"]) == ("4 or 5 bits", "fast")
     assert quantized["weight_bytes"] < plain["weight_bytes"] / 3
@@ -208,9 +215,7 @@ ONE_LAYER_FAULTS = {
 
 @pytest.fixture(scope="module")
 def coarse_trace(pair, tmp_path_factory):
-    path = tmp_path_factory.mktemp("trace") / "trace.safetensors"
-    run("--reference", pair.folder, "--record", path, "--dtype", "bfloat16", *ONE_CANVAS, "--max-denoising-steps", 2)
-    return path
+    return recorded(tmp_path_factory, pair.folder, "--max-denoising-steps", 2, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("fault", ONE_LAYER_FAULTS)
@@ -292,19 +297,8 @@ def test_flags_set_thresholds(pair, trace):
 def test_on_the_page_prompts_stay_text_and_nothing_is_fetched(pair, tmp_path):
     prompt = "</pre><script>alert(1)</script><img src=x>&amp;"
     model = shutil.copytree(pair.folder, tmp_path / "<b>model\x1b[2J")
-    arguments = [
-        "--reference",
-        model,
-        "--model",
-        model,
-        "--canvases",
-        1,
-        "--max-denoising-steps",
-        1,
-        "--dtype",
-        "float32",
-    ]
-    result = run(*arguments, "-p", prompt, "--html", tmp_path / "page.html")
+    both = ["--reference", model, "--model", model, "--dtype", "float32"]
+    result = run(*both, "--canvases", 1, "--max-denoising-steps", 1, "-p", prompt, "--html", tmp_path / "page.html")
     tags, attributes, texts = [], [], []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, pairs: (tags.append(tag), attributes.extend(dict(pairs)))
@@ -321,7 +315,7 @@ def test_a_trace_is_recorded_without_mlx_and_replayed_without_torch(pair, tmp_pa
         command = [sys.executable, "-c", program, "compare", "--dtype", "float32", *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
 
-    short = ["-p", "Hi", "--canvases", 1, "--device", "cpu"]
+    short = ["-p", "Hi", "--canvases", 1, "--max-denoising-steps", 2, "--device", "cpu"]
     done = without(["mlx", "mlx_lm"], "--reference", pair.folder, "--record", "t.safetensors", *short)
     assert done.returncode == 0, done.stderr
     done = without(["torch"], "--model", pair.folder, "--trace", "t.safetensors")
