@@ -23,7 +23,7 @@ def decode(parts: Mapping[str, mx.array], scheme: Scheme) -> mx.array:
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
-    """[rows, width] uint8 codes to [rows, width * bits / 32] uint32."""
+    """[rows, width] uint8 codes to [rows, width * bits / 32] uint32. `np.packbits` takes several times as long."""
     words = np.ascontiguousarray(codes).view(np.uint64)
     for lane in (1, 2, 4):  # close the gap between each pair of neighbouring lanes
         low = np.uint64(cpu.low_lanes_mask(lane, bits))
