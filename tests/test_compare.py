@@ -28,7 +28,8 @@ from .test_adapters import write_adapter
 COUNTER = SHARED / "counter"
 # Longer than the window of both models, with the first canvas.
 PROMPT = "count from 42"
-ONE_CANVAS = ("-p", PROMPT, "--canvases", 1)
+# The second step is the first with self-conditioning.
+TWO_STEPS = ("-p", PROMPT, "--canvases", 1, "--max-denoising-steps", 2)
 
 
 def run(*arguments, code=0):
@@ -83,7 +84,7 @@ def test_float32_agrees_on_each_path(pair, trace_with_a_commit, tmp_path, each_p
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits_agree_in_one_go(subject, tmp_path, dtype):
     folder = subject[0]
-    report = report_of(tmp_path, "--reference", folder, "--model", folder, "--dtype", dtype, *ONE_CANVAS)
+    report = report_of(tmp_path, "--reference", folder, "--model", folder, "--dtype", dtype, *TWO_STEPS)
     (model,) = report["models"]
     assert report["reference"]["dtype"] == model["setup"]["dtype"] == model["thresholds_for"] == dtype
 
@@ -112,7 +113,7 @@ def test_models_give_size_against_fidelity_and_fast_is_not_judged(
 
 
 def test_dequantized_weights_take_quantization_out_of_the_comparison(four_bits, tmp_path):
-    report = report_of(tmp_path, "--reference", four_bits, "--model", four_bits, "--dtype", "float32", *ONE_CANVAS)
+    report = report_of(tmp_path, "--reference", four_bits, "--model", four_bits, "--dtype", "float32", *TWO_STEPS)
     assert report["reference"]["model"].endswith("(dequantized)")
     assert report["models"][0]["thresholds_for"] == "float32"
 
@@ -278,7 +279,7 @@ def test_a_trace_from_the_first_release_replays_and_says_what_it_lacks(tmp_path)
 
 def test_with_no_model_the_reference_runs_on_both_sides(pair, monkeypatch):
     monkeypatch.delenv("MLX_DGEMMA_MODEL", raising=False)
-    result = run("--reference", pair.folder, "--dtype", "float32", *ONE_CANVAS, "--max-denoising-steps", 1)
+    result = run("--reference", pair.folder, "--dtype", "float32", *TWO_STEPS)
     assert f"MLX runs {pair.folder}, the reference's own" in result.stderr and f"Model: {pair.folder}" in result.stdout
 
 
@@ -370,5 +371,5 @@ def test_an_adapter_agrees_with_the_reference_on_its_fused_weights(pair, trace, 
     adapter = write_adapter(tmp_path / "adapter", pair.folder)
     fused = mlx_dgemma.convert(pair.folder, tmp_path / "fused", adapter_path=adapter)
     adapted = ("--model", pair.folder, "--adapter-path", adapter, "--dtype", "float32")
-    run(*adapted, "--reference", fused, *ONE_CANVAS)
+    run(*adapted, "--reference", fused, *TWO_STEPS)
     run(*adapted, "--trace", trace, code=1)
