@@ -26,7 +26,7 @@ from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sampling.canvas import Canvas, Prediction
 from mlx_dgemma.sampling.causal import CausalResult, CausalStep
 from mlx_dgemma.sampling.passes import AnyStep, Result
-from mlx_dgemma.sampling.step import Denoising
+from mlx_dgemma.sampling.step import CanvasState
 from mlx_dgemma.text.tables import layout
 
 # Mean entropy by step, over 250 real canvases (github.com/jonahbernard/diffgemma-probing), then one that converges.
@@ -79,7 +79,7 @@ class Simulation:
 
         with (
             mock.patch.object(scheduler, "run_pass", run_pass),
-            mock.patch.multiple(Context, commit=commit, prefill_some=prefill, make_room=lambda *_: None),
+            mock.patch.multiple(Context, commit=commit, prefill_some=prefill, reserve=lambda *_: None),
         ):
             response = complete(self.model, self.tokenizer, prompt, max_tokens=-1, seed=0, **options)
         if response.tokens != list(reply):
@@ -94,7 +94,7 @@ def _write(step: CausalStep, text: list[int]) -> CausalResult:
     return CausalResult(text[start : start + kept + 1], None, Length(start + kept))
 
 
-def _settle(step: Any, text: list[int], steps: int) -> Denoising:
+def _settle(step: Any, text: list[int], steps: int) -> CanvasState:
     """The entropy follows the real canvases' curve, stretched to `steps`. Until the end, a third is wrong."""
     done, width = step.state.canvas.steps + 1, step.rows
     entropy = np.exp(np.interp(done, np.linspace(1, steps, len(ENTROPIES)), np.log(ENTROPIES)))
@@ -102,7 +102,7 @@ def _settle(step: Any, text: list[int], steps: int) -> Denoising:
     if done < steps:
         tokens = np.where(np.random.default_rng(done).random(width) < 1 / 3, VOCAB - 1, tokens)
     prediction = Prediction(tokens, tokens, np.full(width, entropy))
-    return Denoising(
+    return CanvasState(
         Canvas(tokens, done, prediction, np.ones(width, bool), converged=done == steps, finished=done == steps)
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_dgemma.config.sampler import SamplerConfig, SamplerSettings
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
-from mlx_dgemma.sampling.fast import Frozen, choose_rows
+from mlx_dgemma.sampling.fast import FrozenRows, choose_rows
 
 from .launches import cost
 from .shapes import REAL_TEXT, lazy_model, raw_config
@@ -33,7 +33,7 @@ def replay(entropies: list[np.ndarray], length: int, fast: bool) -> list[np.ndar
         tokens = np.where(accept(entropy, ENTROPY_BOUND), final, GUESS + canvas.steps)
         new = Prediction(tokens, tokens, entropy)
         prediction = Prediction(*np.where(computed, new, canvas.prediction or new))
-        frozen = Frozen((), np.where(computed, canvas.tokens, frozen.tokens if frozen else 0)) if fast else None
+        frozen = FrozenRows((), np.where(computed, canvas.tokens, frozen.tokens if frozen else 0)) if fast else None
         canvas = advance(canvas, prediction, noise, settings, [END])
         steps.append(np.flatnonzero(computed))
     return steps

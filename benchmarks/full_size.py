@@ -20,7 +20,7 @@ from mlx_dgemma.generation.prefill import commit
 from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 from mlx_dgemma.sampling.canvas import Canvas, draw_noise, draw_tokens
 from mlx_dgemma.sampling.passes import run_pass
-from mlx_dgemma.sampling.step import Denoising, Step
+from mlx_dgemma.sampling.step import CanvasState, Step
 
 from .shapes import REAL_TEXT, filler_cache, peak_resident_gb, raw_config, run_apart, write_random_checkpoint
 
@@ -52,7 +52,7 @@ def measure(folder: str, context: int, prefilled: int, cap_gb: float) -> None:
     del layer, block
     cache = commit(model, cache, draw_tokens(random, prefilled, text.vocab_size))
     report("prefill")
-    state = Denoising(Canvas(draw_tokens(random, 256, text.vocab_size)))
+    state = CanvasState(Canvas(draw_tokens(random, 256, text.vocab_size)))
     for step in (1, 2):
         (state,) = run_pass(model, [Step(cache, state, draw_noise(random, 256, text.vocab_size), settings)])
         report(f"step {step}")

@@ -132,7 +132,7 @@ def main(clients: int, requests: int) -> None:
         for with_schema in {False, task.answer.startswith("{")}:
             reply_alone(task, decoding, with_schema)
     outcomes: Counter[tuple[str, str]] = Counter()
-    with running(command, {}) as server, ThreadPoolExecutor(clients) as pool:
+    with running(command) as server, ThreadPoolExecutor(clients) as pool:
         for start in range(0, requests, 100):
             numbers = range(start, min(start + 100, requests))
             outcomes.update(pool.map(partial(ask, server), numbers))

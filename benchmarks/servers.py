@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import socket
 import subprocess
 import tempfile
@@ -51,12 +50,12 @@ def text_of(chunk: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def running(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
+def running(command: Sequence[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryFile("w+") as log:
         arguments = [*command, "--host", "127.0.0.1", "--port", str(port)]
-        process = subprocess.Popen(arguments, env={**os.environ, **environment}, stdout=log, stderr=log)
+        process = subprocess.Popen(arguments, stdout=log, stderr=log)
         try:
             server = Server(port, process.pid)
             while not _is_up(server):
@@ -72,6 +71,6 @@ def running(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[
 
 def _is_up(server: Server) -> bool:
     try:
-        return not server.health().get("preload_in_progress")  # mlx-vlm answers while it loads
+        return bool(server.health())
     except ConnectionError:
         return False

@@ -12,8 +12,8 @@ import numpy as np
 
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import estimated_prices
-from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
+from mlx_dgemma.model.segments import CanvasSegment
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sharding.ranks import Ranks
 from mlx_dgemma.sharding.rows import Rows
@@ -99,7 +99,9 @@ def step_graph(model: Model, share: Rows) -> Graph:
     cache = running_cache(model, CONTEXT, WIDTH)
 
     def run(tokens: mx.array, signal: mx.array) -> mx.array:
-        return model.head(share.own(model.forward(model.embed_canvas(tokens, signal), [Segment(cache, WIDTH)]).hidden))
+        return model.head(
+            share.own(model.forward(model.embed_canvas(tokens, signal), [CanvasSegment(cache, WIDTH)]).hidden)
+        )
 
     inputs = mx.zeros(WIDTH, mx.int32), mx.zeros((WIDTH, model.config.text.hidden_size), model.dtype)
     return on_metal(run, *inputs, weights=model, caches=[cache])

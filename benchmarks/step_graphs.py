@@ -1,6 +1,7 @@
 """The graphs of the very functions that a step, a causal token and a commit run, as Metal gets them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from mlx_dgemma import cpu
 from mlx_dgemma.kernels.kernel import Kernel
-from mlx_dgemma.model.attention import Attention, Segment
+from mlx_dgemma.model.attention import Attention
 from mlx_dgemma.model.cache import Cache
 from mlx_dgemma.model.feed_forward import MLP, Experts, Router
+from mlx_dgemma.model.segments import CanvasSegment, CausalSegment, PartialCanvasSegment
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sampling.conditioning import condition
-from mlx_dgemma.sampling.tokens import TokenRule, sample_tokens
+from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 from mlx_dgemma.sampling.vocabulary import read_logits
 
 from .graph import OTHER_PART, Graph, trace
@@ -42,15 +44,12 @@ def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = 
     width = model.config.sampler.canvas_length
     caches = [running_cache(model, context, width) for _ in range(canvases)]
     earlier = filler_cache(model, width)
-    partial: dict[str, Any] = (
-        {"positions": mx.array(np.arange(rows)), "earlier": [each[0] for each in earlier.layers]}
-        if rows < width
-        else {}
-    )
+    some = {"positions": mx.array(np.arange(rows)), "earlier": [each[0] for each in earlier.layers]}
+    kind = partial(PartialCanvasSegment, **some) if rows < width else CanvasSegment
 
     def run(tokens: mx.array, signal: mx.array) -> Any:
         embedded = [model.embed_canvas(tokens[each], signal[each] if conditioned else None) for each in range(canvases)]
-        hidden = model.forward(mx.concatenate(embedded), [Segment(cache, rows, **partial) for cache in caches]).hidden
+        hidden = model.forward(mx.concatenate(embedded), [kind(cache, rows) for cache in caches]).hidden
         return [model.head(each) for each in mx.split(hidden, canvases)]
 
     signal = mx.zeros((canvases, rows, model.config.text.hidden_size), model.dtype)
@@ -75,8 +74,8 @@ def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 
     cache = running_cache(model, context, rows)
 
     def run(tokens: mx.array, uniforms: mx.array) -> Any:
-        passed = model.forward(model.embed(tokens), [Segment(cache, rows, causal=True)])
-        logits, rule, kernel = model.head(passed.hidden), TokenRule(temperature), model.variants.vocabulary_kernel
+        passed = model.forward(model.embed(tokens), [CausalSegment(cache, rows)])
+        logits, rule, kernel = model.head(passed.hidden), SamplingParams(temperature), model.variants.vocabulary_kernel
         sampled = sample_tokens(logits, model.config.text.softcap, rule, uniforms, kernel=kernel)
         return sampled, passed.extended(0).arrays
 

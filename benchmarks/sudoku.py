@@ -25,7 +25,7 @@ from examples.sudoku.make_data import HELD_OUT_ROWS, OPEN_GIVENS, held_out_puzzl
 from mlx_dgemma.config.model import TextConfig
 from mlx_dgemma.demo.puzzles import CELLS, SIDE
 from mlx_dgemma.demo.sudoku import Grid, as_text, make_open_puzzle, read_reply, solves
-from mlx_dgemma.model.attention import Segment
+from mlx_dgemma.model.segments import CausalSegment, Segment
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.text.tokenizer import Tokenizer
 
@@ -68,7 +68,7 @@ def counting() -> Iterator[Counter[str]]:
 
     def counted(model: Model, x: mx.array, segments: Sequence[Segment]) -> Any:
         (segment,) = segments
-        causal = segment.causal
+        causal = isinstance(segment, CausalSegment)
         keys = segment.cache.length + (segment.width if causal else model.config.sampler.canvas_length)
         totals.update(passes=1, rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
         return forward(model, x, segments)

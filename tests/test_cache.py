@@ -16,16 +16,16 @@ from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import token_graph
 from benchmarks.step_peers import gemma4_token_graph
 from mlx_dgemma.model import cache as cache_module
-from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.cache import Block, Cache, join
 from mlx_dgemma.model.memory import cache_bytes
+from mlx_dgemma.model.segments import CausalSegment
 from mlx_dgemma.model.transformer import softcapped
 
 from .oracle import TOLERANCE, as_numpy, largest_difference, random_ids
 
 
 def causal_pass(model, cache, tokens):
-    return model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens), causal=True)])
+    return model.forward(model.embed(mx.array(tokens)), [CausalSegment(cache, len(tokens))])
 
 
 def shrink_buffers(patch):
@@ -89,7 +89,7 @@ def test_every_cache_keeps_its_rows_whatever_branches_off_it(build_pair, actions
         for action, which, width, kept in actions:
             cache, history = caches[max(which, -len(caches))]
             if action == "layout":
-                cache.contiguous, cache.reach = width % 2 == 0, kept // 2
+                cache.contiguous, cache.lookback = width % 2 == 0, kept // 2
             elif action in ("snapshot", "cut"):
                 snapshot = cache.snapshot(config, Cache.empty(config))
                 length = max(snapshot.shortest_cut(config), cache.length - (action == "cut") * width)
@@ -177,7 +177,7 @@ def test_a_cache_holds_no_more_memory_than_is_counted_for_it(pair, request):
 
 
 def test_an_eager_pass_writes_in_place_too(pair, long_cache):
-    before, segment = addresses(long_cache), Segment(long_cache, 1, causal=True, eager=True)
+    before, segment = addresses(long_cache), CausalSegment(long_cache, 1, eager=True)
     passed = pair.model.forward(pair.model.embed(mx.array([5])), [segment])
     mx.eval(passed.hidden)
     assert addresses(passed.extended(0)) == before

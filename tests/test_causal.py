@@ -11,6 +11,7 @@ from mlx_dgemma import stream_generate as stream
 from mlx_dgemma.generation.api import make_request
 from mlx_dgemma.generation.response import join
 from mlx_dgemma.generation.scheduler import Scheduler
+from mlx_dgemma.model.segments import CausalSegment
 from mlx_dgemma.sampling.causal import position_noise
 from mlx_dgemma.sampling.speculation import Speculator
 
@@ -124,7 +125,7 @@ def test_causal_rows_and_canvases_share_passes_and_each_reply_stays_the_same(pai
     prompts = ["hi", [{"role": "user", "content": [PICTURE]}], [2], "a longer question, past the window"]
     unlike = {"decoding": ["causal", "causal", "causal", "diffusion"], "temperature": [1.0, None, 0, None]}
     together = batch_generate(*pair[2:], prompts, seed=5, max_tokens=6, logprobs=0, **unlike).responses
-    assert any([segment.causal for segment in segments].count(True) == 3 < len(segments) for _, segments in passes)
+    assert any(sum(isinstance(each, CausalSegment) for each in segments) == 3 < len(segments) for _, segments in passes)
     for index, reply in enumerate(together):
         own = {name: values[index] for name, values in unlike.items()}
         alone = complete(*pair[2:], prompts[index], seed=5, max_tokens=6, logprobs=0, **own)

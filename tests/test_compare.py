@@ -17,6 +17,7 @@ from mlx_dgemma.cli.compare import compare
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.measuring.shared.shadowing import shadowed
 from mlx_dgemma.model import attention, feed_forward, transformer
+from mlx_dgemma.model.segments import CanvasSegment
 from mlx_dgemma.sampling import canvas, step
 from mlx_dgemma.text.tables import number
 
@@ -138,7 +139,9 @@ def patch(owner, name, wrap):
 
 def one_less_in_the_window(attend):
     def for_canvases(self, segment, *rest):
-        shorter = replace(self.layer, window=self.layer.window and self.layer.window - (not segment.causal))
+        shorter = replace(
+            self.layer, window=self.layer.window and self.layer.window - isinstance(segment, CanvasSegment)
+        )
         with shadowed(self, "layer", shorter):
             return attend(self, segment, *rest)
 

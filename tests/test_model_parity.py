@@ -9,7 +9,7 @@ import pytest
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, cpu, device
 from mlx_dgemma.generation import prefill
-from mlx_dgemma.model.attention import Segment
+from mlx_dgemma.model.segments import CanvasSegment, CausalSegment, PartialCanvasSegment
 from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.sampling.conditioning import condition_on_logits
 from mlx_dgemma.text.prompt import Prompt
@@ -76,7 +76,7 @@ def test_segments_of_one_pass_do_not_see_each_other(pair):
     model = pair.model
     jobs = [(prefilled(model, random_ids(0, 40)), mx.array(CANVAS)), (prefilled(model, [7, 8]), mx.array(CANVAS[:5]))]
     rows = model.embed_canvas(mx.concatenate([canvas for _, canvas in jobs]), None)
-    together = model.forward(rows, [Segment(cache, canvas.size) for cache, canvas in jobs])
+    together = model.forward(rows, [CanvasSegment(cache, canvas.size) for cache, canvas in jobs])
     alone = mx.concatenate([model.predict(cache, canvas) for cache, canvas in jobs])
     assert largest_difference(model.head(together.hidden), as_numpy(alone)) < TOLERANCE
 
@@ -85,8 +85,8 @@ def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
     model, prompt, run = pair.model, random_ids(0, 40), random_ids(1, 6)
     cache = prefilled(model, prompt)
     causal, canvas = model.embed(mx.array(run)), model.embed_canvas(mx.array(CANVAS), None)
-    mixed = model.forward(mx.concatenate([causal, canvas]), [Segment(cache, 6, causal=True), Segment(cache, 16)])
-    alone = model.forward(causal, [Segment(cache, 6, causal=True)])
+    mixed = model.forward(mx.concatenate([causal, canvas]), [CausalSegment(cache, 6), CanvasSegment(cache, 16)])
+    alone = model.forward(causal, [CausalSegment(cache, 6)])
     assert largest_difference(mixed.hidden[:6], as_numpy(alone.hidden)) < TOLERANCE
     for found, kept in [(model.head(mixed.hidden[6:]), 0), (model.predict(mixed.extended(0, 4), mx.array(CANVAS)), 4)]:
         expected = reference_logits(pair.reference, prompt + run[:kept], CANVAS)
@@ -96,8 +96,8 @@ def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
 def test_a_partial_pass_over_unchanged_rows_equals_the_full_one(pair):
     model, rows = pair.model, mx.array([0, 3, 4, 15])
     cache, embedded = prefilled(model, random_ids(0, 40)), model.embed_canvas(mx.array(CANVAS), None)
-    full = model.forward(embedded, [Segment(cache, 16)])
-    partial = model.forward(embedded[rows], [Segment(cache, 4, positions=rows, earlier=full.blocks[0])])
+    full = model.forward(embedded, [CanvasSegment(cache, 16)])
+    partial = model.forward(embedded[rows], [PartialCanvasSegment(cache, 4, positions=rows, earlier=full.blocks[0])])
     assert largest_difference(partial.hidden, as_numpy(full.hidden[rows])) < TOLERANCE
 
 

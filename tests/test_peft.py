@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import mlx_dgemma
 from mlx_dgemma.cli import main
-from mlx_dgemma.model.attention import Segment
 from mlx_dgemma.model.cache import Cache
 from mlx_dgemma.model.fingerprint import adapter_fingerprint, weights_fingerprint
+from mlx_dgemma.model.segments import CanvasSegment, CausalSegment
 from mlx_dgemma.weights.adapters import read_adapter
 from mlx_dgemma.weights.layout import open_checkpoint
 
@@ -110,9 +110,9 @@ def test_all_linear_adapts_the_tower_too(pair, tmp_path):
 def test_rows_of_both_kinds_in_one_pass_each_get_their_own_update(pair, saved):
     model = load(pair, saved)
     x, text = model.embed(mx.array(random_ids(0, 9))), model.config.text
-    together = model.forward(x, [Segment(Cache.empty(text), 5, causal=True), Segment(Cache.empty(text), 4)]).hidden
-    apart = [model.forward(x[:5], [Segment(Cache.empty(text), 5, causal=True)]).hidden]
-    apart += [model.forward(x[5:], [Segment(Cache.empty(text), 4)]).hidden]
+    together = model.forward(x, [CausalSegment(Cache.empty(text), 5), CanvasSegment(Cache.empty(text), 4)]).hidden
+    apart = [model.forward(x[:5], [CausalSegment(Cache.empty(text), 5)]).hidden]
+    apart += [model.forward(x[5:], [CanvasSegment(Cache.empty(text), 4)]).hidden]
     np.testing.assert_allclose(together, mx.concatenate(apart), atol=TOLERANCE)
 
 

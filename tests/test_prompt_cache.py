@@ -73,14 +73,14 @@ def test_snapshots_share_the_global_layers_blocks(pair, monkeypatch):
     store, config = PromptCache(), pair.model.config.text
     for length in (400, 500, 600):
         first_step(pair, [40] * length, prompt_cache=store)
-    windows = window_bytes(config, pair.model.dtype, 400 + 500 + 600, reach=1500)
+    windows = window_bytes(config, pair.model.dtype, 400 + 500 + 600, lookback=1500)
     assert store.nbytes == global_bytes(config, pair.model.dtype, 600 + 400 % 64 + 500 % 64) + windows
     store.clear()
     assert store.nbytes == 0
 
 
 def test_the_bound_holds_and_the_least_recently_used_goes_first(pair):
-    one = key_value_bytes(pair.model.config.text, pair.model.dtype, 50, reach=50)
+    one = key_value_bytes(pair.model.config.text, pair.model.dtype, 50, lookback=50)
     store = PromptCache(max_bytes=2 * one)
     for token in (40, 41, 40, 42):
         first_step(pair, [token] * 50, prompt_cache=store)
@@ -125,7 +125,7 @@ def test_a_prompt_that_differs_anywhere_in_the_last_thousand_tokens_reuses_all_t
 
 @pytest.mark.parametrize("memory", ["ample", "short"])
 def test_long_questions_about_one_document_hit_from_the_third_on(pair, monkeypatch, memory):
-    monkeypatch.setattr(context, "_REACH", 64)
+    monkeypatch.setattr(context, "_LOOKBACK", 64)
     monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 48)
     if memory == "short":  # for a contiguous copy
         monkeypatch.setattr(context, "growth_bytes", lambda *_: 1 << 60)

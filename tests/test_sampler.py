@@ -14,7 +14,7 @@ from mlx_dgemma.config.tuning import CHOICES, Variants
 from mlx_dgemma.kernels import summary
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
 from mlx_dgemma.sampling.conditioning import condition
-from mlx_dgemma.sampling.fast import Frozen, choose_rows
+from mlx_dgemma.sampling.fast import FrozenRows, choose_rows
 from mlx_dgemma.sampling.vocabulary import MAX_DROPPED_MASS, read_logits
 
 from .oracle import as_numpy
@@ -154,7 +154,7 @@ def test_fast_mode_computes_every_unsettled_row_of_the_reply_in_few_sizes(seed, 
     entropy, accepted, tokens = random.exponential(1, 256), random.random(256) < share, np.arange(256)
     is_new = random.random(256) > share
     canvas = Canvas(tokens, 1, Prediction(tokens, tokens, entropy), accepted, length)
-    rows = choose_rows(canvas, Frozen((), tokens + is_new))
+    rows = choose_rows(canvas, FrozenRows((), tokens + is_new))
     unsettled = set(np.flatnonzero((~accepted | is_new)[:length]))
     size = min(size for size in (8, 16, *range(32, 257, 32)) if size >= len(unsettled))
     assert (rows is None) == (size == 256)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_dgemma.kernels.summary import NO_TOKEN
-from mlx_dgemma.sampling.tokens import TokenRule, sample_tokens, truncated
+from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens, truncated
 from mlx_dgemma.sampling.vocabulary import read_logits, read_logprobs
 
 from .oracle import as_numpy
@@ -16,7 +16,11 @@ from .test_sampler import SOFTCAP, dtypes, exact_probabilities, seeds, temperatu
 LAST_UNIFORM = np.nextafter(np.float32(1), np.float32(0))
 vocab_sizes = st.sampled_from([4096, 576, 401, 64])
 rules = st.builds(
-    TokenRule, temperatures, st.none() | st.integers(2, 5000), st.none() | st.floats(0, 1), st.none() | st.floats(0, 1)
+    SamplingParams,
+    temperatures,
+    st.none() | st.integers(2, 5000),
+    st.none() | st.floats(0, 1),
+    st.none() | st.floats(0, 1),
 )
 
 
@@ -58,19 +62,19 @@ def test_a_rule_keeps_the_tokens_that_a_sort_would_and_draws_among_them(seed, dt
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
 def test_a_nucleus_may_hold_most_of_the_real_vocabulary(dtype):
     logits = mx.array(varied_rows(0, 262_144)[:1]).astype(dtype)
-    assert 100_000 < assert_truncates_as_a_sort_does(logits, TokenRule(1.0, top_p=0.9)).sum() < 250_000
+    assert 100_000 < assert_truncates_as_a_sort_does(logits, SamplingParams(1.0, top_p=0.9)).sum() < 250_000
 
 
 def test_a_top_p_that_rounds_to_one_keeps_the_likeliest_token():
     logits = mx.array(np.concatenate([varied_rows(seed, 401) for seed in range(4)]))
-    assert_truncates_as_a_sort_does(logits, TokenRule(1.0, top_p=1 - 1e-9))
+    assert_truncates_as_a_sort_does(logits, SamplingParams(1.0, top_p=1 - 1e-9))
 
 
 def test_tokens_are_drawn_in_proportion_to_what_the_rule_keeps():
     row = np.full(1024, -5.0, np.float32)
     row[[3, 500, 700, 1023]] = [9.0, 8.0, 8.5, 7.0]
     uniforms = mx.array(np.random.default_rng(0).random((1000, 2), np.float32))
-    tokens = sample_tokens(mx.array(np.tile(row, (1000, 1))), SOFTCAP, TokenRule(0.7, min_p=0.15), uniforms)
+    tokens = sample_tokens(mx.array(np.tile(row, (1000, 1))), SOFTCAP, SamplingParams(0.7, min_p=0.15), uniforms)
     expected = exact_probabilities(mx.array(row[[3, 500, 700]]), 0.7)
     assert set(tokens.tolist()) == {3, 500, 700}
     np.testing.assert_allclose(np.bincount(np.array(tokens))[[3, 500, 700]] / 1000, expected, atol=0.04)
@@ -92,13 +96,13 @@ def test_a_mask_is_hard_even_where_it_leaves_only_the_least_likely_tokens(seed, 
     np.testing.assert_allclose(as_numpy(reading.entropy), entropy, atol=1e-4)
     greedy, drawn = (
         sample_tokens(logits, SOFTCAP, rule, uniforms, packed(allowed))
-        for rule in (TokenRule(0), TokenRule(1.0, 50, 0.99, 1e-4))
+        for rule in (SamplingParams(0), SamplingParams(1.0, 50, 0.99, 1e-4))
     )
     assert greedy.tolist() == reading.argmax.tolist() == exact.argmax(axis=-1).tolist()
     assert allowed[np.arange(5), [reading.sampled.tolist(), drawn.tolist()]].all()
 
 
-@pytest.mark.parametrize("rule", [TokenRule(0), TokenRule(0.8), TokenRule(0.8, 5, 0.9, 0.1)])
+@pytest.mark.parametrize("rule", [SamplingParams(0), SamplingParams(0.8), SamplingParams(0.8, 5, 0.9, 0.1)])
 def test_a_faulty_row_gives_no_token_and_leaves_the_others_alone(rule):
     raw, allowed, uniforms = varied_rows(0, 576), np.ones((5, 576), bool), mx.full((5, 2), 0.5)
     clean = sample_tokens(mx.array(raw[3:]), SOFTCAP, rule, uniforms[3:]).tolist()

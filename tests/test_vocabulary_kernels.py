@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mlx_dgemma.kernels.candidates import LIKELIEST, likeliest
 from mlx_dgemma.kernels.summary import NO_TOKEN, summarize
-from mlx_dgemma.sampling.tokens import TokenRule, sample_tokens
+from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 
 from .metal import assert_equals_plain, assert_needs_each_barrier, count_reads, executing
 from .test_sampler import SOFTCAP, dtypes, seeds, temperatures, varied_rows
@@ -48,7 +48,9 @@ def test_the_logits_are_read_once_and_then_only_picked_from():
     assert count_reads(likeliest.metal, logits, None, maxima, 64) == maxima.size + 33 * 64
 
 
-@pytest.mark.parametrize("rule", [TokenRule(0), TokenRule(1e-4), TokenRule(0.8), TokenRule(0.8, 40, 0.9, 0.01)])
+@pytest.mark.parametrize(
+    "rule", [SamplingParams(0), SamplingParams(1e-4), SamplingParams(0.8), SamplingParams(0.8, 40, 0.9, 0.01)]
+)
 def test_causal_tokens_are_the_same_and_faulty_rows_give_none(rule):
     random = np.random.default_rng(0)
     raw, allowed = np.tile(varied_rows(0, 1500), (2, 1)), random.random((10, 1500)) < 0.5

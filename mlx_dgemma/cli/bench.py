@@ -98,19 +98,15 @@ def _time_mlx(job: _Job) -> list[Run]:
     measuring.require_mlx("use --backend torch")
     model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype, job.shard)
 
-    from ..measuring.bench import timing
     from ..measuring.bench.modes import choose_modes
     from ..measuring.bench.questions import QUESTIONS
-    from ..measuring.shared.engine import describe_engine
-    from ..measuring.shared.system import describe_quantization, read_schemes
-    from ..weights.hub import locate
+    from ..measuring.bench.timing import benchmark
+    from ..measuring.shared.engine import describe_loaded
 
-    quantization = describe_quantization(read_schemes(locate(job.model_path, job.revision)))
-    settings = {"adapter": job.adapter_path, "ranks": str(model.ranks.count) * job.shard}
-    setup = describe_engine(model, job.model_path, quantization, {key: each for key, each in settings.items() if each})
+    setup = describe_loaded(model, job.model_path, job.revision, job.adapter_path)
     questions = () if job.prompt_texts or job.prompts_path else QUESTIONS
     return [
-        timing.benchmark(model, tokenizer, setup, tasks, questions, mode, job.max_tokens, job.seed, say)
+        benchmark(model, tokenizer, setup, tasks, questions, mode, job.max_tokens, job.seed, say)
         for mode in choose_modes(job.decodings, job.sampler)
     ]
 

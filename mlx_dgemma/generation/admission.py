@@ -9,7 +9,7 @@ from ..model.transformer import Model
 from ..text.prompt import Prompt, PromptTooLongError
 
 
-def room_for_caches(model: Model, prompt: Prompt, canvas_length: int) -> int:
+def cache_budget(model: Model, prompt: Prompt, canvas_length: int) -> int:
     workspace = workspace_bytes(model.config.text, model.dtype, canvas_length)
     return model.memory_budget() - model.weight_bytes(with_vision=bool(prompt.images)) - workspace
 
@@ -17,13 +17,13 @@ def room_for_caches(model: Model, prompt: Prompt, canvas_length: int) -> int:
 def admit(model: Model, prompt: Prompt, canvas_length: int) -> int:
     """How many tokens of cache fit. Refuses a prompt that is longer."""
     config = model.config.text
-    room = room_for_caches(model, prompt, canvas_length)
+    for_caches = cache_budget(model, prompt, canvas_length)
     lengths = range(1, config.max_position_embeddings + 1)
-    fitting = bisect_right(lengths, room, key=lambda length: cache_bytes(config, model.dtype, length))
+    fitting = bisect_right(lengths, for_caches, key=lambda length: cache_bytes(config, model.dtype, length))
     if len(prompt.tokens) <= fitting:
         return fitting
     budget = model.memory_budget()
-    needed = budget - room + cache_bytes(config, model.dtype, len(prompt.tokens) + canvas_length)
+    needed = budget - for_caches + cache_bytes(config, model.dtype, len(prompt.tokens) + canvas_length)
     at_hand, advice = f"the {format_size(budget)} of memory at hand", advise_on_memory(needed)
     if not fitting:  # no shorter prompt would help
         tower = model.weight_bytes(with_vision=bool(prompt.images)) - model.weight_bytes()

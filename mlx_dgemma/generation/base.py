@@ -110,6 +110,6 @@ class BaseRequest(ABC):
         longest = min(len(self.prompt.tokens) + more_tokens, self.context.max_length)
         return cache_bytes(self._model.config.text, self._model.dtype, longest)
 
-    def _make_room(self, more_tokens: int) -> None:
+    def _reserve(self, more_tokens: int) -> None:
         """Before steps that extend the cache. Prefills and commits do it themselves."""
-        self.context.make_room(self.context.cache.length + more_tokens, [each.context for each in self.others])
+        self.context.reserve(self.context.cache.length + more_tokens, [each.context for each in self.others])

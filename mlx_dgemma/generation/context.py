@@ -15,18 +15,18 @@ from ..prompt_cache.prefix import Prefix
 from ..text import markers
 from ..text.prompt import Prompt
 from ..text.tokenizer import Tokenizer
-from .admission import admit, room_for_caches
+from .admission import admit, cache_budget
 from .options import Options
 from .prefill import commit, prefill_chunk
 
 # How far back a snapshot can be cut, for a prompt that differs near its end. The shorter is for where memory is short.
-_REACH, _SHORT_REACH = 1024, 64
-# Unrelated prompts begin alike for a few tokens, which is not worth a hit unless it is a whole turn.
+_LOOKBACK, _SHORT_LOOKBACK = 1024, 64
+# Unrelated prompts share a few first tokens. A shorter match than this is a hit only if it is a whole turn.
 _LEAST_CUT = 32
 
 
 class Context:
-    """`others` are the contexts that run beside this one, and share its room.
+    """`others` are the contexts that run beside this one, and share its memory.
 
     The prompt's last `held_back` tokens are left to the request, whose first causal pass needs their logits.
     """
@@ -51,12 +51,12 @@ class Context:
         # Where each turn but the first begins.
         self._turns = np.flatnonzero(prompt.tokens == tokenizer.vocabulary.markers.get(markers.TURN)).tolist()[1:]
         self._shared = 0  # the most tokens in common with a stored prompt
-        self._planned = -SPARE_TOKENS  # the length that room was last made for
+        self._planned = -SPARE_TOKENS  # the length that memory was last planned for
         self._started = False
 
     @property
-    def room(self) -> int:
-        return room_for_caches(self._model, self._prompt, self._canvas_length)
+    def cache_budget(self) -> int:
+        return cache_budget(self._model, self._prompt, self._canvas_length)
 
     @property
     def unread_tokens(self) -> int:
@@ -66,7 +66,7 @@ class Context:
         """The first call only looks in the prompt cache. Returns how many tokens were computed."""
         if not self._started:
             images = [image.patches.digest for image in self._prompt.images]
-            self._model.ranks.meet(self._prompt.tokens, images, self.options)
+            self._model.ranks.require_agreement(self._prompt.tokens, images, self.options)
         # Before every chunk, since a request that runs beside this one may have stored what they share.
         if self._store:
             self._look_up(self._store)
@@ -75,7 +75,7 @@ class Context:
             self._prefill_chunk(others)
         self._started = True
         if not self.unread_tokens:
-            self.cache.reach = 0
+            self.cache.lookback = 0
             self._plan(self._length, others)
         if self._on_progress:
             total = len(self._prompt.tokens)
@@ -87,8 +87,8 @@ class Context:
         with self._model.lock:
             self.cache = commit(self._model, self.cache, tokens)
 
-    def make_room(self, length: int, others: Sequence["Context"] = ()) -> None:
-        """For a cache of `length` tokens. It may be called for every token, since a plan covers the spare room."""
+    def reserve(self, length: int, others: Sequence["Context"] = ()) -> None:
+        """For a cache of `length` tokens. It may be called for every token, since a plan covers the spare rows."""
         if length > self._planned + SPARE_TOKENS // 2:
             self._plan(length, others)
 
@@ -98,7 +98,7 @@ class Context:
         if found:
             self.cached_tokens += found.length - self.cache.length
             self.cache = found
-        if shared > self.cache.length + _SHORT_REACH:
+        if shared > self.cache.length + _SHORT_LOOKBACK:
             self._shared = shared
 
     def _prefill_chunk(self, others: Sequence["Context"]) -> None:
@@ -117,19 +117,19 @@ class Context:
         Later prompts also branch off before the model's turn, and where this one left a stored prompt. Those places
         get a snapshot of their own if the last one cannot be cut back to them.
         """
-        branches = (place for place in (*self._turns[-1:], self._shared) if place < self._length - self.cache.reach)
+        branches = (place for place in (*self._turns[-1:], self._shared) if place < self._length - self.cache.lookback)
         return {*self._turns[:-1][:1], *branches, self._length}
 
     def _prefix(self, length: int) -> Prefix:
         return Prefix.of(self._model.identity, self._prompt, length, self._turns[-1] if self._turns else length)
 
     def _plan(self, length: int, others: Sequence["Context"]) -> None:
-        """Choose the layout that memory allows. Stored prompts give way to those that run."""
+        """Choose the layout that memory allows. Stored prompts are evicted to make space for running ones."""
         config, dtype, cache = self._model.config.text, self._model.dtype, self.cache
         lengths = [length, *(max(other.cache.length, other.cache.expected) for other in others)]
-        free = self.room - sum(cache_bytes(config, dtype, each) for each in lengths)
+        free = self.cache_budget - sum(cache_bytes(config, dtype, each) for each in lengths)
         # A snapshot holds a copy of a contiguous cache's rows, where it shares another's blocks.
-        copy = key_value_bytes(config, dtype, length, _SHORT_REACH) if self._store else 0
+        copy = key_value_bytes(config, dtype, length, _SHORT_LOOKBACK) if self._store else 0
         cache.contiguous = free >= (growth := growth_bytes(config, dtype, length)) + copy
         free -= growth * cache.contiguous
         cache.expected, self._planned = self._length * cache.contiguous, length
@@ -137,21 +137,21 @@ class Context:
             return
         if self.unread_tokens:
             free -= global_bytes(config, dtype, length) * cache.contiguous
-            cache.reach = self._affordable_reach(free, self._store.max_bytes)
-            free -= _reach_bytes(config, dtype, length, cache.reach)
+            cache.lookback = self._affordable_lookback(free, self._store.max_bytes)
+            free -= _lookback_bytes(config, dtype, length, cache.lookback)
         self._store._shrink(free, [block for each in (self, *others) for block in each.cache.lasting_blocks(config)])
 
-    def _affordable_reach(self, free: int, max_bytes: int) -> int:
+    def _affordable_lookback(self, free: int, max_bytes: int) -> int:
         sizes = self._model.config.text, self._model.dtype, self._length
-        for reach in (_REACH, _SHORT_REACH):
+        for lookback in (_LOOKBACK, _SHORT_LOOKBACK):
             if (
-                window_bytes(*sizes) + _reach_bytes(*sizes, reach) <= free
-                and key_value_bytes(*sizes, reach) <= max_bytes
+                window_bytes(*sizes) + _lookback_bytes(*sizes, lookback) <= free
+                and key_value_bytes(*sizes, lookback) <= max_bytes
             ):
-                return reach
+                return lookback
         return 0
 
 
-def _reach_bytes(config: TextConfig, dtype: mx.Dtype, length: int, reach: int) -> int:
-    """What longer windows add to a prefill, in which the old ones live beside the new."""
-    return 2 * (window_bytes(config, dtype, length, reach) - window_bytes(config, dtype, length))
+def _lookback_bytes(config: TextConfig, dtype: mx.Dtype, length: int, lookback: int) -> int:
+    """The memory that `lookback` adds to a prefill. It counts twice, since old and new windows are both alive."""
+    return 2 * (window_bytes(config, dtype, length, lookback) - window_bytes(config, dtype, length))

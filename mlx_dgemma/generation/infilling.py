@@ -12,7 +12,7 @@ from ..model.memory import PREFILL_TOKENS
 from ..model.transformer import Model
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
 from ..sampling.constraints import Constraints, Span, banning
-from ..sampling.step import Denoising, Step
+from ..sampling.step import CanvasState, Step
 from ..text import markers
 from ..text.prompt import Prompt
 from ..text.slots import Piece, Slot, read_template
@@ -55,9 +55,11 @@ def infill(
     return result
 
 
-def _check_fit(pieces: list[Piece], room: int, canvas_length: int) -> None:
-    if (width := sum(piece.width for piece in pieces)) > room:
-        raise ValueError(f"The template takes {width:,} tokens, and only {room:,} fit after the prompt. Shorten it.")
+def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
+    if (width := sum(piece.width for piece in pieces)) > max_width:
+        raise ValueError(
+            f"The template takes {width:,} tokens, and only {max_width:,} fit after the prompt. Shorten it."
+        )
     if any(piece.options and piece.slot is not None and piece.width > canvas_length for piece in pieces):
         raise ValueError(f"A choice is longer than the canvas of {canvas_length} tokens. Shorten it.")
 
@@ -109,8 +111,8 @@ class InfillRequest(BaseRequest):
         pending = [*self._pieces, *(Piece(1, ((token,),)) for token in closing)]
         settled: list[int] = []
         while any(piece.slot is not None for piece in pending):
-            room = self._model.config.text.max_position_embeddings - self.context.cache.length - len(settled)
-            width = min(self._settings.canvas_length, room)
+            max_width = self._model.config.text.max_position_embeddings - self.context.cache.length - len(settled)
+            width = min(self._settings.canvas_length, max_width)
             if pending[0].slot is None and sum(piece.width for piece in pending) > width:
                 settled += pending.pop(0).options[0]  # leading text needs no place on the canvas
                 continue
@@ -140,7 +142,7 @@ class InfillRequest(BaseRequest):
 
     def _fill_canvas(
         self, pending: list[Piece], width: int
-    ) -> Generator[Step, Denoising, tuple[list[int], list[Piece]]]:
+    ) -> Generator[Step, CanvasState, tuple[list[int], list[Piece]]]:
         """The tokens that this canvas settles, without padding, and the pieces that are left."""
         starts = list(accumulate((piece.width for piece in pending), initial=0))
         constraints = self._constraints(pending, starts, width)
@@ -169,22 +171,22 @@ class InfillRequest(BaseRequest):
         """Behind the closing token the canvas is left to the model, which fills it as it was trained to."""
         spans, free_rows = [], np.zeros(width, dtype=bool)
         for piece, start in zip(pending, starts, strict=False):
-            room = min(piece.width, width - start)
-            if room <= 0:
+            rows = min(piece.width, width - start)
+            if rows <= 0:
                 break
             if not piece.options:
-                free_rows[start : start + room] = True
-            elif room == piece.width or len(piece.options) == 1:
-                options = [option[:room] for option in piece.options]
-                padded = [[*option, *[self._pad] * (room - len(option))] for option in options]
+                free_rows[start : start + rows] = True
+            elif rows == piece.width or len(piece.options) == 1:
+                options = [option[:rows] for option in piece.options]
+                padded = [[*option, *[self._pad] * (rows - len(option))] for option in options]
                 spans.append(Span(start, options, np.array(padded, dtype=np.int32)))
         banned = [token for token in self._tokenizer.marker_names if token not in (self._pad, *self._ends)]
         vocab_size = self._model.config.text.vocab_size
         return Constraints(spans, banning(banned, free_rows, vocab_size) if free_rows.any() else None)
 
-    def _denoise(self, constraints: Constraints, width: int) -> Generator[Step, Denoising, Denoising]:
+    def _denoise(self, constraints: Constraints, width: int) -> Generator[Step, CanvasState, CanvasState]:
         vocab_size = self._model.config.text.vocab_size
-        state = Denoising(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
+        state = CanvasState(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
             state = yield Step(self.context.cache, state, noise, self._settings, constraints)

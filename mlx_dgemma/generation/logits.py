@@ -34,9 +34,11 @@ def canvas_logits(
     config = model.config.text
     prompt = prompt_from_ids(model.config, prompt_ids, as_tuple(images))
     canvas = read_token_ids("canvas_ids", canvas_ids, config.vocab_size)
-    room = min(MAX_CANVAS_LENGTH, config.max_position_embeddings - len(prompt.tokens))
-    if len(canvas) > room:
-        raise ValueError(f"canvas_ids has {len(canvas)} tokens, and at most {room} fit after this prompt. Shorten it.")
+    max_width = min(MAX_CANVAS_LENGTH, config.max_position_embeddings - len(prompt.tokens))
+    if len(canvas) > max_width:
+        raise ValueError(
+            f"canvas_ids has {len(canvas)} tokens, and at most {max_width} fit after this prompt. Shorten it."
+        )
     model.ensure_loaded()
     admit(model, prompt, len(canvas))
     with model.lock:

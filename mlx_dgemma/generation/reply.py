@@ -16,7 +16,7 @@ from .response import FinishReason, GenerationResponse
 
 
 class Reply:
-    """It counts positions, padding included: a model that only pads must end too."""
+    """Its length counts padding too, so that a model that only pads still reaches max_tokens."""
 
     def __init__(
         self, config: ModelConfig, tokenizer: Tokenizer, prompt: Prompt, options: Options, max_length: int
@@ -51,7 +51,7 @@ class Reply:
         self.note(**{name: getattr(self.totals, name) + more for name, more in increments.items()})
 
     def cut(self, tokens: Sequence[int]) -> list[int]:
-        """As many as there is room for, up to the first end token and with it."""
+        """The tokens up to and including the first end token, within the limit on length."""
         end = next((index + 1 for index, token in enumerate(tokens) if token in self.end_tokens), len(tokens))
         return list(tokens[: min(end, self.left)])
 

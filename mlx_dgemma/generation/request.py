@@ -13,11 +13,11 @@ from ..model.memory import key_value_bytes
 from ..model.transformer import Model
 from ..sampling.auto import AutoPolicy
 from ..sampling.canvas import Canvas, draw_noise, draw_tokens
-from ..sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, Sampling, position_noise
+from ..sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, SamplingInputs, position_noise
 from ..sampling.logprobs import TokenLogprob
 from ..sampling.speculation import Speculator
-from ..sampling.step import Denoising, Step
-from ..sampling.tokens import TokenRule
+from ..sampling.step import CanvasState, Step
+from ..sampling.tokens import SamplingParams
 from ..text.prompt import Prompt
 from ..text.reply import ReplyParser
 from ..text.tokenizer import Tokenizer
@@ -42,11 +42,11 @@ class Request(BaseRequest):
         self._auto = AutoPolicy(settings) if options.decoding == "auto" else None
 
         temperature = settings.t_min if options.temperature is None else options.temperature
-        self._rule = TokenRule(temperature, options.top_k, options.top_p, options.min_p)
+        self._rule = SamplingParams(temperature, options.top_k, options.top_p, options.min_p)
 
         self._written: list[int] = []  # padding included
         self._causal_until = 0  # a canvas that did not fit is finished causally, up to this position
-        self._room_until = 0
+        self._reserved_until = 0
 
     @property
     def memory(self) -> int:
@@ -54,9 +54,6 @@ class Request(BaseRequest):
         # Fast mode keeps the canvas's keys and values, and during a step the old ones too.
         frozen = 2 * key_value_bytes(config, dtype, width) * self._settings.fast
         return self._cache_bytes(self._reply.max_positions) + frozen + width * config.hidden_size * dtype.size
-
-    _positions = property(lambda self: self._reply.positions)
-    _end_tokens = property(lambda self: self._reply.end_tokens)
 
     def _run(self) -> Passes:
         seed = 0 if self._options.seed is None and self._options.temperature == 0 else self._options.seed
@@ -99,10 +96,10 @@ class Request(BaseRequest):
         if kept < len(tokens):
             self._speculator.offer(tokens[kept:])
 
-    def _denoise(self, width: int) -> Generator[Step, Denoising, Denoising]:
+    def _denoise(self, width: int) -> Generator[Step, CanvasState, CanvasState]:
         """A canvas to its end, or until auto gives it up."""
         vocab_size, options = self._model.config.text.vocab_size, self._options
-        state = Denoising(Canvas(draw_tokens(self._random, width, vocab_size)))
+        state = CanvasState(Canvas(draw_tokens(self._random, width, vocab_size)))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
             step = Step(self.context.cache, state, noise, self._settings, end_tokens=self._reply.end_tokens)
@@ -118,11 +115,11 @@ class Request(BaseRequest):
 
     def _write_causally(self) -> Passes:
         reply, guess = self._reply, self._guess()
-        if reply.positions + len(guess) >= self._room_until:
-            self._room_until = reply.positions + MAX_CAUSAL_ROWS
-            self._make_room(MAX_CAUSAL_ROWS)
+        if reply.positions + len(guess) >= self._reserved_until:
+            self._reserved_until = reply.positions + MAX_CAUSAL_ROWS
+            self._reserve(MAX_CAUSAL_ROWS)
         uniforms = position_noise(self._noise_key, reply.positions, len(guess) + 1)
-        sampling = Sampling(self._rule, uniforms, self._guide.masks(guess) if self._guide else None)
+        sampling = SamplingInputs(self._rule, uniforms, self._guide.masks(guess) if self._guide else None)
         step = CausalStep(self.context.cache, self._uncached(), guess, sampling, self._options.logprobs)
         result: CausalResult = yield step
         self.context.cache = result.cache

@@ -59,7 +59,7 @@ class Scheduler:
         while self.waiting and len(self.running) < self._batch_size:
             together = [*self.running, self.waiting[0]]
             needed = self.reserved_bytes + sum(each.memory for each in together)
-            if self.running and needed > min(each.context.room for each in together):
+            if self.running and needed > min(each.context.cache_budget for each in together):
                 break
             self.running.append(self.waiting.popleft())
         for request in self.running:

@@ -70,7 +70,7 @@ class ScoreRequest(BaseRequest):
         return self._cache_bytes(len(self.continuation))
 
     def _run(self) -> Passes:
-        self._make_room(len(self.continuation))
+        self._reserve(len(self.continuation))
         last = int(self.prompt.tokens[-1])
         scored: list[TokenLogprob] = []
         for start in range(0, len(self.continuation), MAX_CAUSAL_ROWS):

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,48 +13,12 @@ from ..config.model import LayerConfig, TextConfig
 from ..config.tuning import Variants
 from ..device import fused
 from ..kernels.heads import Heads, split_heads
-from .cache import Block, Cache
+from .cache import Block
 from .products import matmul, project, project_jointly, sum_last_axis
+from .segments import CausalSegment, Segment
 
 # So many values add up within float16: they are normed without a scale, so none passes sqrt(head_dim).
 _SUMMABLE_VALUES = 2048
-
-
-@dataclass(frozen=True, eq=False)
-class Segment:
-    """Consecutive rows of a pass that continue one cache."""
-
-    cache: Cache
-    width: int
-    # Whether a row sees only those before it, as in a prompt. A canvas's rows all see each other.
-    causal: bool = False
-    # Causal pass: the (start, stop) rows of each image, inside which attention sees both ways.
-    images: tuple[tuple[int, int], ...] = ()
-    # Partial canvas pass: the canvas position of each row, and every layer's keys and values from the pass before.
-    positions: mx.array | None = None
-    earlier: Sequence[Block] = ()
-    # Training: this many sequences of `width` rows each, which the cache stacks along its first axis.
-    stack: int = 1
-    # Whether the GPU starts on the first layers while Python still builds the rest. Such a pass cannot be traced.
-    eager: bool = False
-    # Whether only the cache wants its rows, as in a prefill or a commit.
-    keys_only: bool = False
-
-    @property
-    def keys(self) -> int:
-        """How many keys follow the cache's."""
-        return self.width if self.positions is None else self.earlier[0].tokens
-
-    @cached_property
-    def offsets(self) -> mx.array:
-        """Each row's position in its whole text."""
-        if self.positions is not None:
-            return self.positions.astype(mx.int32) + self.cache.length
-        return mx.array(np.tile(np.arange(self.width, dtype=np.int32), self.stack) + self.cache.length)
-
-    @property
-    def is_masked(self) -> bool:
-        return self.causal and self.width > 1
 
 
 class Attention(nn.Module):
@@ -89,22 +52,16 @@ class Attention(nn.Module):
             rows = projected[start : (start := start + segment.stack * segment.width)]
             by_head = split_heads(variants.heads_kernel, rows, segment.offsets, heads)
             queries, *own = (mx.unflatten(each, 1, (segment.stack, segment.width)).swapaxes(0, 1) for each in by_head)
-            blocks.append(self._own_block(segment, Block(*own)))
+            blocks.append(segment.own_block(self.index, Block(*own)))
             outputs.append(self._attend(segment, queries, blocks[-1], variants).swapaxes(1, 2).reshape(len(rows), -1))
         return project(self.o_proj, mx.concatenate(outputs)), blocks
 
-    def _own_block(self, segment: Segment, computed: Block) -> Block:
-        if segment.positions is None:
-            return computed
-        places = segment.positions[None, None, :, None]
-        pairs = zip(segment.earlier[self.index], computed, strict=True)
-        return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
-
     def _attend(self, segment: Segment, queries: mx.array, own: Block, variants: Variants) -> mx.array:
         blocks, window = segment.cache.followed_by(self.layer, self.index, own), self.layer.window
+        masked = segment if isinstance(segment, CausalSegment) and segment.width > 1 else None
         if len(blocks) == 1:
             # A sliding layer gives just what a canvas or a single token may see, so those need no mask.
-            masking = _masking(segment, blocks[0].tokens, window) if segment.is_masked else {}
+            masking = _masking(masked, blocks[0].tokens, window) if masked else {}
             attend = partial(mx.fast.scaled_dot_product_attention, queries, *blocks[0], scale=1.0, **masking)
             if segment.width == 1 or (variants.attention_kernel and queries.dtype != mx.float32):
                 with suppress(ValueError):  # MLX has no kernel for this shape on this chip
@@ -112,11 +69,11 @@ class Attention(nn.Module):
             if window or not segment.cache.length:
                 return attend()
         blocks = _in_pieces(blocks, variants.attention_block // segment.width, own.tokens)
-        mask = _causal_mask(segment, blocks[-1].tokens, None) if segment.is_masked else None
+        mask = _causal_mask(masked, blocks[-1].tokens, None) if masked else None
         return attend_in_blocks(queries, blocks, mask)
 
 
-def _masking(segment: Segment, keys: int, window: int | None) -> dict[str, Any]:
+def _masking(segment: CausalSegment, keys: int, window: int | None) -> dict[str, Any]:
     if segment.images:
         return {"mask": _causal_mask(segment, keys, window)}
     return {"mask": "causal", "window_size": window if window and keys > window else -1}
@@ -137,7 +94,7 @@ def rope_periods(layer: LayerConfig) -> mx.array:
     return mx.array(np.where(pairs < layer.rotated_dims, periods, np.inf), mx.float32)
 
 
-def _causal_mask(segment: Segment, keys: int, window: int | None) -> mx.array:
+def _causal_mask(segment: CausalSegment, keys: int, window: int | None) -> mx.array:
     """[width, keys], where the last keys are the segment's own."""
     query = mx.arange(segment.width)[:, None]
     key = mx.arange(segment.width - keys, segment.width)[None]

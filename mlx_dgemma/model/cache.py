@@ -92,7 +92,7 @@ class Cache:
     # Whether a global layer moves all its rows into one buffer, which takes the memory for a copy of them.
     contiguous: bool = True
     expected: int = 0  # the length to size that buffer for
-    reach: int = 0  # how many rows a sliding layer keeps beyond its window, for `cut`
+    lookback: int = 0  # how many rows a sliding layer keeps beyond its window, for `cut`
 
     @classmethod
     def empty(cls, config: TextConfig) -> "Cache":
@@ -110,7 +110,7 @@ class Cache:
         for index, layer in enumerate(config.layers):
             if index in buffers and buffers[index].takes(self.length, tokens):
                 continue
-            if layer.window and (tokens > SPARE_TOKENS or self.reach):
+            if layer.window and (tokens > SPARE_TOKENS or self.lookback):
                 continue  # a prefill's chunk replaces most of the window anyway
             moved, spare = self.held(layer, index), max(tokens, SPARE_TOKENS)
             if layer.window or self.contiguous:
@@ -151,7 +151,9 @@ class Cache:
                 buffer.kept, buffers[index] = max(buffer.kept, length), buffer
                 continue
             held = [*(self.held(layer, index) if buffer else layers[index]), block.view(0, tokens)]
-            layers[index] = (_last(join(held), layer.window - 1 + self.reach).compact(),) if layer.window else (*held,)
+            layers[index] = (
+                (_last(join(held), layer.window - 1 + self.lookback).compact(),) if layer.window else (*held,)
+            )
         return replace(self, length=length, layers=tuple(layers), buffers=buffers)
 
     def snapshot(self, config: TextConfig, alike: "Cache") -> "Cache":

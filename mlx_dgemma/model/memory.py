@@ -31,13 +31,15 @@ def cache_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
     return key_value_bytes(config, dtype, tokens) + spare
 
 
-def key_value_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, reach: int = 0) -> int:
+def key_value_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, lookback: int = 0) -> int:
     """Of the rows alone, as a snapshot holds them."""
-    return window_bytes(config, dtype, tokens, reach) + global_bytes(config, dtype, tokens)
+    return window_bytes(config, dtype, tokens, lookback) + global_bytes(config, dtype, tokens)
 
 
-def window_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, reach: int = 0) -> int:
-    return sum(_row_bytes(each, dtype) * min(tokens, each.window - 1 + reach) for each in config.layers if each.window)
+def window_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int, lookback: int = 0) -> int:
+    return sum(
+        _row_bytes(each, dtype) * min(tokens, each.window - 1 + lookback) for each in config.layers if each.window
+    )
 
 
 def global_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:

@@ -13,11 +13,12 @@ from ..device import memory_budget
 from ..kernels.norms import add_attention, add_feed_forward
 from ..sharding.ranks import ALONE, Ranks
 from ..threads import clean_up_at_thread_exit
-from .attention import Attention, Segment
+from .attention import Attention
 from .cache import Block, Cache
 from .feed_forward import MLP, Experts, Router
 from .memory import array_bytes
 from .products import join_products, mix_embeddings, project_to_vocabulary
+from .segments import CanvasSegment, CausalSegment, Segment, causal_rows
 from .vision import Vision
 
 # Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
@@ -46,6 +47,10 @@ def softcapped(logits: mx.array, softcap: float | mx.array) -> mx.array:
     return mx.tanh(logits.astype(mx.float32) / softcap) * softcap
 
 
+def _only_keys_are_used(segments: Sequence[Segment]) -> bool:
+    return all(isinstance(segment, CausalSegment) and segment.keys_only for segment in segments)
+
+
 class Layer(nn.Module):
     """With several `ranks`, its attention and its MLPs are a share of the model's, and give partial sums."""
 
@@ -70,14 +75,14 @@ class Layer(nn.Module):
         self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
         # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
-        ranks = ALONE if self.is_last and all(segment.keys_only for segment in segments) else self.ranks
+        ranks = ALONE if self.is_last and _only_keys_are_used(segments) else self.ranks
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         kernel, eps = variants.norms_kernel, self.input_layernorm.eps
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
         weights = [*(norm.weight for norm in norms), self.router.scale]
-        x, for_shared, for_routed, for_router = add_attention(kernel, x, ranks.sum(attended), weights, eps)
+        x, for_shared, for_routed, for_router = add_attention(kernel, x, ranks.all_sum(attended), weights, eps)
         shared, routed = self.mlp(for_shared), self.experts(for_routed, *self.router(for_router, variants), variants)
-        shared, routed = ranks.sum_each(shared, routed)
+        shared, routed = ranks.all_sum_each(shared, routed)
         norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
         return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
 
@@ -200,13 +205,14 @@ class Model(nn.Module):
         for segment in segments:
             segment.cache.reserve(self.config.text, x.dtype, segment.keys)
         blocks_by_layer, outputs = [], []
-        with self.ranks.in_step([(each.cache.length, each.width, each.keys_only) for each in segments]):
+        eager = all(isinstance(segment, CausalSegment) and segment.eager for segment in segments)
+        with self.ranks.in_step([(each.cache.length, each.width) for each in segments], _only_keys_are_used(segments)):
             for index in range(len(self.decoder.layers)):
                 x, blocks = self.run_layer(index, x, segments)
                 blocks_by_layer.append(blocks)
                 if self.ranks.count == 1:  # with more, the outputs are computed already, and would take memory
                     outputs.append(x)
-                if index % _LAYERS_QUEUED_AT_ONCE == 0 and all(segment.eager for segment in segments):
+                if eager and index % _LAYERS_QUEUED_AT_ONCE == 0:
                     mx.async_eval(x)
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
 
@@ -217,10 +223,9 @@ class Model(nn.Module):
         """The only weight that differs between causal rows and a canvas's: [1], or [rows, 1] in a pass of both."""
         causal = self.model["encoder"]["language_model"]["layers"][index]["layer_scalar"]
         canvas = self.decoder.layers[index].layer_scalar
-        if len({segment.causal for segment in segments}) == 1:
-            return causal if segments[0].causal else canvas
-        kinds = [[segment.causal] for segment in segments for _ in range(segment.stack * segment.width)]
-        return mx.where(mx.array(kinds), causal, canvas)
+        if isinstance(is_causal := causal_rows(segments), bool):
+            return causal if is_causal else canvas
+        return mx.where(is_causal, causal, canvas)
 
     def head(self, hidden: mx.array) -> mx.array:
         """Logits before the softcap, in the model's type."""
@@ -233,10 +238,10 @@ class Model(nn.Module):
         for (start, stop), (_, features) in zip(spans, images, strict=True):
             x[start:stop] = features.astype(self.dtype)
         bidirectional = self.config.vision is not None and self.config.vision.bidirectional
-        segment = Segment(cache, tokens.size, causal=True, images=spans if bidirectional else (), keys_only=True)
+        segment = CausalSegment(cache, tokens.size, images=spans if bidirectional else (), keys_only=True)
         return self.forward(x, [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
         """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""
-        result = self.forward(self.embed_canvas(canvas, conditioning), [Segment(cache, canvas.size)])
+        result = self.forward(self.embed_canvas(canvas, conditioning), [CanvasSegment(cache, canvas.size)])
         return self.head(result.hidden)

@@ -8,34 +8,34 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels.summary import NO_TOKEN
-from ..model.attention import Segment
 from ..model.cache import Cache
+from ..model.segments import CausalSegment, Segment
 from ..model.transformer import Model
 from ..sharding.rows import Rows
 from .logprobs import TokenLogprob, as_token_logprobs
 from .step import require_finite
-from .tokens import TokenRule, sample_tokens
+from .tokens import SamplingParams, sample_tokens
 from .vocabulary import Logprobs, read_logprobs
 
 # The most causal rows of one pass that get logits: as many as a canvas has.
 MAX_CAUSAL_ROWS = 256
 
 
-class Sampling(NamedTuple):
+class SamplingInputs(NamedTuple):
     """The arrays have a row for each guessed token, and one more."""
 
-    rule: TokenRule
+    rule: SamplingParams
     uniforms: np.ndarray
     allowed: np.ndarray | None = None  # a bit for each token
 
 
 class CausalStep(NamedTuple):
-    """All that decides a step's result, so it can be taken again."""
+    """Every input of a causal step, so that a failed pass can be run again."""
 
     cache: Cache
     known: list[int]  # what the cache has yet to take in: at least the last token
     guess: list[int]
-    sampling: Sampling | None  # None scores the guess: all of it is kept, and nothing is added
+    sampling: SamplingInputs | None  # None scores the guess: all of it is kept, and nothing is added
     logprobs: int | None = None  # how many alternatives
 
     @property
@@ -48,7 +48,8 @@ class CausalStep(NamedTuple):
 
     def inputs(self, model: Model) -> tuple[mx.array, Segment]:
         tokens = mx.array([*self.known, *self.guess][: self.rows])
-        return model.embed(tokens), Segment(self.cache, self.rows, causal=True)
+        # Building the graph takes a good part of a causal token's time, and next to none of a canvas's.
+        return model.embed(tokens), CausalSegment(self.cache, self.rows, eager=True)
 
 
 class CausalResult(NamedTuple):
@@ -81,7 +82,7 @@ def read_causal_rows(
     """Each step's tokens, up to the first that differs from its guess."""
     shares = [Rows(model.ranks, step.read_rows) for step in steps]
     mx.eval(sampled := sample_rows(model, steps, hidden, shares))
-    readings = []
+    outputs = []
     for step, share, own in zip(steps, shares, sampled, strict=True):
         rows, logprobs = share.gather(own)
         tokens = np.array(rows).tolist()
@@ -89,8 +90,8 @@ def read_causal_rows(
         tokens = tokens[: kept + 1]
         finite = logprobs is None or bool(np.isfinite(logprobs.chosen[:kept]).all())
         require_finite(model, finite and NO_TOKEN not in tokens)
-        readings.append((tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs)))
-    return readings
+        outputs.append((tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs)))
+    return outputs
 
 
 def _sample(model: Model, step: CausalStep, logits: mx.array, share: Rows) -> tuple[mx.array, Logprobs | None]:

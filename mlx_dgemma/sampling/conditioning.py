@@ -10,7 +10,7 @@ from ..kernels.logits import masked
 from ..model.mixing import mix_slabs, slab_count
 from ..model.products import matmul
 from ..model.transformer import PROBABILITY_SCALE, Model
-from .vocabulary import Distribution, Reading, probabilities
+from .vocabulary import Distribution, SamplerOutput, probabilities
 
 # Rows are grouped by how many candidates they need, so that a sure row does not pay for an unsure one.
 _GROUP_WIDTHS = (64, 8)
@@ -18,21 +18,21 @@ _GROUP_WIDTHS = (64, 8)
 _DENSE_ROWS = 8
 
 
-def condition(model: Model, reading: Reading, needed: np.ndarray) -> mx.array:
+def condition(model: Model, output: SamplerOutput, needed: np.ndarray) -> mx.array:
     """[rows, hidden]. A row whose candidates miss too much probability is dense: it multiplies the whole table."""
-    rows, count = reading.candidates.shape
+    rows, count = output.candidates.shape
     widths = [count, *(width for width in _GROUP_WIDTHS if width < count)]
     starts = [int(np.count_nonzero(needed > width)) for width in widths]
     dense = starts[0] + -starts[0] % _DENSE_ROWS  # the next neediest rows fill it up
     if dense >= rows:
-        return _mix_all(model, reading.distribution)
+        return _mix_all(model, output.distribution)
 
     order = np.argsort(-needed.astype(np.int64), kind="stable")
-    parts = [_mix_all(model, reading.distribution.of_rows(mx.array(order[:dense])))] if dense else []
+    parts = [_mix_all(model, output.distribution.of_rows(mx.array(order[:dense])))] if dense else []
     sparse = mx.array(order[dense:])
     tokens, weights = (
-        reading.candidates[sparse],
-        (reading.probabilities[sparse] * PROBABILITY_SCALE).astype(model.dtype),
+        output.candidates[sparse],
+        (output.probabilities[sparse] * PROBABILITY_SCALE).astype(model.dtype),
     )
     for width, (start, stop) in zip(widths, pairwise(max(0, each - dense) for each in (*starts, rows)), strict=True):
         if start < stop:

@@ -12,14 +12,14 @@ from ..model.cache import Block
 from .canvas import Canvas
 
 
-class Frozen(NamedTuple):
+class FrozenRows(NamedTuple):
     """What a partial pass takes from the passes before it."""
 
     blocks: tuple[Block, ...]
     tokens: np.ndarray  # the input from which each position's keys and values were computed
 
 
-def choose_rows(canvas: Canvas, frozen: Frozen | None) -> np.ndarray | None:
+def choose_rows(canvas: Canvas, frozen: FrozenRows | None) -> np.ndarray | None:
     """The positions that the next step computes, or None for all of them."""
     if frozen is None:
         return None

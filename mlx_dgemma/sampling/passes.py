@@ -1,7 +1,6 @@
 """One pass through the layers, which canvases and causal tokens of several requests share."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 import mlx.core as mx
@@ -9,17 +8,16 @@ import mlx.core as mx
 from ..model.cache import Block
 from ..model.transformer import Model
 from .causal import CausalResult, CausalStep, read_causal_rows
-from .step import Denoising, Step, finish_step
+from .step import CanvasState, Step, finish_step
 
 AnyStep = Step | CausalStep
-Result = Denoising | CausalResult
+Result = CanvasState | CausalResult
 
 
 def run_pass(model: Model, steps: Sequence[AnyStep]) -> list[Result]:
     """Each step's result. Canvases are read one at a time, so the logits in memory do not grow with their number."""
     embedded, segments = zip(*(step.inputs(model) for step in steps), strict=True)
-    # Building the graph takes a good part of a causal token's time, and next to none of a canvas's.
-    passed = model.forward(mx.concatenate(list(embedded)), [replace(each, eager=each.causal) for each in segments])
+    passed = model.forward(mx.concatenate(list(embedded)), segments)
     ends = accumulate(segment.width for segment in segments)
     hidden = [passed.hidden[end - segment.width : end] for end, segment in zip(ends, segments, strict=True)]
 
@@ -32,8 +30,8 @@ def run_pass(model: Model, steps: Sequence[AnyStep]) -> list[Result]:
     }
     results: dict[int, Result] = {}
     if causal:
-        readings = read_causal_rows(model, list(causal.values()), [hidden[index] for index in causal])
-        for (index, step), (tokens, logprobs) in zip(causal.items(), readings, strict=True):
+        outputs = read_causal_rows(model, list(causal.values()), [hidden[index] for index in causal])
+        for (index, step), (tokens, logprobs) in zip(causal.items(), outputs, strict=True):
             cache = passed.extended(index, len(step.known) + len(tokens) - 1)
             mx.eval(cache.arrays)
             results[index] = CausalResult(tokens, logprobs, cache)

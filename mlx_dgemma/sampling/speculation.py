@@ -39,7 +39,7 @@ class Speculator:
             self._place, self._copied_to, self._matched = 0, 0, _COPYING
 
     def observe(self, tokens: Sequence[int]) -> None:
-        """Every written token tests the guess, checked or not, so learning that it is useless costs no rows."""
+        """Compares each written token with the guess, even one that no pass checked, so hit rates cost no rows."""
         for token in tokens:
             self._corpus = np.append(self._corpus, np.int32(token))
             if self._place is not None:

@@ -8,33 +8,33 @@ import numpy as np
 
 from ..config.sampler import SamplerSettings
 from ..device import dtype_name
-from ..model.attention import Segment
 from ..model.cache import Block, Cache
+from ..model.segments import CanvasSegment, PartialCanvasSegment, Segment
 from ..model.transformer import Model
 from ..sharding.rows import Rows
 from .canvas import Canvas, Noise, Prediction, advance
 from .conditioning import condition
 from .constraints import UNCONSTRAINED, Constraints
-from .fast import Frozen, choose_rows
+from .fast import FrozenRows, choose_rows
 from .logprobs import TokenLogprob, as_token_logprobs
 from .vocabulary import read_logits, read_logprobs
 
 
-class Denoising(NamedTuple):
+class CanvasState(NamedTuple):
     """A canvas between two steps. Its arrays are evaluated, so any thread may take the next one."""
 
     canvas: Canvas
     conditioning: mx.array | None = None  # [canvas, hidden]
-    frozen: Frozen | None = None  # in fast mode
+    frozen: FrozenRows | None = None  # in fast mode
     choice_probabilities: Sequence[np.ndarray] = ()  # under constraints, each span's for its options
     logprobs: list[TokenLogprob] | None = None  # of each position's likeliest token
 
 
 class Step(NamedTuple):
-    """All that decides a step's result, so it can be taken again."""
+    """Every input of a denoising step, so that a failed pass can be run again."""
 
     cache: Cache
-    state: Denoising
+    state: CanvasState
     noise: Noise
     settings: SamplerSettings
     constraints: Constraints = UNCONSTRAINED
@@ -54,30 +54,30 @@ class Step(NamedTuple):
     def inputs(self, model: Model) -> tuple[mx.array, Segment]:
         tokens, conditioning, frozen = self.state.canvas.tokens, self.state.conditioning, self.state.frozen
         if (positions := self.positions) is None:
-            return model.embed_canvas(mx.array(tokens), conditioning), Segment(self.cache, len(tokens))
+            return model.embed_canvas(mx.array(tokens), conditioning), CanvasSegment(self.cache, len(tokens))
         assert frozen is not None and conditioning is not None
-        segment = Segment(self.cache, len(positions), positions=mx.array(positions), earlier=frozen.blocks)
+        segment = PartialCanvasSegment(self.cache, len(positions), positions=mx.array(positions), earlier=frozen.blocks)
         return model.embed_canvas(mx.array(tokens[positions]), conditioning[segment.positions]), segment
 
 
-def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block, ...]) -> Denoising:
+def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block, ...]) -> CanvasState:
     before, noise, settings, constraints, rows = step.state, step.noise, step.settings, step.constraints, step.positions
     softcap, temperature = model.config.text.softcap, settings.temperature(before.canvas.steps)
     kernel = model.variants.vocabulary_kernel
     share = Rows(model.ranks, len(hidden), divided=not constraints.has_choices)
     logits, allowed = model.head(share.own(hidden)), share.own(constraints.allowed)
     uniforms = mx.array(share.own(noise.uniforms if rows is None else noise.uniforms[rows]))
-    reading = read_logits(logits, softcap, mx.array(temperature), uniforms, allowed, kernel=kernel)
+    output = read_logits(logits, softcap, mx.array(temperature), uniforms, allowed, kernel=kernel)
     scores = constraints.score(logits, softcap, temperature)
     # Lazy, and computed only if the canvas may end on these rows.
     wanted = (
-        None if step.logprobs is None else read_logprobs(logits, softcap, reading.argmax, step.logprobs, kernel=kernel)
+        None if step.logprobs is None else read_logprobs(logits, softcap, output.argmax, step.logprobs, kernel=kernel)
     )
     del logits  # so that MLX can free them as soon as they are read
-    mx.eval(reading, scores, blocks)
+    mx.eval(output, scores, blocks)
 
-    sampled = reading.argmax if step.greedy else reading.sampled
-    *predicted, needed = map(np.array, share.gather([reading.argmax, sampled, reading.entropy, reading.needed]))
+    sampled = output.argmax if step.greedy else output.sampled
+    *predicted, needed = map(np.array, share.gather([output.argmax, sampled, output.entropy, output.needed]))
     prediction, tokens = Prediction(*predicted), before.canvas.tokens
     require_finite(model, bool(np.isfinite(prediction.entropy).all()))
     probabilities = constraints.choose(model.ranks.of_leader(scores), noise, prediction, needed)
@@ -95,15 +95,17 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
         if rows is not None:
             logprobs = _patched(np.array(before.logprobs), rows, np.array(logprobs)).tolist()
     if canvas.finished:
-        return Denoising(canvas, choice_probabilities=probabilities, logprobs=logprobs)
+        return CanvasState(canvas, choice_probabilities=probabilities, logprobs=logprobs)
 
-    conditioning = share.gather(condition(model, reading, share.own(needed)))
+    conditioning = share.gather(condition(model, output, share.own(needed)))
     conditioning = constraints.conditioned(model, conditioning, probabilities)
     if rows is not None:
         assert before.conditioning is not None
         conditioning = mx.put_along_axis(before.conditioning, mx.array(rows)[:, None], conditioning, axis=0)
     mx.eval(conditioning)
-    return Denoising(canvas, conditioning, Frozen(blocks, tokens) if settings.fast else None, probabilities, logprobs)
+    return CanvasState(
+        canvas, conditioning, FrozenRows(blocks, tokens) if settings.fast else None, probabilities, logprobs
+    )
 
 
 def require_finite(model: Model, finite: bool) -> None:

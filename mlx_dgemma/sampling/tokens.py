@@ -13,7 +13,7 @@ _WHOLE_MASS = 2.0**31
 _DIGIT_BITS = 16
 
 
-class TokenRule(NamedTuple):
+class SamplingParams(NamedTuple):
     """Applied in this order, as in `transformers`. Tokens that tie with the last one kept are kept too."""
 
     temperature: float
@@ -25,7 +25,7 @@ class TokenRule(NamedTuple):
 def sample_tokens(
     logits: mx.array,
     softcap: float,
-    rule: TokenRule,
+    rule: SamplingParams,
     uniforms: mx.array,
     allowed: mx.array | None = None,
     *,
@@ -39,7 +39,7 @@ def sample_tokens(
     return summarize(kernel, logits, allowed, softcap, mx.array(float(rule.temperature)), uniforms).sampled
 
 
-def truncated(logits: mx.array, softcap: float, rule: TokenRule) -> mx.array:
+def truncated(logits: mx.array, softcap: float, rule: SamplingParams) -> mx.array:
     """The logits, with -inf for each token that the rule leaves out."""
     if rule.top_k and rule.top_k < logits.shape[1]:
         logits = _keep_highest(logits, mx.array(1, mx.uint32), mx.array(rule.top_k, mx.uint32))

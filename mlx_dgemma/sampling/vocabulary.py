@@ -14,7 +14,7 @@ MAX_DROPPED_MASS = 1e-3
 
 
 class Distribution(NamedTuple):
-    """What gives any token's probability again. The fields are those of `summarize` and its result."""
+    """Enough to recompute any token's probability. The fields are those of `summarize` and its result."""
 
     logits: mx.array
     allowed: mx.array | None
@@ -29,7 +29,7 @@ class Distribution(NamedTuple):
         return Distribution(*own)
 
 
-class Reading(NamedTuple):
+class SamplerOutput(NamedTuple):
     argmax: mx.array  # [rows]
     sampled: mx.array  # [rows]
     entropy: mx.array  # [rows], in nats; NaN where the logits are not finite
@@ -53,7 +53,7 @@ def read_logits(
     allowed: mx.array | None = None,
     *,
     kernel: bool = False,
-) -> Reading:
+) -> SamplerOutput:
     """`logits` are from before the softcap. `temperature` is a scalar or [rows, 1]; `uniforms` is [rows, 2].
 
     `allowed` is a mask as `masked` takes it. The other tokens, and those at -inf, have no probability at all.
@@ -61,10 +61,10 @@ def read_logits(
     summary = summarize(kernel, logits, allowed, softcap, temperature, uniforms)
     argmax, sampled, entropy, peak, total, maxima, weights = summary
     candidates, values = likeliest(kernel, logits, allowed, maxima, max(1, candidate_count(logits.shape[1])))
-    chances = probabilities(values, peak, total, temperature, softcap, "float32")
-    needed = 1 + (chances.cumsum(axis=-1) < 1 - MAX_DROPPED_MASS).sum(axis=-1)
+    top_probabilities = probabilities(values, peak, total, temperature, softcap, "float32")
+    needed = 1 + (top_probabilities.cumsum(axis=-1) < 1 - MAX_DROPPED_MASS).sum(axis=-1)
     distribution = Distribution(logits, allowed, peak, total, temperature, softcap, weights)
-    return Reading(argmax, sampled, entropy, candidates, chances, needed, distribution)
+    return SamplerOutput(argmax, sampled, entropy, candidates, top_probabilities, needed, distribution)
 
 
 def read_logprobs(logits: mx.array, softcap: float, tokens: mx.array, count: int, *, kernel: bool = False) -> Logprobs:

@@ -41,12 +41,12 @@ class Ranks:
     def leads(self) -> bool:
         return self.index == 0
 
-    def sum(self, array: mx.array) -> mx.array:
+    def all_sum(self, array: mx.array) -> mx.array:
         return array if self.count == 1 else self._run(mx.distributed.all_sum, array)
 
-    def sum_each(self, *arrays: mx.array) -> tuple[mx.array, ...]:
+    def all_sum_each(self, *arrays: mx.array) -> tuple[mx.array, ...]:
         """Arrays of one shape, in one exchange."""
-        return arrays if self.count == 1 else tuple(self.sum(mx.stack(list(arrays))))
+        return arrays if self.count == 1 else tuple(self.all_sum(mx.stack(list(arrays))))
 
     def gather(self, tree: T, choose: Callable[[mx.array], mx.array]) -> T:
         """In one exchange, each array of `tree` to what `choose` makes of all the ranks' ones, [ranks, ...]."""
@@ -68,14 +68,14 @@ class Ranks:
     def of_leader(self, tree: T) -> T:
         return self.gather(tree, lambda each: each[0])
 
-    def tell(self, text: str = "") -> str:
+    def broadcast(self, text: str = "") -> str:
         """The leader's text, on every rank."""
         content = np.frombuffer(text.encode() * self.leads, np.uint8)
-        if not (size := int(self.sum(mx.array(content.size)))):
+        if not (size := int(self.all_sum(mx.array(content.size)))):
             return ""
-        return bytes(self.sum(mx.array(content) if self.leads else mx.zeros(size, mx.uint8))).decode()
+        return bytes(self.all_sum(mx.array(content) if self.leads else mx.zeros(size, mx.uint8))).decode()
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's JSON value."""
         if self.count == 1:
             return [value]
@@ -92,9 +92,9 @@ class Ranks:
 
     def seed(self, given: int | None) -> int | None:
         """One that every rank has, where none is given."""
-        return given if given is not None or self.count == 1 else int(self.tell(str(secrets.randbits(128))))
+        return given if given is not None or self.count == 1 else int(self.broadcast(str(secrets.randbits(128))))
 
-    def meet(self, *values: object) -> None:
+    def require_agreement(self, *values: object) -> None:
         """Ranks that went on from different `values` would hang, or add up unrelated arrays."""
         if not self.agree(*values):
             self.lose(
@@ -105,7 +105,7 @@ class Ranks:
     @contextmanager
     def in_step(self, *values: object) -> Iterator[None]:
         """For a block with exchanges. If a rank leaves it early, the others wait for one that never comes."""
-        self.meet(*values)
+        self.require_agreement(*values)
         try:
             yield
         except BaseException as error:
@@ -119,9 +119,9 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.exchange(str(error))
+            self.all_gather_json(str(error))
             raise
-        for index, failure in enumerate(self.exchange(None)):
+        for index, failure in enumerate(self.all_gather_json(None)):
             if failure is not None:
                 raise ValueError(f"On rank {index}: {failure}")
 

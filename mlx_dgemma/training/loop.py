@@ -44,7 +44,7 @@ class Trainer:
 
     def restore(self, progress: Progress | None) -> None:
         """Every rank calls it. The leader alone has a `progress`, and hands its state to the others."""
-        step = int(self._ranks.sum(mx.array(progress.step if progress else 0)))
+        step = int(self._ranks.all_sum(mx.array(progress.step if progress else 0)))
         if progress:
             self._saved_step, self._log = progress.step, progress.log
         state = read_checkpoint(self._job.folder, self._state()) if progress else self._state()
@@ -112,7 +112,7 @@ class Trainer:
     def _validate(self, bar: tqdm) -> None:
         job, ranks, size = self._job, self._ranks, self._recipe.batch_size
         is_logged = any(entry.step == self._step and entry.split == "valid" for entry in self._log)
-        if not job.valid or ranks.sum(mx.array(int(is_logged and ranks.leads))):
+        if not job.valid or ranks.all_sum(mx.array(int(is_logged and ranks.leads))):
             return
         count = min(len(job.valid), job.intervals.val_examples)
         own = draw_validation(job.valid, job.base.config, count)[ranks.index :: ranks.count]
@@ -120,7 +120,7 @@ class Trainer:
         for examples in (own[start : start + size] for start in range(0, len(own), size)):
             batch = make_batch(examples, self._recipe.mask_prompt, self._model)
             total += measure(self._model, batch) * len(examples)
-        self._require_finite(total := ranks.sum(total))
+        self._require_finite(total := ranks.all_sum(total))
         entry = self._record("valid", np.array(total / count))
         if ranks.leads:
             parts = f"canvas {entry.canvas_loss:.4f}, next token {entry.next_token_loss:.4f}"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..model.attention import Segment
 from ..model.cache import Block, Cache
+from ..model.segments import CanvasSegment, CausalSegment
 from ..model.transformer import Model, softcapped
 from ..sampling.conditioning import condition_on_logits
 from .batches import Batch, Rows, Stack
@@ -121,7 +121,7 @@ def _causal_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]
     empty, vision = Cache.empty(model.config.text), model.config.vision
     bidirectional = vision is not None and vision.bidirectional
     segments = [
-        Segment(empty, stack.length, causal=True, images=stack.images if bidirectional else (), stack=stack.size)
+        CausalSegment(empty, stack.length, images=stack.images if bidirectional else (), stack=stack.size)
         for stack in stacks
     ]
     return model.run_layer(index, x, segments)
@@ -133,5 +133,5 @@ def _canvas_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]
     for stack, block in zip(stacks, blocks, strict=True):
         # The cache that generation would hold when it reaches this canvas. Only this layer's entry is read.
         held = (block.view(0, stack.start),)
-        segments.append(Segment(Cache(stack.start, (held,) * len(layers)), stack.width, stack=stack.size))
+        segments.append(CanvasSegment(Cache(stack.start, (held,) * len(layers)), stack.width, stack=stack.size))
     return model.run_layer(index, x, segments)[0]

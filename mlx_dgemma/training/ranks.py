@@ -25,10 +25,12 @@ class Ranks(ranks.Ranks):
     def from_leader(self, arrays: Arrays) -> Arrays:
         if self.count == 1:
             return arrays
-        return {name: self.sum(arrays[name] if self.leads else mx.zeros_like(arrays[name])) for name in sorted(arrays)}
+        return {
+            name: self.all_sum(arrays[name] if self.leads else mx.zeros_like(arrays[name])) for name in sorted(arrays)
+        }
 
     def any(self, condition: bool) -> bool:
-        return bool(self.sum(mx.array(int(condition))))
+        return bool(self.all_sum(mx.array(int(condition))))
 
     def require_same(self, description: str) -> None:
         if not self.agree(description):

@@ -44,7 +44,7 @@ def settle(model: "Model", checkpoint: Checkpoint, adapter: "Adapter | None") ->
     with model.ranks.together():
         description = _describe(model, checkpoint, adapter)
         own = memory_budget(), asdict(model.prices), model.variants.prefill_chunk
-    described = model.ranks.exchange(description)
+    described = model.ranks.all_gather_json(description)
     for what, first in described[0].items():
         for index, other in enumerate(described):
             if other.get(what) != first:
@@ -52,7 +52,7 @@ def settle(model: "Model", checkpoint: Checkpoint, adapter: "Adapter | None") ->
                     f"The ranks differ in their {what}: rank 0 has {first}, and rank {index} has {other.get(what)}. "
                     + _REMEDIES.get(what, _SAME_FILES)
                 )
-    budgets, prices, chunks = zip(*model.ranks.exchange(own), strict=True)
+    budgets, prices, chunks = zip(*model.ranks.all_gather_json(own), strict=True)
     model.agreed_budget, model.prices = min(budgets), Prices(**prices[0])
     model.variants = replace(model.variants, prefill_chunk=chunks[0])
 

@@ -9,9 +9,9 @@ import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
 from ..config.tuning import Variants
-from ..model.attention import Segment
 from ..model.cache import Block
 from ..model.products import Adapted
+from ..model.segments import Segment, causal_rows
 from ..model.transformer import Layer, Model
 from .checkpoint import VISION_PREFIXES
 from .factors import Update
@@ -56,11 +56,7 @@ class _LayerByPass(Layer):
     def __call__(
         self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
-        if len({segment.causal for segment in segments}) == 1:
-            is_causal = mx.array(segments[0].causal)
-        else:
-            is_causal = mx.array([[each.causal] for each in segments for _ in range(each.stack * each.width)])
-        layer = copy.copy(self)
+        is_causal, layer = mx.array(causal_rows(segments)), copy.copy(self)
         for name in ("self_attn", "mlp", "router"):
             layer[name] = copy.copy(self[name])
             for key, module in self[name].items():

@@ -21,7 +21,7 @@ from ...text.tokenizer import Tokenizer
 from ..base import BaseRequest
 from ..scheduler import Event, Scheduler
 from .messages import describe_request
-from .replica import IDLE_SECONDS, Replica, Turn
+from .replica import IDLE_SECONDS, AdvanceResult, Replica
 
 
 class Leader:
@@ -71,12 +71,12 @@ class Leader:
         try:
             message, result = self._outbox.get(timeout=IDLE_SECONDS)
         except queue.Empty:
-            self._ranks.tell("")
+            self._ranks.broadcast("")
             return True
-        if self._ranks.tell(message) == "stop":
+        if self._ranks.broadcast(message) == "stop":
             return False
         try:
-            result.set_result(self.replica.obey(message))
+            result.set_result(self.replica.handle(message))
         except Exception as error:
             result.set_exception(error)
         return True
@@ -113,13 +113,13 @@ class _LedScheduler(Scheduler):
             self._leader.post("remove", queue=self._queue, number=self._numbers.pop(request))
 
     def advance(self) -> list[Event]:
-        turn: Turn = self._leader.ask("advance", queue=self._queue, reserved_bytes=self.reserved_bytes)
+        result: AdvanceResult = self._leader.ask("advance", queue=self._queue, reserved_bytes=self.reserved_bytes)
         requests = {number: request for request, number in self._numbers.items()}
-        events = [*self._unsent, *((requests[number], each) for number, each in turn.events if number in requests)]
-        self.running = [requests[number] for number in turn.running]
-        self.waiting = deque(requests[number] for number in turn.waiting)
-        self._numbers = {requests[number]: number for number in (*turn.running, *turn.waiting)}
-        self._unsent, self.steps, self.passes = [], turn.steps, turn.passes
+        events = [*self._unsent, *((requests[number], each) for number, each in result.events if number in requests)]
+        self.running = [requests[number] for number in result.running]
+        self.waiting = deque(requests[number] for number in result.waiting)
+        self._numbers = {requests[number]: number for number in (*result.running, *result.waiting)}
+        self._unsent, self.steps, self.passes = [], result.steps, result.passes
         if self._raised:
             raise self._raised.pop()
         return events

@@ -20,7 +20,7 @@ from .messages import Json, build_request
 IDLE_SECONDS = 0.05
 
 
-class Turn(NamedTuple):
+class AdvanceResult(NamedTuple):
     """What one `advance` did, with each request as its number."""
 
     events: list[tuple[int, Any]]
@@ -38,7 +38,7 @@ class _Queue:
 
 
 class Replica:
-    """A message names one of the methods below `obey`. Schedulers, requests and prompt caches go by number."""
+    """A message names one of the methods below `handle`. Schedulers, requests and prompt caches go by number."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         self._model, self._tokenizer = model, tokenizer
@@ -49,17 +49,17 @@ class Replica:
 
     def follow(self) -> None:
         """Until the leader stops."""
-        while (message := self._model.ranks.tell()) != "stop":
+        while (message := self._model.ranks.broadcast()) != "stop":
             if not message:
                 time.sleep(IDLE_SECONDS)
                 continue
             try:
-                self.obey(message)
+                self.handle(message)
             except (ValueError, OSError):  # the leader has the same failure, and reports it
                 if self._model.ranks.lost.is_set():
                     raise
 
-    def obey(self, message: str) -> Any:
+    def handle(self, message: str) -> Any:
         name, arguments = json.loads(message)
         return getattr(self, f"_{name}")(**arguments)
 
@@ -90,7 +90,7 @@ class Replica:
             held.scheduler.remove(request)
             del held.numbers[request]
 
-    def _advance(self, queue: int, reserved_bytes: int) -> Turn:
+    def _advance(self, queue: int, reserved_bytes: int) -> AdvanceResult:
         held = self._queues[queue]
         scheduler, numbers = held.scheduler, held.numbers
         scheduler.reserved_bytes = reserved_bytes
@@ -100,7 +100,7 @@ class Replica:
         if not (ranks := self._model.ranks).agree(running, waiting):
             failures = [str(outcome) for _, outcome in events if isinstance(outcome, Exception)]
             ranks.lose(f"A request failed on some ranks only. On rank {ranks.index}: {'; '.join(failures) or 'none'}")
-        return Turn(events, running, waiting, scheduler.steps, scheduler.passes)
+        return AdvanceResult(events, running, waiting, scheduler.steps, scheduler.passes)
 
     def _clear(self, cache: list[int]) -> None:
         self._cache(*cache)._clear()

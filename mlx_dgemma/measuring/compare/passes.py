@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...model.attention import Segment
 from ...model.cache import Cache
+from ...model.segments import CanvasSegment, CausalSegment
 from ...model.transformer import Model, Pass, softcapped
 from ..shared.shadowing import shadowed
 from ..shared.trace import CausalRecord, LayersRecord
@@ -17,7 +17,7 @@ def replay_causal(model: Model, cache: Cache, record: CausalRecord) -> list[Caus
     """Half of the tokens get a pass each and half share one, as in speculation: MLX uses different kernels for them."""
     half, parts = len(record.tokens) // 2, []
     for tokens in np.split(record.tokens, range(1, half + 1)):
-        result = model.forward(model.embed(mx.array(tokens)), [Segment(cache, len(tokens), causal=True)])
+        result = model.forward(model.embed(mx.array(tokens)), [CausalSegment(cache, len(tokens))])
         cache = result.extended(0)
         parts.append(model.head(result.hidden))
         mx.eval(parts[-1], cache.arrays)
@@ -42,7 +42,7 @@ def _teacher_forced_pass(model: Model, cache: Cache, theirs: np.ndarray, *, caus
         return run_layer(index, inputs[index], *rest, **keywords)
 
     with model.lock, shadowed(model, "run_layer", from_reference):
-        result = model.forward(inputs[0], [Segment(cache, theirs.shape[1], causal=causal)])
+        result = model.forward(inputs[0], [(CausalSegment if causal else CanvasSegment)(cache, theirs.shape[1])])
     ours = mx.stack([*result.layer_outputs, model.decoder.norm(inputs[-2])])
     return result, relative_error(to_numpy(ours), theirs[1:]).tolist()
 

@@ -12,13 +12,13 @@ from ...config.sampler import SamplerSettings
 from ...generation.admission import admit
 from ...generation.api import complete
 from ...generation.prefill import commit, prefill
-from ...model.attention import Segment
 from ...model.cache import Cache
+from ...model.segments import Segment
 from ...model.transformer import Model, Pass, softcapped
 from ...sampling import step as sampler
 from ...sampling.passes import run_pass
-from ...sampling.step import Denoising, Step
-from ...sampling.vocabulary import Reading
+from ...sampling.step import CanvasState, Step
+from ...sampling.vocabulary import SamplerOutput
 from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
 from ..shared.shadowing import shadowed
@@ -76,13 +76,13 @@ def _replay_canvas(
 ) -> tuple[list[StepMetrics], list[float]]:
     steps, width = record.canvas.shape
     metrics, layer_errors = [], []
-    state, logits = Denoising(reference_canvas(record, 0)), None
+    state, logits = CanvasState(reference_canvas(record, 0)), None
     for step in range(steps):
         probed = step == probed_step(steps)
         with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
             before = _from_reference(model, record, step, state)
             (after,) = run_pass(model, [Step(cache, before, reference_noise(record, step), settings)])
-        assert isinstance(after, Denoising)
+        assert isinstance(after, CanvasState)
         state = after
         if probed:
             layer_errors = seen.layer_errors(record.canvas_layers)
@@ -100,13 +100,13 @@ def _replay_canvas(
     return metrics, layer_errors
 
 
-def _from_reference(model: Model, record: CanvasRecord, step: int, ours: Denoising) -> Denoising:
+def _from_reference(model: Model, record: CanvasRecord, step: int, ours: CanvasState) -> CanvasState:
     """The reference's state before `step`. Fast mode keeps its frozen rows and their prediction, to show their cost."""
     canvas = reference_canvas(record, step)
     if ours.frozen:
         canvas = replace(canvas, prediction=ours.canvas.prediction)
     conditioning = mx.array(record.self_conditioning[step - 1]).astype(model.dtype) if step else None
-    return Denoising(canvas, conditioning, ours.frozen)
+    return CanvasState(canvas, conditioning, ours.frozen)
 
 
 def _free_run(model: Model, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
@@ -135,8 +135,7 @@ class _Seen:
         self._outputs: list[np.ndarray] = []
 
     def note(self, segment: Segment, outputs: Sequence[mx.array]) -> None:
-        own = np.arange(segment.width) if segment.positions is None else np.array(segment.positions)
-        self.rows = segment.cache.length + own
+        self.rows = np.array(segment.offsets)
         if self._probes is not None:
             _, rows, probes = np.intersect1d(self.rows, self._probes, return_indices=True)
             self._found.append(probes)
@@ -158,9 +157,11 @@ def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
         seen.note(segments[0], [x, *result.layer_outputs])
         return result
 
-    def watched_reading(logits: mx.array, softcap: float, temperature: mx.array, *rest: Any, **named: Any) -> Reading:
+    def watched_read_logits(
+        logits: mx.array, softcap: float, temperature: mx.array, *rest: Any, **named: Any
+    ) -> SamplerOutput:
         seen.logits, seen.temperature = logits, float(to_numpy(temperature))
         return read_logits(logits, softcap, temperature, *rest, **named)
 
-    with model.lock, shadowed(model, "forward", watched_forward), shadowed(sampler, "read_logits", watched_reading):
+    with model.lock, shadowed(model, "forward", watched_forward), shadowed(sampler, "read_logits", watched_read_logits):
         yield seen

@@ -6,8 +6,17 @@ from ... import cpu
 from ...config.tuning import Variants, estimated_prices
 from ...device import chip_name, dtype_name
 from ...model.transformer import Model
+from ...weights.hub import locate
 from .results import Setup
-from .system import processor_name, versions
+from .system import describe_quantization, processor_name, read_schemes, versions
+
+
+def describe_loaded(model: Model, path: str, revision: str | None, adapter_path: str | None) -> Setup:
+    """From the arguments that `load` was given."""
+    settings = {"adapter": adapter_path} if adapter_path else {}
+    if model.ranks.count > 1:
+        settings["ranks"] = str(model.ranks.count)
+    return describe_engine(model, path, describe_quantization(read_schemes(locate(path, revision))), settings)
 
 
 def describe_engine(model: Model, name: str, quantization: str | None, settings: Mapping[str, str]) -> Setup:

@@ -9,14 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from ...generation.prefill import prefill
-from ...model.attention import Segment
 from ...model.cache import Cache
+from ...model.segments import CanvasSegment, CausalSegment
 from ...model.transformer import Model
 from ...sampling.canvas import Canvas, draw_noise
-from ...sampling.causal import CausalResult, CausalStep, Sampling
+from ...sampling.causal import CausalResult, CausalStep, SamplingInputs
 from ...sampling.passes import run_pass
-from ...sampling.step import Denoising, Step
-from ...sampling.tokens import TokenRule
+from ...sampling.step import CanvasState, Step
+from ...sampling.tokens import SamplingParams
 from ...text.prompt import Prompt
 
 CONTEXT, LONG_CONTEXT, PREFILL, TOKENS = 1024, 8192, 2048, 16
@@ -37,11 +37,11 @@ def canvas_step(model: Model, cache: Cache, rows: int, **sampler: Any) -> Work:
     signal = model.embed(mx.array(np.roll(tokens, 1)))
     noise = draw_noise(np.random.default_rng(0), rows, model.config.text.vocab_size)
     unending = replace(model.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
-    step = Step(cache, Denoising(Canvas(tokens), signal), noise, replace(unending, **sampler))
+    step = Step(cache, CanvasState(Canvas(tokens), signal), noise, replace(unending, **sampler))
 
     def check() -> dict[str, mx.array]:
         (after,) = run_pass(model, [step])
-        assert isinstance(after, Denoising) and after.conditioning is not None and after.canvas.prediction is not None
+        assert isinstance(after, CanvasState) and after.conditioning is not None and after.canvas.prediction is not None
         entropy = mx.array(after.canvas.prediction.entropy)[:, None]
         return {"self-conditioning": after.conditioning, "entropy": 1 + entropy}  # near 0, its error is absolute
 
@@ -51,7 +51,7 @@ def canvas_step(model: Model, cache: Cache, rows: int, **sampler: Any) -> Work:
 def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
     """A token and its guesses. Each run goes on from the last, as in a reply: going back would copy the cache."""
     known, *guess = _tokens(model, rows).tolist()
-    sampling = Sampling(TokenRule(model.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
+    sampling = SamplingInputs(SamplingParams(model.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
 
     def run() -> None:
         nonlocal cache
@@ -68,7 +68,7 @@ def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], None]:
 
     def run() -> None:
         nonlocal cache
-        result = model.forward(x, [Segment(cache, rows, causal=True, eager=True)])
+        result = model.forward(x, [CausalSegment(cache, rows, eager=True)])
         cache = result.extended(0, 1)
         mx.eval(result.hidden, cache.arrays)
 
@@ -78,7 +78,7 @@ def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], None]:
 def canvas_layers(model: Model, cache: Cache, rows: int) -> Callable[[], object]:
     """The part of a step that grows with the number of layers."""
     x = model.embed_canvas(mx.array(_tokens(model, rows)), None)
-    return lambda: mx.eval(model.forward(x, [Segment(cache, rows)]).hidden)
+    return lambda: mx.eval(model.forward(x, [CanvasSegment(cache, rows)]).hidden)
 
 
 def _step(model: Model, tokens: int, **sampler: float) -> Work:

@@ -27,5 +27,5 @@ def measure_prices(model: Model, all_layers: int, progress: Callable[[str], None
             runs = [passes.canvas_step(model, cache, rows).run, passes.canvas_layers(model, cache, rows)]
         whole, layers = time_in_turn(runs, _SECONDS)
         ms.append(whole + missing * layers)
-    # Noise must not make more rows look cheaper than fewer.
-    return Prices([*CAUSAL_ROWS, *CANVAS_ROWS], np.maximum.accumulate(ms).tolist())
+    # Noise only adds time, so a pass costs at most what any wider one did.
+    return Prices([*CAUSAL_ROWS, *CANVAS_ROWS], np.minimum.accumulate(ms[::-1])[::-1].tolist())
