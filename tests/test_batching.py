@@ -17,6 +17,7 @@ from mlx_dgemma.generation.infilling import InfillRequest
 from mlx_dgemma.generation.response import join
 from mlx_dgemma.generation.scheduler import Scheduler
 from mlx_dgemma.model.memory import key_value_bytes
+from mlx_dgemma.model.segments import CausalSegment
 
 from .test_generation import allow_cache_of
 
@@ -55,7 +56,7 @@ def passes(pair, monkeypatch):
 
     def watched(model, x, segments):
         assert len(x) == sum(segment.width for segment in segments)  # no row is padding
-        seen.append((segments[0].causal, segments))
+        seen.append((isinstance(segments[0], CausalSegment), segments))
         return forward(model, x, segments)
 
     monkeypatch.setattr(type(pair.model), "forward", watched)

@@ -7,6 +7,7 @@ import pytest
 
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
+from mlx_dgemma.device import memory_budget
 from mlx_dgemma.generation.admission import admit
 from mlx_dgemma.macs import WORKING_SETS, advise_on_memory
 from mlx_dgemma.model.memory import in_flight_bytes, workspace_bytes
@@ -14,7 +15,10 @@ from mlx_dgemma.text.prompt import PromptTooLongError
 
 CONFIG = parse_config(FULL_SIZE_CONFIG)
 FOUR_BITS = SimpleNamespace(
-    config=CONFIG, dtype=mx.float16, weight_bytes=lambda with_vision=False: 15_410_000_000 + 1_140_000_000 * with_vision
+    config=CONFIG,
+    dtype=mx.float16,
+    memory_budget=memory_budget,
+    weight_bytes=lambda with_vision=False: 15_410_000_000 + 1_140_000_000 * with_vision,
 )
 
 

@@ -1,8 +1,8 @@
 """The keys and values of a prefix, as a value: a pass makes a longer cache, and the one that it was given stays valid.
 
 A layer's rows lie in blocks, which never change and which any caches may share, and after those in a buffer. A pass
-writes its own rows into the buffer's spare room, so attention reads one array and nothing is copied. Rows that a cache
-has kept are never overwritten: only the longest cache of a buffer writes to it, and any other first moves to a new one.
+writes its own rows into the buffer's spare capacity, so attention reads one array and nothing is copied. Kept rows are
+never overwritten: only the longest cache of a buffer writes to it, and any other first moves to a new one.
 """
 
 import weakref
@@ -16,7 +16,7 @@ from ..config.model import LayerConfig, TextConfig
 
 # The most tokens in a global layer's block.
 BLOCK_TOKENS = 2048
-# A new buffer has room for this many rows: a canvas, or that many causal tokens.
+# A new buffer has this many spare rows: a canvas, or that many causal tokens.
 SPARE_TOKENS = 256
 # One that holds all of a global layer has more, since moving on from it copies more.
 GROWTH_TOKENS = 1024
@@ -64,7 +64,7 @@ class Buffer:
     rows: Block
     start: int  # the position of its first row
     kept: int  # the length of its longest cache
-    last_written: Callable[[], mx.array | None] = lambda: None  # the keys that lie in the spare room
+    last_written: Callable[[], mx.array | None] = lambda: None  # the keys that lie in the spare capacity
 
     def takes(self, position: int, tokens: int) -> bool:
         return position == self.kept and position + tokens <= self.start + self.rows.tokens
@@ -105,7 +105,7 @@ class Cache:
         return [array for block in blocks for array in block]
 
     def reserve(self, config: TextConfig, dtype: mx.Dtype, tokens: int) -> None:
-        """Have buffers with room for a pass of `tokens` rows."""
+        """Allocate or move buffers, so that a pass of `tokens` rows can write in place."""
         layers, buffers = list(self.layers), dict(self.buffers)
         for index, layer in enumerate(config.layers):
             if index in buffers and buffers[index].takes(self.length, tokens):
@@ -126,7 +126,7 @@ class Cache:
         self.layers, self.buffers = tuple(layers), buffers
 
     def held(self, layer: LayerConfig, index: int, more: int = 0) -> list[Block]:
-        """What the next row may see, and `more` rows of the buffer's spare room."""
+        """What the next row may see, and `more` rows of the buffer's spare capacity."""
         blocks, start = list(self.layers[index]), self.length - (layer.window - 1) if layer.window else 0
         if buffer := self.buffers.get(index):
             blocks.append(buffer.view(start, self.length + more))
@@ -151,9 +151,9 @@ class Cache:
                 buffer.kept, buffers[index] = max(buffer.kept, length), buffer
                 continue
             held = [*(self.held(layer, index) if buffer else layers[index]), block.view(0, tokens)]
-            layers[index] = (
-                (_last(join(held), layer.window - 1 + self.lookback).compact(),) if layer.window else (*held,)
-            )
+            if layer.window:
+                held = [_last(join(held), layer.window - 1 + self.lookback).compact()]
+            layers[index] = tuple(held)
         return replace(self, length=length, layers=tuple(layers), buffers=buffers)
 
     def snapshot(self, config: TextConfig, alike: "Cache") -> "Cache":

@@ -26,7 +26,7 @@ def array_bytes(tree: object) -> int:
 
 
 def cache_bytes(config: TextConfig, dtype: mx.Dtype, tokens: int) -> int:
-    """Of a running request's cache, with its buffers' spare room."""
+    """Of a running request's cache, with its buffers' spare capacity."""
     spare = sum(_row_bytes(layer, dtype) * (SPARE_TOKENS if layer.window else GROWTH_TOKENS) for layer in config.layers)
     return key_value_bytes(config, dtype, tokens) + spare
 
