@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 # The tests run one process per core, and reach no Hub but their own.
@@ -26,6 +27,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def commands_without_torch():
+    """Processes that the tests start see the base install. It also spares each of them two seconds of imports."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_torch")), prepend=os.pathsep)
+        yield
 
 
 class Pair(NamedTuple):

@@ -158,7 +158,6 @@ def only_sharded(job, rank):
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # as in a plain install, and seconds faster
     from mlx_dgemma.cli import main
 
     if not sys.argv[1].endswith(".json"):

@@ -70,7 +70,6 @@ class Script:
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # as in a plain install, and seconds faster
     from mlx_dgemma.cli import main
 
     Script(sys.argv[1]).install(setattr)

@@ -146,7 +146,6 @@ def install_script():
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # as in a plain install, and seconds faster
     from mlx_dgemma.cli import main
 
     install_script()

@@ -9,8 +9,7 @@ from pathlib import Path
 import pexpect
 import pyte
 
-# `python -m mlx_dgemma` as in a plain install: with torch at hand, transformers takes seconds longer to import.
-WITHOUT_TORCH = ["-c", "import sys; sys.modules['torch'] = None; import mlx_dgemma.__main__"]
+COMMAND = ["-m", "mlx_dgemma"]
 PATIENCE = 180  # seconds; only a failing test waits this long
 _PROMPT_ENDS, _PROMPT_STARTS = "\x1b[?2004l", "\x1b[6n"
 

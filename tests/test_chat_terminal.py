@@ -10,7 +10,7 @@ import pytest
 
 from .checkpoints import SHARED, needs_shared
 from .scripted import Script
-from .terminal import WITHOUT_TORCH, Terminal
+from .terminal import COMMAND, Terminal
 
 CTRL_C, CTRL_D, UP, LEFT = "\x03", "\x04", "\x1b[A", "\x1b[D"
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8]|10[0-7])[;m]")
@@ -235,7 +235,7 @@ def test_no_color_no_history_and_being_ended_during_a_reply(pair, tmp_path):
 
 
 def test_the_unscripted_command_with_its_replies_in_a_file_and_ctrl_d(pair, tmp_path):
-    command = [*WITHOUT_TORCH, "chat", "--model", pair.folder, "--dtype", "float32", "--max-tokens", 20, "--seed", 0]
+    command = [*COMMAND, "chat", "--model", pair.folder, "--dtype", "float32", "--max-tokens", 20, "--seed", 0]
     with Terminal(command, tmp_path, stdout=tmp_path / "replies") as chat:
         chat.say("hello")
         turns = saved_turns(chat, tmp_path)
@@ -249,7 +249,7 @@ def test_the_unscripted_command_with_its_replies_in_a_file_and_ctrl_d(pair, tmp_
 
 @needs_shared
 def test_two_turns_and_thinking_on_a_trained_model(tmp_path):
-    with Terminal([*WITHOUT_TORCH, "chat", "--model", SHARED / "counter"], tmp_path) as chat:
+    with Terminal([*COMMAND, "chat", "--model", SHARED / "counter"], tmp_path) as chat:
         for line in ("count from 95", "count from 42", "/reset", "/think", "count from 90"):
             chat.say(line)
         numbers = {start: " ".join(map(str, range(start, 100))) for start in (95, 42, 90)}

@@ -24,6 +24,7 @@ from mlx_dgemma.text.tables import number
 from .browser import browser  # noqa: F401
 from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors
 from .samples.make import SAMPLES
+from .served import ROOT
 from .test_adapters import write_adapter
 
 COUNTER = SHARED / "counter"
@@ -313,7 +314,9 @@ def test_on_the_page_prompts_stay_text_and_nothing_is_fetched(pair, tmp_path):
     assert "\x1b" not in result.stdout
 
 
-def test_a_trace_is_recorded_without_mlx_and_replayed_without_torch(pair, tmp_path):
+def test_a_trace_is_recorded_without_mlx_and_replayed_without_torch(pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
     def without(packages, *arguments):
         program = f"import sys; sys.modules.update(dict.fromkeys({packages})); from mlx_dgemma.cli import main; main()"
         command = [sys.executable, "-c", program, "compare", "--dtype", "float32", *map(str, arguments)]

@@ -18,7 +18,7 @@ from mlx_dgemma.weights.hub import find, locate
 
 from .checkpoints import edit_json
 from .loopback_hub import COMMIT, serve
-from .terminal import WITHOUT_TORCH
+from .terminal import COMMAND
 
 SHORT = {"seed": 0, "max_tokens": 16}
 FULL = os.strerror(errno.ENOSPC)
@@ -42,7 +42,7 @@ def environment_for(hub, tmp_path):
 
 def test_the_command_downloads_its_default_model_and_says_the_size_first(hub, pair, tmp_path):
     environment = environment_for(hub, tmp_path)
-    command = [sys.executable, *WITHOUT_TORCH, "generate", "-p", "hi", "--seed=0", "-m16", "--dtype=float32"]
+    command = [sys.executable, *COMMAND, "generate", "-p", "hi", "--seed=0", "-m16", "--dtype=float32"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
     assert result.stdout == printable(mlx_dgemma.generate(*pair[2:], "hi", **SHORT)) + "\n"

@@ -16,7 +16,11 @@ def start(tmp_path_factory):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(folder / "dist"), versions=["standard"])
     install = ["install", "--quiet", "--no-deps", "--no-index", "--no-compile", "--target", folder / "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    outside = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder / "site")}, "text": True}
+    outside = {
+        "cwd": folder,
+        "env": os.environ | {"PYTHONPATH": f"{folder}/site:{ROOT}/tests/without_torch"},
+        "text": True,
+    }
     found = subprocess.check_output([sys.executable, "-c", "import mlx_dgemma; print(mlx_dgemma.__file__)"], **outside)
     assert found.startswith(str(folder))
     return lambda *arguments, **pipes: subprocess.Popen(
