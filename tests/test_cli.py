@@ -149,7 +149,8 @@ def test_the_convert_script_is_the_convert_command():
     assert "--q-group-size" in output.stdout
 
 
-def test_help_imports_no_engine():
+def test_help_imports_no_engine(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # with torch at hand
     code = "import sys; from mlx_dgemma.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "generate" in output
