@@ -22,7 +22,7 @@ def free_ports(count):
 
 
 @contextmanager
-def ranks(folder, *arguments, **environment):
+def ranks(folder, *arguments, program=PROGRAM, **environment):
     """One for each list of arguments, started as mlx.launch does it. That one's own loop would keep a core busy."""
     (hosts := folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{n}"] for n in free_ports(len(arguments))]))
     started = []
@@ -32,7 +32,7 @@ def ranks(folder, *arguments, **environment):
             variables = os.environ | environment | {"MLX_RANK": str(index), "MLX_HOSTFILE": str(hosts)}
             with out.open("w") as stdout, log.open("w") as stderr:
                 streams = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr}
-                process = subprocess.Popen([*PROGRAM, *map(str, own)], cwd=ROOT, env=variables, **streams)
+                process = subprocess.Popen([*program, *map(str, own)], cwd=ROOT, env=variables, **streams)
             process.out, process.log = out, log
             started.append(process)
         yield started

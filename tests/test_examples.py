@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 from PIL import Image
@@ -20,6 +21,7 @@ from examples import (
     web_page,
 )
 
+from . import ranked, scribe
 from .scripted_logits import script_replies
 
 
@@ -102,3 +104,10 @@ def test_the_servers_clients(server, monkeypatch, capsys):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     server_clients.main(server.url)
     assert capsys.readouterr().out == "Air.\n" * 3
+
+
+def test_two_ranks_get_the_reply(tmp_path):
+    task, program = scribe.draw("describe", 0), [sys.executable, "examples/several_macs.py"]
+    with ranked.ranks(tmp_path, *[[scribe.FOLDER, task.prompt]] * 2, program=program) as ranks:
+        assert ranked.statuses(ranks) == [0, 0]
+    assert [rank.out.read_text() for rank in ranks] == [f"{task.answer}\n"] * 2

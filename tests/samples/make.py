@@ -7,6 +7,8 @@ That release also made these two, in this folder:
     mlx-dgemma compare --reference format-1 --record trace-1.safetensors --dtype float32 -p Hi \\
         --canvas-length 4 --max-denoising-steps 2
     mlx-dgemma bench --model format-1 -p Hi -m 16 --json bench-1.json
+
+It made `run-1` too, with the command that the test of that run resumes.
 """
 
 import copy
