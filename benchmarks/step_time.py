@@ -37,6 +37,7 @@ def main(vlm_python: str | None, against: str | None, steps: int) -> None:
         write_random_checkpoint(Path(folder), raw_config(SCALE_TEXT), quantized=True)
         for label, python, runner, dtype, variables in rows:
             command = [python, str(WORKER), runner, folder, dtype, str(steps)]
+            variables["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and would count as CPU time
             output = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, check=True).stdout
             seconds = json.loads(output.splitlines()[-1])
             spread = f"{min(seconds) * 1e3:.0f} to {max(seconds) * 1e3:.0f}"

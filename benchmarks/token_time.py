@@ -1,6 +1,7 @@
 """Time a causal token on the 4-bit scale model, beside mlx-lm's Gemma 4 of the same shapes and bits, in one run.
 
-Both run their own generation loop, greedy and in float32, and take turns. Times are the process's CPU time.
+Both run their own generation loop, greedy and in float32, and take turns. Times are the process's CPU time, so
+set OPENBLAS_NUM_THREADS=1: its idle threads spin, and would count.
 """
 
 import statistics
