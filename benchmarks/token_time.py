@@ -1,7 +1,6 @@
 """Time a causal token on the 4-bit scale model, beside mlx-lm's Gemma 4 of the same shapes and bits, in one run.
 
-Both run their own generation loop, greedy and in float32, and take turns. Times are the process's CPU time, so
-set OPENBLAS_NUM_THREADS=1: its idle threads spin, and would count.
+Both run their own generation loop, greedy and in float32, and take turns.
 """
 
 import statistics
@@ -21,13 +20,14 @@ from .step_peers import gemma4
 from .step_time_worker import PROMPT
 
 
-def ms_per_token(tokens: Iterator[object], count: int) -> float:
+def ms_per_token(tokens: Iterator[object], count: int) -> tuple[float, float]:
+    """In the process's CPU time, and by the clock."""
     mx.synchronize()
-    began = time.process_time()
+    cpu, clock = time.process_time(), time.perf_counter()
     done = sum(1 for _ in islice(tokens, count))
     mx.synchronize()
     assert done == count, "the reply ended early"
-    return (time.process_time() - began) * 1e3 / count
+    return (time.process_time() - cpu) * 1e3 / count, (time.perf_counter() - clock) * 1e3 / count
 
 
 @click.command(help=__doc__)
@@ -49,7 +49,8 @@ def main(rounds: int, tokens: int) -> None:
             ms_per_token(runner, 3)  # the prefill, and whatever compiles
         times = [[ms_per_token(runner, tokens) for runner in runners.values()] for _ in range(rounds)]
     for name, own in zip(runners, zip(*times, strict=True), strict=True):
-        print(f"{name:12} {statistics.median(own):6.1f} ms per token (median; {min(own):.1f} to {max(own):.1f})")
+        cpu, clock = map(statistics.median, zip(*own, strict=True))
+        print(f"{name:12} {cpu:6.1f} CPU ms a token, {clock:6.1f} ms by the clock (medians)")
 
 
 if __name__ == "__main__":

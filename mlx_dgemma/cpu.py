@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 SLAB_ELEMENTS = 1 << 25
 # Decoding a matrix takes as long as MLX's own quantized product does for this many rows.
 _ROWS_WORTH_DECODING = 4
+# So few rows, as in one token's attention, go one at a time: together they wake OpenBLAS's threads, which then spin.
+_ROWS_WITHOUT_THREADS = 8
 
 _openblas_problem: str | None = "OpenBLAS is only used on Linux"
 
@@ -69,6 +71,8 @@ def handles_experts(layer: Any, x: mx.array, pairs: int) -> bool:
 
 
 def matmul(a: mx.array, b: mx.array) -> mx.array:
+    if a.ndim > 2 and 1 < a.shape[-2] <= _ROWS_WITHOUT_THREADS:
+        return matmul(a[..., None, :], b[..., None, :, :]).squeeze(-2)
     return (_float32(a) @ _float32(b)).astype(a.dtype)
 
 
