@@ -1,4 +1,4 @@
-"""How time and memory grow with the prompt, and what a long-lived process and a long chat cost.
+"""How time and memory grow with the prompt, and what a long-lived process costs.
 
 It runs one sliding and two global layers of the 4-bit scale model, with the real canvas and window.
 """
@@ -72,19 +72,6 @@ def fifty_replies(model: Model, tokenizer: Tokenizer) -> None:
     print(f"50 replies: first five {first:.3f} CPU s each, {held[4]:.1f} MB held; last {last:.3f} s, {held[-1]:.1f} MB")
 
 
-def twenty_turns(model: Model, tokenizer: Tokenizer) -> None:
-    store, messages = mlx_dgemma.PromptCache(), [{"role": "system", "content": "Be brief."}]
-    for turn in range(1, 21):
-        messages.append({"role": "user", "content": f"Question {turn:02}: what comes next?"})
-        reply = mlx_dgemma.complete(
-            model, tokenizer, messages, prompt_cache=store, enable_thinking=True, **ONE_SMALL_STEP
-        )
-        messages.append({"role": "assistant", "content": f"Answer {turn:02}: " + "and so on " * 6})
-        if turn in (1, 2, 20):
-            prefilled = reply.prompt_tokens - reply.cached_tokens
-            print(f"turn {turn:2}: {reply.prompt_tokens} tokens of prompt, {prefilled} prefilled")
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         kinds = ["sliding_attention", "full_attention", "full_attention"]  # a prefill skips the last one's attention
@@ -92,7 +79,7 @@ def main() -> None:
         write_random_checkpoint(Path(folder), raw | {"image_token_id": ID["<|image|>"]}, quantized=True)
         write_tokenizer(Path(folder))
         model, tokenizer = mlx_dgemma.load(folder)
-        for benchmark in (twenty_turns, fifty_replies, by_prompt_length):
+        for benchmark in (fifty_replies, by_prompt_length):
             benchmark(model, tokenizer)
 
 

@@ -26,6 +26,7 @@ from mlx_dgemma.weights.layout import open_checkpoint
 from .checkpoints import edit_json
 from .oracle import TOLERANCE, random_ids, reference_logits
 from .test_adapters import logits, write_adapter
+from .test_causal import reference_logprobs
 from .test_images import noise, reference_input
 
 TEXT = r".*(language_model|decoder)\..*proj"
@@ -248,3 +249,11 @@ def test_any_config_is_read_or_named(pair, saved, tmp_path_factory, change):
         assert len(read_adapter(folder, pair.model).paths) == 26
     except ValueError as error:
         assert str(folder) in str(error)
+
+
+def test_causal_tokens_take_the_encoders_update(pair, tmp_path):
+    reference, prompt = make_peft(pair, tmp_path).base_model.model, random_ids(0, 12)
+    options = {"decoding": "causal", "temperature": 0, "max_tokens": 6, "logprobs": 0}
+    reply = mlx_dgemma.complete(load(pair, tmp_path), pair.tokenizer, prompt, **options)
+    expected = reference_logprobs(reference, [*prompt, *reply.tokens])[len(prompt) - 1 : -1].max(axis=-1)
+    assert len(expected) == 6 and [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=TOLERANCE)

@@ -22,6 +22,7 @@ from . import ranked
 from .checkpoints import GLOBAL, SLIDING, edit_json, rewrite_tensors
 from .oracle import TOLERANCE
 from .test_adapters import write_adapter
+from .test_peft import make_peft
 
 REAL = parse_config(FULL_SIZE_CONFIG).text
 LAYER = "model.decoder.layers.{}.{}"
@@ -48,6 +49,9 @@ def sources(build_pair, tmp_path_factory):
         mlx_dgemma.convert(plain, folder / name, quantize=True, **options)
         models[name] = {"path_or_hf_repo": str(folder / name)}
     adapter = {"adapter_path": str(write_adapter(folder / "adapter", plain))}
+
+    make_peft(build_pair(**UNEVEN), folder / "peft")
+    models["peft"] = models["4 bits"] | {"adapter_path": str(folder / "peft")}
 
     def add_global_scales(tensors):
         for path in scaled:

@@ -81,7 +81,7 @@ def finetune(**arguments: Any) -> None:
 
     if arguments.pop("dry_run"):
         del arguments["dtype"]
-        click.echo(run.rehearse(recipe=recipe, **arguments))
+        click.echo(run.describe_dry_run(recipe=recipe, **arguments))
     elif run.finetune(recipe=recipe, intervals=intervals, **arguments):
         click.echo(f"Chat with it: {shlex.join(['mlx-dgemma', 'chat', *_model_flags(recipe, arguments)])}", err=True)
 

@@ -46,7 +46,6 @@ class Request(BaseRequest):
 
         self._written: list[int] = []  # padding included
         self._causal_until = 0  # a canvas that did not fit is finished causally, up to this position
-        self._reserved_until = 0
 
     @property
     def memory(self) -> int:
@@ -115,9 +114,7 @@ class Request(BaseRequest):
 
     def _write_causally(self) -> Passes:
         reply, guess = self._reply, self._guess()
-        if reply.positions + len(guess) >= self._reserved_until:
-            self._reserved_until = reply.positions + MAX_CAUSAL_ROWS
-            self._reserve(MAX_CAUSAL_ROWS)
+        self._reserve(MAX_CAUSAL_ROWS)
         uniforms = position_noise(self._noise_key, reply.positions, len(guess) + 1)
         sampling = SamplingInputs(self._rule, uniforms, self._guide.masks(guess) if self._guide else None)
         step = CausalStep(self.context.cache, self._uncached(), guess, sampling, self._options.logprobs)

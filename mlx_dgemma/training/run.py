@@ -76,7 +76,7 @@ def finetune(
     return ranks.leads
 
 
-def rehearse(
+def describe_dry_run(
     *,
     model_path: str,
     revision: str | None,
