@@ -13,7 +13,6 @@ import numpy as np
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import estimated_prices
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
-from mlx_dgemma.model.segments import CanvasSegment
 from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sharding.ranks import Ranks
 from mlx_dgemma.sharding.rows import Rows
@@ -21,10 +20,10 @@ from mlx_dgemma.sharding.shares import Share
 from mlx_dgemma.weights.layout import cast, parameters_of, quantize_tree
 from mlx_dgemma.weights.plan import recipe_schemes
 
-from .graph import Graph, _stand_in
+from .graph import _stand_in
 from .launches import cost, launches
 from .shapes import FOUR_BITS, REAL_TEXT, raw_config
-from .step_graphs import on_metal, running_cache, sampler_graph, token_graph
+from .step_graphs import sampler_graph, step_graph, token_graph
 from .synthetic import WIDTH, candidates_needed, canvas_entropies
 
 CONTEXT = 1024
@@ -94,24 +93,11 @@ def rank_model(raw: dict, ranks: Ranks) -> Model:
     return model
 
 
-def step_graph(model: Model, share: Rows) -> Graph:
-    """Up to this rank's rows of the logits."""
-    cache = running_cache(model, CONTEXT, WIDTH)
-
-    def run(tokens: mx.array, signal: mx.array) -> mx.array:
-        return model.head(
-            share.own(model.forward(model.embed_canvas(tokens, signal), [CanvasSegment(cache, WIDTH)]).hidden)
-        )
-
-    inputs = mx.zeros(WIDTH, mx.int32), mx.zeros((WIDTH, model.config.text.hidden_size), model.dtype)
-    return on_metal(run, *inputs, weights=model, caches=[cache])
-
-
 def count_rank(raw: dict, index: int, count: int, needed: np.ndarray) -> Counts:
     """`needed` has each step's candidates by row."""
     model = rank_model(raw, ranks := CountingRanks(index, count))
     text, share, phases = model.config.text, Rows(ranks, WIDTH), [0.0]
-    for launch in launches(step_graph(model, share)):
+    for launch in launches(step_graph(model, CONTEXT)):
         phases[-1] += launch.flop / 1e9
         phases += [0.0] * (launch.name == "Exchange")
     phases.append(np.mean([cost(sampler_graph(model, share.own(each))).gflop for each in needed]))

@@ -18,6 +18,7 @@ from mlx_dgemma.model.transformer import Model
 from mlx_dgemma.sampling.conditioning import condition
 from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 from mlx_dgemma.sampling.vocabulary import read_logits
+from mlx_dgemma.sharding.rows import Rows
 
 from .graph import OTHER_PART, Graph, trace
 from .shapes import filler_cache
@@ -50,7 +51,7 @@ def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = 
     def run(tokens: mx.array, signal: mx.array) -> Any:
         embedded = [model.embed_canvas(tokens[each], signal[each] if conditioned else None) for each in range(canvases)]
         hidden = model.forward(mx.concatenate(embedded), [kind(cache, rows) for cache in caches]).hidden
-        return [model.head(each) for each in mx.split(hidden, canvases)]
+        return [model.head(Rows(model.ranks, rows).own(each)) for each in mx.split(hidden, canvases)]
 
     signal = mx.zeros((canvases, rows, model.config.text.hidden_size), model.dtype)
     return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=[*caches, earlier])

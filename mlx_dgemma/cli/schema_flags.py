@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..text.documents import read_document
-from .measuring import INPUT_FILE
+from .flags import INPUT_FILE
 
 
 def _read_schema(context: click.Context, flag: click.Parameter, value: str | None) -> object:

@@ -32,12 +32,11 @@ def chunk_end(prompt: Prompt, start: int, longest: int, breaks: Collection[int] 
 
 def prefill_chunk(model: Model, cache: Cache, prompt: Prompt, breaks: Collection[int] = ()) -> Cache:
     start, end = cache.length, chunk_end(prompt, cache.length, model.variants.prefill_chunk, breaks)
-    images = []
-    for image in prompt.images:
-        if start <= image.start < end:
-            features = model.vision()(mx.array(image.patches.pixels))
-            mx.eval(features)  # one at a time: the tower's temporaries are large
-            images.append((image.start - start, features))
+    images = [
+        (image.start - start, model.image_features(mx.array(image.patches.pixels)))
+        for image in prompt.images
+        if start <= image.start < end
+    ]
     return _evaluated(model.extend(cache, mx.array(prompt.tokens[start:end]), images))
 
 

@@ -184,9 +184,22 @@ class Model(nn.Module):
     def memory_budget(self) -> int:
         return self.agreed_budget or memory_budget()
 
-    def embed(self, tokens: mx.array) -> mx.array:
+    def image_features(self, pixels: mx.array) -> mx.array:
+        """Evaluated, so that images go through the tower one at a time: its temporaries are large."""
+        mx.eval(features := self.vision()(pixels))
+        return features
+
+    @property
+    def images_are_bidirectional(self) -> bool:
+        return self.config.vision is not None and self.config.vision.bidirectional
+
+    def embed(self, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> mx.array:
+        """An image is its first row and its features, which replace its placeholders."""
         self.ensure_loaded()
-        return self.decoder.embed_tokens(tokens).astype(self.dtype) * self.config.text.hidden_size**0.5
+        x = self.decoder.embed_tokens(tokens).astype(self.dtype) * self.config.text.hidden_size**0.5
+        for start, features in images:
+            x[start : start + len(features)] = features.astype(self.dtype)
+        return x
 
     def embed_canvas(self, tokens: mx.array, conditioning: mx.array | None) -> mx.array:
         return self.decoder.self_conditioning.apply_to(self.embed(tokens), conditioning)
@@ -232,14 +245,10 @@ class Model(nn.Module):
         return project_to_vocabulary(self.decoder.embed_tokens, hidden)
 
     def extend(self, cache: Cache, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> Cache:
-        """The causal pass: prefill and commit alike. An image is its first row and its features."""
-        x = self.embed(tokens)
-        spans = tuple((start, start + features.shape[0]) for start, features in images)
-        for (start, stop), (_, features) in zip(spans, images, strict=True):
-            x[start:stop] = features.astype(self.dtype)
-        bidirectional = self.config.vision is not None and self.config.vision.bidirectional
-        segment = CausalSegment(cache, tokens.size, images=spans if bidirectional else (), keys_only=True)
-        return self.forward(x, [segment]).extended(0)
+        """The causal pass: prefill and commit alike. `images` are as `embed` takes them."""
+        spans = tuple((start, start + len(features)) for start, features in images if self.images_are_bidirectional)
+        segment = CausalSegment(cache, tokens.size, images=spans, keys_only=True)
+        return self.forward(self.embed(tokens, images), [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
         """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""

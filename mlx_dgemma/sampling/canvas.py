@@ -65,8 +65,9 @@ def advance(
     """Nothing is locked: every step accepts anew, and every rejected position gets fresh noise."""
     accepted = accept(prediction.entropy, settings.entropy_bound)
     sampled = prediction.sampled if noise.sampled is None else noise.sampled
-    ends = np.flatnonzero(accepted & np.isin(prediction.argmax, end_tokens))
-    length = int(ends[0]) + 1 if settings.fast and len(ends) else None
+    length = None
+    if settings.fast and len(ends := np.flatnonzero(accepted & np.isin(prediction.argmax, end_tokens))):
+        length = int(ends[0]) + 1
     before, now = canvas.prediction, prediction.argmax[:length]
     stable_steps = canvas.stable_steps + 1 if before is not None and np.array_equal(before.argmax[:length], now) else 0
     confident = bool(prediction.entropy[:length].mean() < settings.confidence_threshold)

@@ -7,12 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import mlx.core as mx
-
 from ..generation.base import BaseRequest
 from ..generation.scheduler import Event, open_scheduler
 from ..model.transformer import Model
 from ..sharding.ranks import RanksLostError
+from ..threads import clean_up_at_thread_exit
 from .errors import ApiError
 from .jobs import Job, Progress
 
@@ -61,12 +60,12 @@ class Worker:
         self._loop.call_soon_threadsafe(job.put, index, Progress(done, total))
 
     def _run(self) -> None:
+        clean_up_at_thread_exit()
         while not self._stopping:
             if self._scheduler and self._inbox.empty():
                 self._advance()
             else:
                 self._inbox.get()()
-        mx.clear_streams()  # MLX's state for this thread, which would otherwise be freed after Python has ended
 
     def _add(self, job: Job, tell_waiting: bool) -> None:
         for index, request in enumerate(job.requests):

@@ -118,9 +118,7 @@ def _see_images(model: Model | None, examples: Sequence[Noised]) -> Iterator[tup
     for example in examples:
         for image in example.images:
             assert model is not None
-            features = model.vision()(mx.array(image.read_pixels(model.config))).astype(model.dtype)
-            mx.eval(features)  # one at a time: the tower's temporaries are large
-            yield row + image.start, features
+            yield row + image.start, model.image_features(mx.array(image.read_pixels(model.config)))
         row += len(example.tokens) - 1
 
 

@@ -112,7 +112,7 @@ class Trainer:
     def _validate(self, bar: tqdm) -> None:
         job, ranks, size = self._job, self._ranks, self._recipe.batch_size
         is_logged = any(entry.step == self._step and entry.split == "valid" for entry in self._log)
-        if not job.valid or ranks.all_sum(mx.array(int(is_logged and ranks.leads))):
+        if not job.valid or ranks.any(is_logged and ranks.leads):
             return
         count = min(len(job.valid), job.intervals.val_examples)
         own = draw_validation(job.valid, job.base.config, count)[ranks.index :: ranks.count]

@@ -30,7 +30,7 @@ class Trace(NamedTuple):
 
 def run_passes(model: Model, batch: Batch, *, stepwise: bool) -> Trace:
     """With `stepwise`, each layer is evaluated as it is built, and only its output stays in memory."""
-    causal, blocks = [_embed_causal(model, batch)], []
+    causal, blocks = [model.embed(batch.causal.inputs, batch.images)], []
     for index in range(len(model.config.text.layers)):
         x, own = _causal_layer(model, index, causal[-1], batch.stacks)
         causal.append(x)
@@ -60,7 +60,7 @@ def embed(model: Model, batch: Batch, conditioning: mx.array | None = None) -> H
     count = 0 if conditioning is None else conditioning.shape[0]
     parts = [(tokens[:count], conditioning), (tokens[count:], None)]
     canvas = mx.concatenate([model.embed_canvas(*part) for part in parts if part[0].size])
-    return Hidden(_embed_causal(model, batch), canvas)
+    return Hidden(model.embed(batch.causal.inputs, batch.images), canvas)
 
 
 def run_layer(model: Model, index: int, hidden: Hidden, stacks: Sequence[Stack]) -> Hidden:
@@ -97,13 +97,6 @@ def measure(model: Model, batch: Batch) -> mx.array:
     )
 
 
-def _embed_causal(model: Model, batch: Batch) -> mx.array:
-    x = model.embed(batch.causal.inputs)
-    for start, features in batch.images:
-        x[start : start + len(features)] = features
-    return x
-
-
 def _logits(model: Model, x: mx.array) -> mx.array:
     return softcapped(model.head(model.decoder.norm(x)), model.config.text.softcap)
 
@@ -118,8 +111,7 @@ def _condition_in_chunks(model: Model, x: mx.array, stepwise: bool) -> mx.array:
 
 
 def _causal_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]) -> tuple[mx.array, list[Block]]:
-    empty, vision = Cache.empty(model.config.text), model.config.vision
-    bidirectional = vision is not None and vision.bidirectional
+    empty, bidirectional = Cache.empty(model.config.text), model.images_are_bidirectional
     segments = [
         CausalSegment(empty, stack.length, images=stack.images if bidirectional else (), stack=stack.size)
         for stack in stacks

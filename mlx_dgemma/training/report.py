@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from ..config.checks import format_count
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .data import Dataset, Example
@@ -19,16 +20,16 @@ def describe_counts(name: str, dataset: Dataset, canvas_length: int) -> list[str
     replies = filled - sum(example.fill for example in examples)
     images = len({image.digest for example in examples for image in example.images})
     counts = [
-        _count(len(dataset.replies), "row"),
-        _count(len(examples), "reply", "replies"),
-        *[_count(images, "image")] * bool(images),
-        _count(prompts, "prompt token"),
-        f"{_count(replies, 'reply token')} in {_count(filled // canvas_length, 'canvas', 'canvases')}",
+        format_count(len(dataset.replies), "row"),
+        format_count(len(examples), "reply", "replies"),
+        *[format_count(images, "image")] * bool(images),
+        format_count(prompts, "prompt token"),
+        f"{format_count(replies, 'reply token')} in {format_count(filled // canvas_length, 'canvas', 'canvases')}",
     ]
     longest = max(len(example.tokens) for example in examples)
     lines = [
         f"{name}: {', '.join(counts)}. The longest example has {longest:,} tokens.",
-        *(printable(f"  {_count(rows, 'row')}: {note}") for note, rows in dataset.notes.most_common(_NOTES)),
+        *(printable(f"  {format_count(rows, 'row')}: {note}") for note, rows in dataset.notes.most_common(_NOTES)),
     ]
     return lines + [f"  And {len(dataset.notes) - _NOTES:,} more such notes."] * (len(dataset.notes) > _NOTES)
 
@@ -58,7 +59,3 @@ def _marked(example: Example, tokenizer: Tokenizer) -> str:
 def _shortened(text: str) -> str:
     hidden = len(text) - _CHARACTERS
     return text if hidden <= 0 else f"{text[: _CHARACTERS // 2]}[{hidden:,} characters]{text[-_CHARACTERS // 2 :]}"
-
-
-def _count(number: int, one: str, several: str = "") -> str:
-    return f"{number:,} {one if number == 1 else several or one + 's'}"

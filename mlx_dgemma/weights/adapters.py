@@ -18,7 +18,6 @@ from .layout import Checkpoint
 from .peft_format import PEFT_FILE, read_peft
 
 if TYPE_CHECKING:
-    from ..model.transformer import Model
     from .source import Source
 
 WEIGHTS_FILE = "adapters.safetensors"
@@ -35,11 +34,6 @@ class Adapter:
     @property
     def paths(self) -> tuple[str, ...]:
         return tuple(self.updates)
-
-    def attach(self, model: Model) -> None:
-        from .attaching import attach_updates  # imports mlx-lm, which a bad folder should not wait for
-
-        attach_updates(model, self.updates)
 
     def delta(self, path: str) -> mx.array:
         """What to add to the module's unquantized weight."""

@@ -111,8 +111,10 @@ class _Store:
         configure_memory()
         self._fill(model, self._dtype)
         if self._adapter:
+            from .attaching import attach_updates  # imports mlx-lm, which a bad folder should not wait for
+
             updates = {path: self._own_update(path, update) for path, update in self._adapter.updates.items()}
-            replace(self._adapter, updates=updates).attach(model)
+            attach_updates(model, updates)
         model.join_products()
         mx.clear_cache()
 

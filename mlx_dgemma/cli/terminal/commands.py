@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...chat import storage
 from ...chat.attachments import attach_file, attach_image, image_tokens
 from ...chat.conversation import Attachment, Conversation
-from ...config.checks import format_size
+from ...config.checks import format_count, format_size
 from ...generation.response import summarize
 from .session import Session
 
@@ -108,7 +108,7 @@ def _image(session: Session, paths: str) -> str:
 def _attach(session: Session, added: list[tuple[Attachment, int]]) -> str:
     attachments = (*session.conversation.attachments, *(attachment for attachment, _ in added))
     session.change(replace(session.conversation, attachments=attachments))
-    names = ", ".join(f"{attachment.name} ({_pluralize(tokens, 'token')})" for attachment, tokens in added)
+    names = ", ".join(f"{attachment.name} ({format_count(tokens, 'token')})" for attachment, tokens in added)
     return f"Attached to your next message: {names}."
 
 
@@ -129,7 +129,7 @@ def _trim(session: Session, _: str) -> str:
     dropped = (conversation.exchanges + 1) // 2
     # Forget the saved files, so that /save does not overwrite the whole conversation with half of it.
     session.switch_to(replace(conversation, turns=conversation.turns[2 * dropped :], files={}))
-    return f"Forgot the oldest {_pluralize(dropped, 'exchange')}. {_describe(session.conversation)}"
+    return f"Forgot the oldest {format_count(dropped, 'exchange')}. {_describe(session.conversation)}"
 
 
 def _stats(session: Session, _: str) -> str:
@@ -146,7 +146,7 @@ def _save(session: Session, argument: str) -> str:
     path = _one_path(argument) if argument else next(reversed(conversation.files), dated)
     storage.save(conversation, path)
     unsent = " Attachments that you have not sent yet are not in it." if conversation.attachments else ""
-    return f"Saved {_pluralize(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
+    return f"Saved {format_count(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
 
 
 def _load(session: Session, argument: str) -> str:
@@ -170,17 +170,13 @@ def _quit(session: Session, _: str) -> str:
     return ""
 
 
-def _pluralize(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _describe(conversation: Conversation) -> str:
     facts = (
-        _pluralize(conversation.exchanges, "exchange"),
+        format_count(conversation.exchanges, "exchange"),
         conversation.unanswered and "a message that waits for /retry",
         conversation.system and "a system prompt",
         conversation.thinking and "thinking on",
-        conversation.attachments and f"{_pluralize(len(conversation.attachments), 'attachment')} to send",
+        conversation.attachments and f"{format_count(len(conversation.attachments), 'attachment')} to send",
     )
     return f"The conversation has {', '.join(fact for fact in facts if fact)}."
 

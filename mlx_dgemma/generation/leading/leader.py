@@ -12,12 +12,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-import mlx.core as mx
-
 from ...model.transformer import Model
 from ...prompt_cache import PromptCache
 from ...sharding.ranks import RanksLostError
 from ...text.tokenizer import Tokenizer
+from ...threads import clean_up_at_thread_exit
 from ..base import BaseRequest
 from ..scheduler import Event, Scheduler
 from .messages import describe_request
@@ -62,10 +61,10 @@ class Leader:
             self._thread.join(0.1)
 
     def _run(self) -> None:
+        clean_up_at_thread_exit()
         with suppress(RanksLostError):
             while self._send_next():
                 pass
-        mx.clear_streams()  # MLX's state for this thread, which would otherwise be freed after Python has ended
 
     def _send_next(self) -> bool:
         try:
