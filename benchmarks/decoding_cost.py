@@ -20,9 +20,9 @@ import numpy as np
 from mlx_dgemma import complete, load
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.config.tuning import M2_MAX_PRICES
-from mlx_dgemma.generation import scheduler
-from mlx_dgemma.generation.context import Context
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.engine import scheduler
+from mlx_dgemma.engine.context import Context
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling.canvas import Canvas, Prediction
 from mlx_dgemma.sampling.causal import CausalResult, CausalStep
 from mlx_dgemma.sampling.passes import AnyStep, Result
@@ -64,7 +64,7 @@ class Simulation:
         """Of `reply` and the end token after it."""
         text, prices = [*prompt, *reply, *[END] * 512], []
 
-        def run_pass(model: Model, batch: Sequence[AnyStep]) -> list[Result]:
+        def run_pass(model: Network, batch: Sequence[AnyStep]) -> list[Result]:
             (step,) = batch
             prices.append(model.prices.of(step.rows))
             return [_write(step, text) if isinstance(step, CausalStep) else _settle(step, text, steps)]

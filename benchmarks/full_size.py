@@ -16,7 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_dgemma
-from mlx_dgemma.generation.prefill import commit
+from mlx_dgemma.engine.prefill import commit
 from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 from mlx_dgemma.sampling.canvas import Canvas, draw_noise, draw_tokens
 from mlx_dgemma.sampling.passes import run_pass

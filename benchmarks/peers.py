@@ -17,11 +17,11 @@ from mlx_dgemma.cli import measuring
 from mlx_dgemma.cli.common import DEFAULT_MODEL, Command, say
 from mlx_dgemma.cli.flags import OUTPUT_FILE
 from mlx_dgemma.config.model import read_config
-from mlx_dgemma.files import check_outputs
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared.engine import device_name
 from mlx_dgemma.measuring.shared.prompts import tokenize
 from mlx_dgemma.measuring.shared.results import RESULTS, Measurement, Results, Run, Setup, make_run, read_results
+from mlx_dgemma.system.files import check_outputs
 from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.weights.hub import locate
 

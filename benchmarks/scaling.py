@@ -12,7 +12,7 @@ import mlx.core as mx
 from PIL import Image
 
 import mlx_dgemma
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.text.images import read_image
 from mlx_dgemma.text.tokenizer import Tokenizer
 from tests.checkpoints import ID, write_tokenizer
@@ -24,7 +24,7 @@ from .step_graphs import extension_graph, step_graph
 ONE_SMALL_STEP = {"max_tokens": 1, "sampler": mlx_dgemma.SamplerConfig(max_denoising_steps=1, canvas_length=16)}
 
 
-def by_prompt_length(model: Model, tokenizer: Tokenizer) -> None:
+def by_prompt_length(model: Network, tokenizer: Tokenizer) -> None:
     """The prefill's peak is taken apart, since a step's larger temporaries would hide its growth."""
     picture = Image.new("RGB", (64, 64), "teal")
     assert model.config.vision is not None
@@ -59,7 +59,7 @@ def by_prompt_length(model: Model, tokenizer: Tokenizer) -> None:
             )
 
 
-def fifty_replies(model: Model, tokenizer: Tokenizer) -> None:
+def fifty_replies(model: Network, tokenizer: Tokenizer) -> None:
     """The first and the last five have the same lengths."""
     lengths = [40 + 37 * (index % 45) % 200 for index in range(50)]
     seconds, held = [], []

@@ -15,7 +15,7 @@ from mlx_dgemma.config.model import LayerConfig, parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.measuring.tune.layers import FOUR_BITS, random_weight
 from mlx_dgemma.model.cache import BLOCK_TOKENS, Block, Cache
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.weights.layout import build_trees, cast, parameters_of, quantize_tree
 from mlx_dgemma.weights.plan import recipe_schemes
 from mlx_dgemma.weights.quantization import as_settings
@@ -53,11 +53,11 @@ def raw_config(text: dict[str, Any], **changes: Any) -> dict[str, Any]:
     }
 
 
-def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Model:
+def lazy_model(raw: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Network:
     """The 4-bit recipe over random weights that are never computed, so that any size costs no memory."""
     mx.random.seed(0)  # each earlier lazy draw lengthens the key's graph, until exporting it overflows the stack
     config = parse_config(raw)
-    model = Model(config, dtype)
+    model = Network(config, dtype)
     model.set_dtype(dtype)
     quantize_tree(model, recipe_schemes(config, FOUR_BITS))
     model.join_products(evaluate=False)
@@ -93,7 +93,7 @@ def peak_resident_gb() -> float:
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def filler_cache(model: Model, length: int) -> Cache:
+def filler_cache(model: Network, length: int) -> Cache:
     """A lazy cache of random keys and values, in the blocks of a snapshot."""
 
     def block(layer: LayerConfig, tokens: int) -> Block:

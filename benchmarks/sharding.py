@@ -12,11 +12,11 @@ import numpy as np
 
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import estimated_prices
+from mlx_dgemma.distributed.ranks import Ranks
+from mlx_dgemma.distributed.rows import Rows
+from mlx_dgemma.distributed.shares import Share
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
-from mlx_dgemma.model.transformer import Model
-from mlx_dgemma.sharding.ranks import Ranks
-from mlx_dgemma.sharding.rows import Rows
-from mlx_dgemma.sharding.shares import Share
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.weights.layout import cast, parameters_of, quantize_tree
 from mlx_dgemma.weights.plan import recipe_schemes
 
@@ -76,13 +76,13 @@ class Counts(NamedTuple):
     token: Traffic
 
 
-def rank_model(raw: dict, ranks: Ranks) -> Model:
+def rank_model(raw: dict, ranks: Ranks) -> Network:
     """With weights that are never computed, in the shapes that `load` gives this rank."""
     mx.random.seed(0)
     config = parse_config(raw)
     schemes = recipe_schemes(config, FOUR_BITS)
     share = Share(config.text, {path: each.group_size for path, each in schemes.items()}, ranks.index, ranks.count)
-    whole, model = Model(config), Model(replace(config, text=share.config), mx.float16, ranks=ranks)
+    whole, model = Network(config), Network(replace(config, text=share.config), mx.float16, ranks=ranks)
     for each in (whole, model):
         quantize_tree(each, schemes)
     for name, array in parameters_of(whole).items():

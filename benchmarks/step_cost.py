@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from mlx_dgemma.model.memory import MAX_CANDIDATES, cache_bytes, workspace_bytes
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 
 from .graph import Graph
 from .launches import Cost, cost, cost_by_part, launches
@@ -36,7 +36,7 @@ def mean(steps: list[Costs]) -> Costs:
     return {part: total(step.get(part, Cost()) for step in steps) / len(steps) for part in steps[-1]}
 
 
-def canvas_costs(model: Model, exponent: float) -> list[Costs]:
+def canvas_costs(model: Network, exponent: float) -> list[Costs]:
     """Each step of a typical canvas. Its last step skips self-conditioning, but here every step pays for it."""
     first, later = (cost_by_part(step_graph(model, CONTEXT, conditioned=each)) for each in (False, True))
     reading = cost(sampler_graph(model, np.zeros(WIDTH, int)))
@@ -83,7 +83,7 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
     return variants(click.option("--list", "listed", is_flag=True, help="List our kernels by operation.")(command))
 
 
-def real_model(variants: Iterable[str] = ()) -> Model:
+def real_model(variants: Iterable[str] = ()) -> Network:
     model = lazy_model(raw_config(REAL_TEXT))
     changes: dict[str, Any] = {name: json.loads(value) for name, value in (each.split("=", 1) for each in variants)}
     model.variants = replace(model.variants, **changes)

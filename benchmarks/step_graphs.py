@@ -8,39 +8,39 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from mlx_dgemma import cpu
-from mlx_dgemma.kernels.kernel import Kernel
+from mlx_dgemma.distributed.rows import Rows
 from mlx_dgemma.model.attention import Attention
 from mlx_dgemma.model.cache import Cache
 from mlx_dgemma.model.feed_forward import MLP, Experts, Router
+from mlx_dgemma.model.kernels.kernel import Kernel
 from mlx_dgemma.model.segments import CanvasSegment, CausalSegment, PartialCanvasSegment
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling.conditioning import condition
 from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 from mlx_dgemma.sampling.vocabulary import read_logits
-from mlx_dgemma.sharding.rows import Rows
+from mlx_dgemma.system import cpu
 
 from .graph import OTHER_PART, Graph, trace
 from .shapes import filler_cache
 
 PARTS = {
-    (Model, "embed_canvas"): ("self-conditioning", OTHER_PART),
+    (Network, "embed_canvas"): ("self-conditioning", OTHER_PART),
     (Attention, "__call__"): ("attention", OTHER_PART),
     (MLP, "__call__"): ("shared MLP", OTHER_PART),
     (Router, "__call__"): ("experts", None),
     (Experts, "__call__"): ("experts", OTHER_PART),
-    (Model, "head"): ("head and sampler", None),
+    (Network, "head"): ("head and sampler", None),
 }
 
 
-def running_cache(model: Model, context: int, rows: int) -> Cache:
+def running_cache(model: Network, context: int, rows: int) -> Cache:
     """With room for the pass, as between two moves to new buffers."""
     cache = filler_cache(model, context)
     cache.reserve(model.config.text, model.dtype, rows)
     return cache
 
 
-def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = True, canvases: int = 1) -> Graph:
+def step_graph(model: Network, context: int, rows: int = 256, conditioned: bool = True, canvases: int = 1) -> Graph:
     """A canvas pass, up to its logits. With fewer rows than the canvas has, it is a partial pass of fast mode."""
     width = model.config.sampler.canvas_length
     caches = [running_cache(model, context, width) for _ in range(canvases)]
@@ -57,7 +57,7 @@ def step_graph(model: Model, context: int, rows: int = 256, conditioned: bool = 
     return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=[*caches, earlier])
 
 
-def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
+def sampler_graph(model: Network, needed: np.ndarray) -> Graph:
     """The rest of a step, for rows that need this many candidates each."""
     text = model.config.text
 
@@ -70,7 +70,7 @@ def sampler_graph(model: Model, needed: np.ndarray) -> Graph:
     return graph._replace(nodes=[node._replace(part="after the logits") for node in graph.nodes])
 
 
-def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 0.4) -> Graph:
+def token_graph(model: Network, context: int, rows: int = 1, temperature: float = 0.4) -> Graph:
     """A causal pass that writes a token, and checks a guess with each further row."""
     cache = running_cache(model, context, rows)
 
@@ -83,7 +83,7 @@ def token_graph(model: Model, context: int, rows: int = 1, temperature: float = 
     return on_metal(run, mx.zeros(rows, mx.int32), mx.zeros((rows, 2)), weights=model, caches=[cache])
 
 
-def extension_graph(model: Model, context: int, tokens: int) -> Graph:
+def extension_graph(model: Network, context: int, tokens: int) -> Graph:
     """A prefill chunk, or a commit."""
     cache = running_cache(model, context, tokens)
     return on_metal(
@@ -92,7 +92,7 @@ def extension_graph(model: Model, context: int, tokens: int) -> Graph:
 
 
 def on_metal(function: Callable[..., Any], *inputs: mx.array, weights: Any = (), caches: Sequence[Cache] = ()) -> Graph:
-    if isinstance(weights, Model):
+    if isinstance(weights, Network):
         weights = [weights, [each.joined.linear for each in weights.modules() if getattr(each, "joined", None)]]
     with mock.patch.object(cpu, "is_in_use", lambda: False), mock.patch.object(Kernel, "is_usable", lambda *_: True):
         return trace(function, *inputs, weights=weights, cache=[each.arrays for each in caches], parts=PARTS)

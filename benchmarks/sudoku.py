@@ -22,29 +22,29 @@ import mlx_dgemma  # before MLX, for OpenBLAS
 import mlx.core as mx
 
 from examples.sudoku.make_data import HELD_OUT_ROWS, OPEN_GIVENS, held_out_puzzles
+from mlx_dgemma.cli.demo.puzzles import CELLS, SIDE
+from mlx_dgemma.cli.demo.sudoku import Grid, as_text, make_open_puzzle, read_reply, solves
 from mlx_dgemma.config.model import TextConfig
-from mlx_dgemma.demo.puzzles import CELLS, SIDE
-from mlx_dgemma.demo.sudoku import Grid, as_text, make_open_puzzle, read_reply, solves
 from mlx_dgemma.model.segments import CausalSegment, Segment
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.text.tokenizer import Tokenizer
 
 HALF = CELLS // 2
 
 
-def denoise(model: Model, tokenizer: Tokenizer, puzzle: Grid, seed: int, **sampler: Any) -> Grid:
+def denoise(model: Network, tokenizer: Tokenizer, puzzle: Grid, seed: int, **sampler: Any) -> Grid:
     config = mlx_dgemma.SamplerConfig(**sampler)
     return read_reply(
         mlx_dgemma.generate(model, tokenizer, as_text(puzzle), seed=seed, sampler=config, max_tokens=CELLS)
     )
 
 
-def left_to_right(model: Model, tokenizer: Tokenizer, puzzle: Grid, seed: int) -> Grid:
+def left_to_right(model: Network, tokenizer: Tokenizer, puzzle: Grid, seed: int) -> Grid:
     options: dict[str, Any] = {"decoding": "causal", "temperature": 0, "speculate": False, "max_tokens": CELLS}
     return read_reply(mlx_dgemma.generate(model, tokenizer, as_text(puzzle), **options))
 
 
-def fill_first_half(model: Model, tokenizer: Tokenizer, puzzle: Grid, solution: Grid, seed: int) -> Grid:
+def fill_first_half(model: Network, tokenizer: Tokenizer, puzzle: Grid, solution: Grid, seed: int) -> Grid:
     template = [mlx_dgemma.Slot(max_tokens=HALF), " " + as_text(solution[HALF:])]
     return read_reply(mlx_dgemma.infill(model, tokenizer, as_text(puzzle), template, seed=seed).slots[0].text)
 
@@ -64,20 +64,20 @@ def operations(config: TextConfig, rows: int, keys: int, causal: bool) -> int:
 @contextmanager
 def counting() -> Iterator[Counter[str]]:
     totals: Counter[str] = Counter()
-    forward = Model.forward
+    forward = Network.forward
 
-    def counted(model: Model, x: mx.array, segments: Sequence[Segment]) -> Any:
+    def counted(model: Network, x: mx.array, segments: Sequence[Segment]) -> Any:
         (segment,) = segments
         causal = isinstance(segment, CausalSegment)
         keys = segment.cache.length + (segment.width if causal else model.config.sampler.canvas_length)
         totals.update(passes=1, rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
         return forward(model, x, segments)
 
-    with mock.patch.object(Model, "forward", counted):
+    with mock.patch.object(Network, "forward", counted):
         yield totals
 
 
-def compare_decoders(model: Model, tokenizer: Tokenizer, puzzles: Sequence[Grid]) -> None:
+def compare_decoders(model: Network, tokenizer: Tokenizer, puzzles: Sequence[Grid]) -> None:
     decoders: dict[str, Callable[..., Grid]] = {
         "One pass": partial(denoise, max_denoising_steps=1),
         "Full denoising": denoise,
@@ -92,7 +92,7 @@ def compare_decoders(model: Model, tokenizer: Tokenizer, puzzles: Sequence[Grid]
         print(f"| {name} | {solved} | {passes - 1:.2f} | {rows:.0f} | {flop / 1e6:.1f} |", flush=True)
 
 
-def measure_steering(model: Model, tokenizer: Tokenizer, count: int) -> None:
+def measure_steering(model: Network, tokenizer: Tokenizer, count: int) -> None:
     shuffler = random.Random("steering")
     totals: Counter[str] = Counter()
     for seed in range(count):

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import cpu as _cpu
+from .system import cpu as _cpu
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,14 +32,14 @@ __all__ = [
 _cpu.preload_openblas()
 
 if _TYPE_CHECKING:
+    from .api import complete, generate, stream_generate
     from .config.sampler import SamplerConfig
-    from .generation.api import complete, generate, stream_generate
-    from .generation.batching import BatchResponse, batch_generate
-    from .generation.infilling import Infill, infill
-    from .generation.logits import canvas_logits
-    from .generation.response import Draft, GenerationResponse
-    from .generation.scoring import Score, score
-    from .prompt_cache import PromptCache
+    from .engine.batching import BatchResponse, batch_generate
+    from .engine.infilling import Infill, infill
+    from .engine.logits import canvas_logits
+    from .engine.prompt_cache import PromptCache
+    from .engine.responses import Draft, GenerationResponse
+    from .engine.scoring import Score, score
     from .sampling.logprobs import TokenLogprob
     from .text.slots import Slot
     from .text.tool_calls import ToolCall
@@ -48,25 +48,25 @@ if _TYPE_CHECKING:
 
 # Imported on first use, so that `--help` is instant and the package imports where MLX is absent.
 _HOMES = {
-    "BatchResponse": "generation.batching",
-    "Draft": "generation.response",
-    "GenerationResponse": "generation.response",
-    "Infill": "generation.infilling",
-    "PromptCache": "prompt_cache",
+    "BatchResponse": "engine.batching",
+    "Draft": "engine.responses",
+    "GenerationResponse": "engine.responses",
+    "Infill": "engine.infilling",
+    "PromptCache": "engine.prompt_cache",
     "SamplerConfig": "config.sampler",
-    "Score": "generation.scoring",
+    "Score": "engine.scoring",
     "Slot": "text.slots",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tool_calls",
-    "batch_generate": "generation.batching",
-    "canvas_logits": "generation.logits",
-    "complete": "generation.api",
+    "batch_generate": "engine.batching",
+    "canvas_logits": "engine.logits",
+    "complete": "api",
     "convert": "weights.conversion",
-    "generate": "generation.api",
-    "infill": "generation.infilling",
+    "generate": "api",
+    "infill": "engine.infilling",
     "load": "weights.loading",
-    "score": "generation.scoring",
-    "stream_generate": "generation.api",
+    "score": "engine.scoring",
+    "stream_generate": "api",
 }
 
 

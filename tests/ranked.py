@@ -125,8 +125,8 @@ def replies(job, shard):
 
 def only_sharded(job, rank):
     import mlx_dgemma
+    from mlx_dgemma.distributed import agreement
     from mlx_dgemma.model.memory import array_bytes
-    from mlx_dgemma.weights import agreement
 
     def failure(call, *arguments, **options):
         try:

@@ -30,8 +30,8 @@ class Script:
 
     def install(self, patch):
         from mlx_dgemma import stream_generate
-        from mlx_dgemma.cli.terminal import session
-        from mlx_dgemma.generation import scheduler
+        from mlx_dgemma.cli.chat import session
+        from mlx_dgemma.engine import scheduler
 
         def begin(model, tokenizer, messages, **options):
             self.requests.append((messages, options))

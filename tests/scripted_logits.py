@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_dgemma.generation.request import Request
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.engine.request import Request
+from mlx_dgemma.model.transformer import Network
 
 
 def script_replies(monkeypatch, pair, *replies):
@@ -34,5 +34,5 @@ def script_replies(monkeypatch, pair, *replies):
         return mx.array(logits)
 
     monkeypatch.setattr(Request, "next_step", watched_step)
-    monkeypatch.setattr(Model, "head", scripted_head)
+    monkeypatch.setattr(Network, "head", scripted_head)
     return steps

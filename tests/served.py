@@ -78,7 +78,7 @@ def serving(folder, log, *flags, key=None):
 
 
 def install_script():
-    from mlx_dgemma.generation.request import Request  # before MLX, for OpenBLAS
+    from mlx_dgemma.engine.request import Request  # before MLX, for OpenBLAS
 
     # isort: split
     import mlx.core as mx

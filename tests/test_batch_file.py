@@ -13,8 +13,8 @@ from mlx_dgemma import SamplerConfig, generate
 from mlx_dgemma.batch.replies import ReplyFile, as_line
 from mlx_dgemma.cli import main
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.files import locked
-from mlx_dgemma.generation.request import Request
+from mlx_dgemma.engine.request import Request
+from mlx_dgemma.system.files import locked
 from mlx_dgemma.text.terminal import printable
 
 QUICK = {"seed": 3, "max_tokens": 8, "sampler": SamplerConfig(max_denoising_steps=1)}

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_dgemma import PromptCache, SamplerConfig, Slot, batch_generate, complete, infill, prompt_cache
-from mlx_dgemma.generation import prefill, scheduler
-from mlx_dgemma.generation.api import make_request
-from mlx_dgemma.generation.infilling import InfillRequest
-from mlx_dgemma.generation.response import join
-from mlx_dgemma.generation.scheduler import Scheduler
+from mlx_dgemma import PromptCache, SamplerConfig, Slot, batch_generate, complete, infill
+from mlx_dgemma.api import make_request
+from mlx_dgemma.engine import prefill, prompt_cache, scheduler
+from mlx_dgemma.engine.infilling import InfillRequest
+from mlx_dgemma.engine.responses import join
+from mlx_dgemma.engine.scheduler import Scheduler
 from mlx_dgemma.model.memory import key_value_bytes
 from mlx_dgemma.model.segments import CausalSegment
 
@@ -164,7 +164,7 @@ def test_the_prompt_cache_keeps_only_so_many_snapshots(pair, monkeypatch):
     monkeypatch.setattr(prompt_cache, "MAX_SNAPSHOTS", 2)
     store = PromptCache()
     batch_generate(*pair[2:], [[5], [6], [7]], max_tokens=1, prompt_cache=store)
-    assert store.nbytes == 2 * key_value_bytes(pair.model.config.text, pair.model.dtype, 1)
+    assert store.nbytes == 2 * key_value_bytes(pair.model.config.text, pair.model.network.dtype, 1)
 
 
 def test_a_request_waits_until_the_memory_that_it_will_need_is_free(pair, monkeypatch):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from mlx_dgemma import PromptCache, SamplerConfig, batch_generate, canvas_logits, complete, generate, score
 from mlx_dgemma import stream_generate as stream
-from mlx_dgemma.generation.api import make_request
-from mlx_dgemma.generation.response import join
-from mlx_dgemma.generation.scheduler import Scheduler
+from mlx_dgemma.api import make_request
+from mlx_dgemma.engine.responses import join
+from mlx_dgemma.engine.scheduler import Scheduler
 from mlx_dgemma.model.segments import CausalSegment
 from mlx_dgemma.sampling.causal import position_noise
 from mlx_dgemma.sampling.speculation import Speculator

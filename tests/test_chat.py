@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mlx_dgemma
-from mlx_dgemma.chat import storage
-from mlx_dgemma.chat.conversation import Attachment, Conversation
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.terminal import keyboard
-from mlx_dgemma.cli.terminal.commands import COMMANDS, is_command, read_paths
+from mlx_dgemma.cli.chat import keyboard, storage
+from mlx_dgemma.cli.chat.commands import COMMANDS, is_command, read_paths
+from mlx_dgemma.cli.chat.conversation import Attachment, Conversation
 from mlx_dgemma.text.terminal import printable
 
 from .scripted import Script
@@ -243,8 +242,10 @@ def test_outgrowing_the_context_keeps_the_conversation_and_trim_makes_room(chat,
 def test_outgrowing_the_memory_keeps_the_conversation(chat, script, pair, monkeypatch):
     from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 
-    text, dtype = pair.model.config.text, pair.model.dtype
-    budget = pair.model.weight_bytes() - pair.model.store.vision_bytes * (pair.model._vision is not None)
+    text, dtype = pair.model.config.text, pair.model.network.dtype
+    budget = pair.model.network.weight_bytes() - pair.model.network.store.vision_bytes * (
+        pair.model.network._vision is not None
+    )
     budget += workspace_bytes(text, dtype, 16) + cache_bytes(text, dtype, 200)
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str(budget / 1e9))
     result = chat("one", "b" * 400, "shorter", "/save c.json")

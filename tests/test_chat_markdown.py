@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from mlx_dgemma.cli.terminal.markdown import MarkdownStream, render
+from mlx_dgemma.cli.chat.markdown import MarkdownStream, render
 
 PIECES = [
     *("# Title\n", "text that is long enough to wrap once ", "**bold** ", "漢字 ", "\n", "\n\n", "---\n", "===\n"),

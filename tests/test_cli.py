@@ -10,9 +10,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 import mlx_dgemma
-from mlx_dgemma import SamplerConfig
+from mlx_dgemma import SamplerConfig, api
 from mlx_dgemma.cli import main
-from mlx_dgemma.generation import api
 
 from .scripted_logits import script_replies
 

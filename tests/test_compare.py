@@ -241,8 +241,8 @@ def test_the_headline_says_what_bfloat16_cannot_find(coarse_trace, folder, monke
 
 
 def test_a_fault_in_passes_of_one_token_alone_is_found(pair, trace, tmp_path, monkeypatch):
-    head = transformer.Model.head
-    monkeypatch.setattr(transformer.Model, "head", lambda self, x: head(self, x) * (1.01 if len(x) == 1 else 1))
+    head = transformer.Network.head
+    monkeypatch.setattr(transformer.Network, "head", lambda self, x: head(self, x) * (1.01 if len(x) == 1 else 1))
     (model,) = report_of(tmp_path, "--trace", trace, "--model", pair.folder, "--dtype", "float32", code=1)["models"]
     assert [(each["check"], each["place"]) for each in model["findings"]] == [
         ("causal_median_logit_difference", "'prompt 1', a token a pass")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_dgemma.kernels.experts import choose_experts, combine_pairs, sort_pairs
+from mlx_dgemma.model.kernels.experts import choose_experts, combine_pairs, sort_pairs
 
 from .metal import assert_equals_plain, executing
 

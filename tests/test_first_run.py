@@ -162,7 +162,7 @@ def test_without_a_browser_its_tests_are_skipped_but_never_in_ci(fetched_only, m
 
 THREAD = """
 import threading
-from mlx_dgemma.threads import clean_up_at_thread_exit, mx
+from mlx_dgemma.system.threads import clean_up_at_thread_exit, mx
 
 compiled = mx.compile(lambda x: (x @ x, {"sum": x.sum()}))
 thread = threading.Thread(target=lambda: (clean_up_at_thread_exit(), mx.eval(compiled(mx.ones((4, 4))))))

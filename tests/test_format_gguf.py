@@ -16,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_dgemma import convert, cpu, generate, load
+from mlx_dgemma import convert, generate, load
 from mlx_dgemma.config.sampler import SamplerSettings
+from mlx_dgemma.system import cpu
 from mlx_dgemma.weights import codes, writing
 from mlx_dgemma.weights.foreign import gguf_blocks, gguf_files
 from mlx_dgemma.weights.foreign.gguf_header import read_header

@@ -10,7 +10,7 @@ import pytest
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, canvas_logits, complete, generate, stream_generate
-from mlx_dgemma.generation import context
+from mlx_dgemma.engine import context
 from mlx_dgemma.model.memory import cache_bytes, key_value_bytes, workspace_bytes
 
 from .checkpoints import ID, edit_json
@@ -319,7 +319,7 @@ def test_stored_prompts_give_way_when_memory_is_short(pair, monkeypatch):
     complete(*pair[2:], [6] * 90, max_tokens=1, prompt_cache=store)
     allow_cache_of(monkeypatch, pair.model, 240)  # a running cache and one snapshot
     complete(*pair[2:], [7] * 90, max_tokens=1, prompt_cache=store)
-    assert store.nbytes == key_value_bytes(pair.model.config.text, pair.model.dtype, 90)
+    assert store.nbytes == key_value_bytes(pair.model.config.text, pair.model.network.dtype, 90)
 
 
 def test_fifty_replies_leave_nothing_behind(pair):

@@ -16,11 +16,12 @@ from benchmarks.graph import as_compiled, compiled_functions, trace
 from benchmarks.launches import VOCAB, Cost, cost, cost_by_part, launches
 from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
-from mlx_dgemma import complete, cpu
+from mlx_dgemma import complete
 from mlx_dgemma.config.tuning import Variants
-from mlx_dgemma.generation.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
-from mlx_dgemma.kernels.logits import masked
+from mlx_dgemma.engine.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
 from mlx_dgemma.model import borrowed, feed_forward
+from mlx_dgemma.model.kernels.logits import masked
+from mlx_dgemma.system import cpu
 from mlx_dgemma.text.prompt import Prompt
 
 NEEDED = np.array([1] * 200 + [200] * 16 + [257] * 40)  # candidates by row; the last 40 rows are dense
@@ -99,7 +100,9 @@ def test_a_chain_that_mlx_splits_is_counted_as_split():
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
 def test_every_fused_chain_is_one_kernel(dtype):
     """With the arguments that the passes give it, or where they do not call it, with 16-bit rows."""
-    for package in map(importlib.import_module, ("mlx_dgemma.kernels", "mlx_dgemma.model", "mlx_dgemma.sampling")):
+    for package in map(
+        importlib.import_module, ("mlx_dgemma.model.kernels", "mlx_dgemma.model", "mlx_dgemma.sampling")
+    ):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     found = [each for each in compiled_functions() if each[0].__name__.startswith("mlx_dgemma")]

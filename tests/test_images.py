@@ -15,7 +15,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, complete, stream_generate
 from mlx_dgemma.config.tuning import Variants
-from mlx_dgemma.generation import prefill
+from mlx_dgemma.engine import prefill
 from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.text import images as image_reading
 from mlx_dgemma.text.images import read_image
@@ -66,7 +66,7 @@ def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
 def test_logits_at_another_budget(pair, budget):
     ids, inputs = reference_input([noise(90, 60)], budget)
     built = build_prompt(pair.model.config, pair.tokenizer, ids, images=[noise(90, 60)], image_tokens=budget)
-    ours = softcapped(pair.model.predict(prefill.prefill(pair.model, built), mx.array(CANVAS)), 30.0)
+    ours = softcapped(pair.model.network.predict(prefill.prefill(pair.model, built), mx.array(CANVAS)), 30.0)
     assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
 
 

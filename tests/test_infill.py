@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, Slot, infill
-from mlx_dgemma.generation import context
-from mlx_dgemma.generation.infilling import InfillRequest
-from mlx_dgemma.generation.scheduler import run_alone
+from mlx_dgemma.engine import context
+from mlx_dgemma.engine.infilling import InfillRequest
+from mlx_dgemma.engine.scheduler import run_alone
 from mlx_dgemma.sampling.constraints import option_probabilities
 
 from .checkpoints import END_TOKENS, ID, MARKERS, SHARED, needs_shared
@@ -24,7 +24,7 @@ class Watch:
 
     def __init__(self, monkeypatch, pair, says=None):
         self.canvases, self.conditionings, self.committed = [], [], []
-        embed, commit = pair.model.embed_canvas, context.commit
+        embed, commit = pair.model.network.embed_canvas, context.commit
 
         def watched(_, canvas, conditioning):
             self.canvases.append(canvas.tolist())
@@ -50,7 +50,7 @@ def test_fixed_text_is_pinned_at_every_step_on_both_sides_of_a_slot(pair, monkey
     before, after = pair.tokenizer.encode("ab"), pair.tokenizer.encode("cd<turn|>")
     assert [(canvas[:2], canvas[5:8]) for canvas in watch.canvases] == [(before, after)] * 4
     assert len({tuple(canvas[2:5]) for canvas in watch.canvases}) == 4
-    assert mx.allclose(watch.conditionings[1][5:8], pair.model.embed(mx.array(after)))
+    assert mx.allclose(watch.conditionings[1][5:8], pair.model.network.embed(mx.array(after)))
     assert result.text == f"ab{result.slots[0].text}cd"
     assert (result.denoising_steps, result.converged, result.slots[0].probabilities) == (4, False, None)
 

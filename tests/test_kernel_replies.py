@@ -7,8 +7,8 @@ import pytest
 
 import mlx_dgemma
 from mlx_dgemma import complete
-from mlx_dgemma.demo.sudoku import as_text, make_puzzle
-from mlx_dgemma.kernels.kernel import Kernel
+from mlx_dgemma.cli.demo.sudoku import as_text, make_puzzle
+from mlx_dgemma.model.kernels.kernel import Kernel
 
 from . import scribe
 from .checkpoints import SHARED, needs_shared

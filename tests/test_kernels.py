@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from mlx_dgemma.kernels.kernel import Kernel, Shader
+from mlx_dgemma.model.kernels.kernel import Kernel, Shader
 
 from .metal import HAS_METAL, assert_equals_plain, assert_needs_each_barrier, executing
 

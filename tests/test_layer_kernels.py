@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_dgemma.kernels import heads, norms
+from mlx_dgemma.model.kernels import heads, norms
 
 from .metal import assert_equals_plain, assert_needs_each_barrier, executing
 

@@ -11,8 +11,9 @@ import pytest
 
 import mlx_dgemma
 from benchmarks.shapes import REAL_TEXT, raw_config
-from mlx_dgemma import canvas_logits, device, load
+from mlx_dgemma import canvas_logits, load
 from mlx_dgemma.config.model import parse_config, read_config
+from mlx_dgemma.system import device
 from mlx_dgemma.weights.layout import build_trees, open_checkpoint, parameters_of
 
 from .checkpoints import SHARED, edit_json, needs_shared, rewrite_tensors

@@ -7,10 +7,10 @@ import pytest
 
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
-from mlx_dgemma.device import memory_budget
-from mlx_dgemma.generation.admission import admit
-from mlx_dgemma.macs import WORKING_SETS, advise_on_memory
+from mlx_dgemma.engine.admission import admit
 from mlx_dgemma.model.memory import in_flight_bytes, workspace_bytes
+from mlx_dgemma.system.device import memory_budget
+from mlx_dgemma.system.macs import WORKING_SETS, advise_on_memory
 from mlx_dgemma.text.prompt import PromptTooLongError
 
 CONFIG = parse_config(FULL_SIZE_CONFIG)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import mlx_dgemma
-from mlx_dgemma import canvas_logits, cpu, device
-from mlx_dgemma.generation import prefill
+from mlx_dgemma import canvas_logits
+from mlx_dgemma.engine import prefill
 from mlx_dgemma.model.segments import CanvasSegment, CausalSegment, PartialCanvasSegment
 from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.sampling.conditioning import condition_on_logits
+from mlx_dgemma.system import cpu, device
 from mlx_dgemma.text.prompt import Prompt
 
 from .checkpoints import SHAPES

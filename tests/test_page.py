@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from mlx_dgemma.chat import storage
+from mlx_dgemma.cli.chat import storage
 
 from .browser import browser  # noqa: F401
 from .chat_page import KEY, ChatPage

@@ -57,7 +57,7 @@ def test_new_weights_or_an_adapter_undo_the_join():
 
 
 def test_a_loaded_model_has_joined_products_under_the_checkpoints_names(pair):
-    assert all(layer.self_attn.joined for layer in pair.model.decoder.layers)
+    assert all(layer.self_attn.joined for layer in pair.model.network.decoder.layers)
     checkpoint = open_checkpoint(pair.folder)
     for name, array in parameters_of(pair.model).items():
         assert mx.array_equal(array, checkpoint.read(name))
@@ -66,6 +66,6 @@ def test_a_loaded_model_has_joined_products_under_the_checkpoints_names(pair):
 def test_each_tensor_is_read_before_anything_is_queued_on_it(folder):
     """Metal kills a command buffer that waits for a slow disk."""
     checkpoint, name = open_checkpoint(folder), "model.decoder.norm.weight"
-    expected, array = mlx_dgemma.load(folder)[0].decoder.norm.weight.tolist(), checkpoint.read(name)
+    expected, array = mlx_dgemma.load(folder)[0].network.decoder.norm.weight.tolist(), checkpoint.read(name)
     checkpoint.tensors[name].file.write_bytes(b"")
     assert array.tolist() == expected

@@ -6,7 +6,7 @@ from PIL import Image
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig
-from mlx_dgemma.generation import context
+from mlx_dgemma.engine import context
 from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.memory import global_bytes, key_value_bytes, window_bytes
 
@@ -73,14 +73,14 @@ def test_snapshots_share_the_global_layers_blocks(pair, monkeypatch):
     store, config = PromptCache(), pair.model.config.text
     for length in (400, 500, 600):
         first_step(pair, [40] * length, prompt_cache=store)
-    windows = window_bytes(config, pair.model.dtype, 400 + 500 + 600, lookback=1500)
-    assert store.nbytes == global_bytes(config, pair.model.dtype, 600 + 400 % 64 + 500 % 64) + windows
+    windows = window_bytes(config, pair.model.network.dtype, 400 + 500 + 600, lookback=1500)
+    assert store.nbytes == global_bytes(config, pair.model.network.dtype, 600 + 400 % 64 + 500 % 64) + windows
     store.clear()
     assert store.nbytes == 0
 
 
 def test_the_bound_holds_and_the_least_recently_used_goes_first(pair):
-    one = key_value_bytes(pair.model.config.text, pair.model.dtype, 50, lookback=50)
+    one = key_value_bytes(pair.model.config.text, pair.model.network.dtype, 50, lookback=50)
     store = PromptCache(max_bytes=2 * one)
     for token in (40, 41, 40, 42):
         first_step(pair, [token] * 50, prompt_cache=store)

@@ -11,7 +11,7 @@ from benchmarks.fast_cost import replay
 from benchmarks.synthetic import short_reply_entropies
 from mlx_dgemma.config.sampler import SamplerConfig, SamplerSettings
 from mlx_dgemma.config.tuning import CHOICES, Variants
-from mlx_dgemma.kernels import summary
+from mlx_dgemma.model.kernels import summary
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
 from mlx_dgemma.sampling.conditioning import condition
 from mlx_dgemma.sampling.fast import FrozenRows, choose_rows

@@ -6,7 +6,7 @@ import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
 
 import mlx_dgemma
-from mlx_dgemma.generation import request
+from mlx_dgemma.engine import request
 from mlx_dgemma.sampling.canvas import Noise
 
 from .checkpoints import END_TOKENS

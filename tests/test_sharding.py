@@ -14,8 +14,8 @@ from benchmarks.sharding import CountingRanks, count_rank, rank_model
 from benchmarks.step_graphs import extension_graph
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
+from mlx_dgemma.distributed.shares import Share
 from mlx_dgemma.model.memory import array_bytes
-from mlx_dgemma.sharding.shares import Share
 from mlx_dgemma.weights.quantization import SCALED_NVFP4, global_scales_shape
 
 from . import ranked
@@ -121,7 +121,7 @@ def test_without_a_seed_the_ranks_draw_one_together(run):
 
 
 def test_each_rank_holds_a_share_and_all_plan_with_the_least_memory(run):
-    whole = array_bytes(mlx_dgemma.load(**run.job["models"]["4 bits"], dtype="float32")[0].parameters())
+    whole = array_bytes(mlx_dgemma.load(**run.job["models"]["4 bits"], dtype="float32")[0].network.parameters())
     count = run.job["count"]
     held, planned = zip(*(output["bytes"] for output in run.outputs), strict=True)
     assert len(set(planned)) == 1 and max(held) <= planned[0] < whole * (1 / count + 0.2)

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import mlx_dgemma
 from mlx_dgemma import SamplerConfig, batch_generate, complete, stream_generate
 from mlx_dgemma.cli import main
-from mlx_dgemma.generation.response import join
+from mlx_dgemma.engine.responses import join
 
 from . import scribe
 from .random_schemas import random_schema

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from examples.sudoku import make_data, score
+from mlx_dgemma.cli.demo.sudoku import has_one_solution, make_open_puzzle, make_puzzle, solutions, solves
 from mlx_dgemma.config.model import read_config
-from mlx_dgemma.demo.sudoku import has_one_solution, make_open_puzzle, make_puzzle, solutions, solves
 from mlx_dgemma.training.rows import read_rows
 from mlx_dgemma.weights.hub import DEMO_FOLDER
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_dgemma.kernels.summary import NO_TOKEN
+from mlx_dgemma.model.kernels.summary import NO_TOKEN
 from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens, truncated
 from mlx_dgemma.sampling.vocabulary import read_logits, read_logprobs
 

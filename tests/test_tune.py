@@ -17,9 +17,9 @@ from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import CHOICES, M2_MAX_PRICES, Prices, Variants, estimated_prices
 from mlx_dgemma.measuring.tune import checking, clock, layers, passes, prices, search
 from mlx_dgemma.model.feed_forward import Experts
-from mlx_dgemma.model.transformer import Model
+from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling import step
-from mlx_dgemma.tuned import Tuning, read_tuning, tuning_path, write_tuning
+from mlx_dgemma.system.tuned import Tuning, read_tuning, tuning_path, write_tuning
 
 from .checkpoints import PLAIN, SHARED, needs_shared
 from .metal import executing, shader_names
@@ -55,7 +55,7 @@ def plant(brief, monkeypatch):
     """`cost(model, rows)` is a layer's milliseconds, and the head takes 10. `change(model, logits)` plants a fault."""
 
     def plant(cost, change=lambda model, logits: logits):
-        now, forward, head = [0.0], Model.forward, Model.head
+        now, forward, head = [0.0], Network.forward, Network.head
 
         def slow_forward(model, x, *rest):
             now[0] += len(model.config.text.layers) * cost(model, x.shape[0]) / 1e3
@@ -65,8 +65,8 @@ def plant(brief, monkeypatch):
             now[0] += 0.01
             return change(model, head(model, hidden))
 
-        monkeypatch.setattr(Model, "forward", slow_forward)
-        monkeypatch.setattr(Model, "head", slow_head)
+        monkeypatch.setattr(Network, "forward", slow_forward)
+        monkeypatch.setattr(Network, "head", slow_head)
         monkeypatch.setattr(time, "perf_counter", lambda: now[0])
         monkeypatch.setattr(search, "CHOICES", {"prefill_chunk": CHOICES["prefill_chunk"]._replace(timed_on="step")})
 
@@ -156,7 +156,7 @@ def test_the_real_shapes_take_under_4_gb_and_keep_their_share_of_global_layers()
 def test_the_counter_counts_alike_with_every_other_variant():
     counter = SHARED / "counter"
     write_tuning(mlx_dgemma.load(counter, lazy=True)[0].config.text, OTHER)
-    assert mlx_dgemma.load(counter, lazy=True)[0].variants == OTHER.variants
+    assert mlx_dgemma.load(counter, lazy=True)[0].network.variants == OTHER.variants
     assert run("generate", "--model", counter, "-p", "count from 95").stdout.startswith("95 96 97 98 99\n")
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_dgemma.kernels.candidates import LIKELIEST, likeliest
-from mlx_dgemma.kernels.summary import NO_TOKEN, summarize
+from mlx_dgemma.model.kernels.candidates import LIKELIEST, likeliest
+from mlx_dgemma.model.kernels.summary import NO_TOKEN, summarize
 from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 
 from .metal import assert_equals_plain, assert_needs_each_barrier, count_reads, executing

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from mlx_dgemma.cli.common import Command
-from mlx_dgemma.demo.sudoku import BOX_COLUMNS, Grid, as_text, make_open_puzzle, make_puzzle, side_of
-from mlx_dgemma.files import replacing
+from mlx_dgemma.cli.demo.sudoku import BOX_COLUMNS, Grid, as_text, make_open_puzzle, make_puzzle, side_of
+from mlx_dgemma.system.files import replacing
 
 INSTRUCTION = "Solve this Sudoku, in which 0 is an empty cell. Reply with the 81 digits alone, separated by spaces."
 # By the grid's side: the range of givens in training, the givens in the test, and the rows to train on.

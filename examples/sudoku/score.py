@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 import mlx_dgemma
 from mlx_dgemma.cli.common import Command, load_model, model_options, sampler_options
-from mlx_dgemma.demo.sudoku import Grid, read_reply, solves
+from mlx_dgemma.cli.demo.sudoku import Grid, read_reply, solves
 from mlx_dgemma.training.rows import Row, read_rows
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.sampler import SamplerConfig
-from ..generation.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_in_diffusion
+from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_in_diffusion
 from ..text.documents import read_text_file
 from ..text.messages import as_messages
 from ..text.records import naming, read_prompts

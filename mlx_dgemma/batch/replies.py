@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import replacing
+from ..system.files import replacing
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"format_version": '

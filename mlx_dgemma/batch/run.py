@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from ..api import prepare
 from ..config.sampler import SamplerConfig
-from ..files import locked
-from ..generation.api import prepare
-from ..generation.batching import as_finished
-from ..generation.options import read_options
-from ..generation.request import Request
-from ..generation.response import GenerationResponse
-from ..model.transformer import Model
-from ..prompt_cache import PromptCache
+from ..engine.batching import as_finished
+from ..engine.engine import Engine
+from ..engine.options import read_options
+from ..engine.prompt_cache import PromptCache
+from ..engine.request import Request
+from ..engine.responses import GenerationResponse
+from ..system.files import locked
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
 from .lines import Line
@@ -30,7 +30,7 @@ class Batch:
 
     def __init__(
         self,
-        model: Model,
+        model: Engine,
         tokenizer: Tokenizer,
         prompt_cache: PromptCache,
         lines: list[Line],

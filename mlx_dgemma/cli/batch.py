@@ -10,9 +10,9 @@ from tqdm import tqdm
 from ..batch.lines import read_lines
 from ..batch.replies import Json, as_line
 from ..batch.run import Batch, describe_settings, open_replies
-from ..files import check_outputs
-from ..model.transformer import Model
-from ..prompt_cache.file import PromptCacheFile
+from ..engine.engine import Engine
+from ..engine.prompt_cache.file import PromptCacheFile
+from ..system.files import check_outputs
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .common import describe, say
@@ -21,7 +21,7 @@ from .common import describe, say
 def generate_batch(
     path: Path,
     output: Path | None,
-    load: Callable[[], tuple[Model, Tokenizer]],
+    load: Callable[[], tuple[Engine, Tokenizer]],
     model_flags: Json,
     system: str | None,
     options: Json,

@@ -10,7 +10,7 @@ import click
 
 from ..config.checks import read_json_object
 from ..config.sampler import DECODINGS, SamplerConfig
-from ..files import check_outputs
+from ..system.files import check_outputs
 from ..text.documents import read_text_file
 from . import measuring
 from .common import Command, load_model, model_options, sampler_options, say

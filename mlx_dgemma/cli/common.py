@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .. import cpu
 from ..config.checks import DTYPE_NAMES
 from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
+from ..system import cpu
 from ..text.terminal import printable
 from . import sharding
 
 if TYPE_CHECKING:
-    from ..model.transformer import Model
+    from ..engine.engine import Engine
     from ..text.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "mlx-community/diffusiongemma-26B-A4B-it-4bit"
@@ -48,7 +48,7 @@ class Command(click.Command):
         flags = self.make_context(context.info_name, list(args), context.parent, resilient_parsing=True).params
         if not flags.get("shard"):
             return
-        from ..sharding.ranks import join_ranks
+        from ..distributed.ranks import join_ranks
 
         sharding.read_timeout()
         if not join_ranks().leads:
@@ -158,7 +158,7 @@ def sampler_options(function: Callback) -> Callback:
 
 def load_model(
     model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None, shard: bool = False
-) -> tuple[Model, Tokenizer]:
+) -> tuple[Engine, Tokenizer]:
     """On a rank other than the first, it returns only once that one's command has ended."""
     from ..weights.loading import load
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..config.checks import require_number
-from ..files import check_outputs
 from ..measuring.compare.thresholds import Thresholds
+from ..system.files import check_outputs
 from . import measuring
 from .common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options, say
 from .flags import INPUT_FILE, OUTPUT_FILE, refuse

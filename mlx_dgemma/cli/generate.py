@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..generation.response import GenerationResponse, summarize
+from ..engine.responses import GenerationResponse, summarize
 from ..text.documents import read_document
 from ..text.messages import as_messages
 from ..text.terminal import printable
@@ -74,7 +74,7 @@ def generate(
     **options: Any,
 ) -> None:
     """Print one reply on stdout, and its statistics on stderr. With --prompts, write one line of JSON for each."""
-    from ..generation.options import read_options
+    from ..engine.options import read_options
 
     read_options(options)  # before the download and the load
     if system is not None and options["raw"]:
@@ -95,8 +95,8 @@ def generate(
         raise click.UsageError("There is no prompt. Give one with --prompt, or on stdin.")
     model, tokenizer = load()
 
-    from ..generation.api import stream_generate
-    from ..prompt_cache.file import PromptCacheFile
+    from ..api import stream_generate
+    from ..engine.prompt_cache.file import PromptCacheFile
 
     request = text if system is None else as_messages(system, text, len(options["images"]))
     with PromptCacheFile(prompt_cache_file, model) as cache:

@@ -14,10 +14,10 @@ import click
 from ..config.sampler import SamplerConfig
 from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
 from ..text.terminal import printable
+from .chat.signals import handling
 from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
 from .flags import prompt_cache_file_option
 from .sharding import shard_option
-from .terminal.signals import handling
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
@@ -78,9 +78,9 @@ def serve(
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise OSError("serve needs the 'server' extra. In mlx_dgemma's folder, run: pip install '.[server]'")
     from ..config.checks import require_number
-    from ..generation.options import read_options
-    from ..prompt_cache import DEFAULT_MAX_BYTES
-    from ..prompt_cache.file import PromptCacheFile
+    from ..engine.options import read_options
+    from ..engine.prompt_cache import DEFAULT_MAX_BYTES
+    from ..engine.prompt_cache.file import PromptCacheFile
     from ..server.guard import is_loopback
 
     read_options({"max_tokens": max_tokens, "decoding": "auto", **causal_options})  # before the download and the load

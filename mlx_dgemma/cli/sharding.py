@@ -18,8 +18,8 @@ from ..config.checks import require_number
 from ..text.terminal import printable
 
 if TYPE_CHECKING:
-    from ..model.transformer import Model
-    from ..sharding.ranks import Ranks
+    from ..distributed.ranks import Ranks
+    from ..engine.engine import Engine
     from ..text.tokenizer import Tokenizer
 
 _TIMEOUT = "MLX_DGEMMA_SHARD_TIMEOUT"
@@ -36,9 +36,9 @@ def read_timeout() -> float:
         raise ValueError(f"{_TIMEOUT} must be a positive number of seconds, not {os.environ[_TIMEOUT]!r}.") from None
 
 
-def follow(model: Model, tokenizer: Tokenizer) -> None:
-    from ..generation.leading.replica import Replica
-    from ..sharding.ranks import RanksLostError
+def follow(model: Engine, tokenizer: Tokenizer) -> None:
+    from ..distributed.ranks import RanksLostError
+    from ..distributed.replica import Replica
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the leader takes Ctrl-C, and may need this rank to save its cache
     watcher = _watch(model.ranks, lambda: None)
@@ -48,9 +48,9 @@ def follow(model: Model, tokenizer: Tokenizer) -> None:
         watcher.join()
 
 
-def lead(model: Model, tokenizer: Tokenizer) -> None:
+def lead(model: Engine, tokenizer: Tokenizer) -> None:
     """Until the command ends."""
-    from ..generation.leading.leader import Leader
+    from ..distributed.leader import Leader
 
     # The chat's editor may have the terminal when the process has to end.
     terminal = termios.tcgetattr(sys.stdin) if sys.stdin and sys.stdin.isatty() else None

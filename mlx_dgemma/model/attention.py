@@ -11,9 +11,9 @@ import numpy as np
 
 from ..config.model import LayerConfig, TextConfig
 from ..config.tuning import Variants
-from ..device import fused
-from ..kernels.heads import Heads, split_heads
+from ..system.device import fused
 from .cache import Block
+from .kernels.heads import Heads, split_heads
 from .products import matmul, project, project_jointly, sum_last_axis
 from .segments import CausalSegment, Segment
 

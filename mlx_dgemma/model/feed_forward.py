@@ -7,9 +7,9 @@ import mlx.nn as nn
 
 from ..config.model import TextConfig
 from ..config.tuning import Variants
-from ..device import fused
-from ..kernels.experts import choose_experts, combine_pairs, sort_pairs
+from ..system.device import fused
 from .borrowed import SwitchLinear
+from .kernels.experts import choose_experts, combine_pairs, sort_pairs
 from .products import project, project_by_expert, project_jointly
 
 # Metal's tiled kernel for sorted pairs starts at this many an expert. Below it, sorting gains nothing.

@@ -10,7 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from .products import Adapted
-from .transformer import Model
+from .transformer import Network
 
 _SAMPLES = 4096
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
@@ -27,24 +27,24 @@ def fingerprint(arrays: Iterable[mx.array], settings: object = None) -> str:
     return digest.hexdigest()
 
 
-def weights_fingerprint(model: Model) -> str:
+def weights_fingerprint(network: Network) -> str:
     """The same with and without an adapter."""
-    model.ensure_loaded()
-    text = model.config.text
+    network.ensure_loaded()
+    text = network.config.text
     layers = [[each.window, each.rotated_dims, float(each.rope_theta), float(each.rope_factor)] for each in text.layers]
-    return fingerprint(_weights(model), [text.rms_norm_eps, text.top_k_experts, layers])
+    return fingerprint(_weights(network), [text.rms_norm_eps, text.top_k_experts, layers])
 
 
-def adapter_fingerprint(model: Model) -> str | None:
-    model.ensure_loaded()
-    adapted = sorted((path, module) for path, module in model.named_modules() if isinstance(module, Adapted))
+def adapter_fingerprint(network: Network) -> str | None:
+    network.ensure_loaded()
+    adapted = sorted((path, module) for path, module in network.named_modules() if isinstance(module, Adapted))
     factors = [factor for _, module in adapted for factor in (module.lora_a, module.lora_b)]
     return fingerprint(factors, [[path, float(module.scale)] for path, module in adapted]) if adapted else None
 
 
-def tower_fingerprint(model: Model) -> str | None:
-    vision = model.config.vision
-    return None if vision is None else fingerprint(_weights(model.vision()), vision.bidirectional)
+def tower_fingerprint(network: Network) -> str | None:
+    vision = network.config.vision
+    return None if vision is None else fingerprint(_weights(network.vision()), vision.bidirectional)
 
 
 def _weights(tree: nn.Module) -> list[mx.array]:

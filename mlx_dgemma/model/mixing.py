@@ -6,7 +6,7 @@ MLX's quantized product walks its whole inner axis in each thread, and here that
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import cpu
+from ..system import cpu
 
 # By `Variants.conditioning_product`. A decoded slab of the real table takes 46 MB.
 _SLABS = {"whole": 1, "batched": 8, "decoded": 32}

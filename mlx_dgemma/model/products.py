@@ -8,8 +8,8 @@ from itertools import accumulate
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import cpu
-from ..device import fused
+from ..system import cpu
+from ..system.device import fused
 
 # Before its global scale, an NVFP4 weight is up to 6 * 448. A row of this absolute sum cannot overflow float16.
 _SAFE_ROW_SUM = 16.0

@@ -9,13 +9,13 @@ import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
 from ..config.tuning import M2_MAX_PRICES, Variants
-from ..device import memory_budget
-from ..kernels.norms import add_attention, add_feed_forward
-from ..sharding.ranks import ALONE, Ranks
-from ..threads import clean_up_at_thread_exit
+from ..distributed.ranks import ALONE, Ranks
+from ..system.device import memory_budget
+from ..system.threads import clean_up_at_thread_exit
 from .attention import Attention
 from .cache import Block, Cache
 from .feed_forward import MLP, Experts, Router
+from .kernels.norms import add_attention, add_feed_forward
 from .memory import array_bytes
 from .products import join_products, mix_embeddings, project_to_vocabulary
 from .segments import CanvasSegment, CausalSegment, Segment, causal_rows
@@ -114,12 +114,12 @@ class WeightStore(Protocol):
     text_bytes: int
     vision_bytes: int
 
-    def read_text(self, model: "Model") -> None: ...
+    def read_text(self, network: "Network") -> None: ...
 
     def read_vision(self) -> Vision: ...
 
 
-class Model(nn.Module):
+class Network(nn.Module):
     """Opaque to users. Without a store it has random weights and no vision tower.
 
     With several `ranks` it is one's share, and `config` counts that share's heads.
@@ -147,6 +147,10 @@ class Model(nn.Module):
         self.leader: Any = None  # where one rank decides what all run: see generation/leading
         self._loaded = store is None
         self._vision: Vision | None = None
+
+    @property
+    def network(self) -> "Network":
+        return self
 
     @property
     def decoder(self) -> Decoder:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..kernels.summary import NO_TOKEN
+from ..distributed.rows import Rows
 from ..model.cache import Cache
+from ..model.kernels.summary import NO_TOKEN
 from ..model.segments import CausalSegment, Segment
-from ..model.transformer import Model
-from ..sharding.rows import Rows
+from ..model.transformer import Network
 from .logprobs import TokenLogprob, as_token_logprobs
 from .step import require_finite
 from .tokens import SamplingParams, sample_tokens
@@ -46,10 +46,10 @@ class CausalStep(NamedTuple):
     def rows(self) -> int:
         return len(self.known) + self.read_rows - 1
 
-    def inputs(self, model: Model) -> tuple[mx.array, Segment]:
+    def inputs(self, network: Network) -> tuple[mx.array, Segment]:
         tokens = mx.array([*self.known, *self.guess][: self.rows])
         # Building the graph takes a good part of a causal token's time, and next to none of a canvas's.
-        return model.embed(tokens), CausalSegment(self.cache, self.rows, eager=True)
+        return network.embed(tokens), CausalSegment(self.cache, self.rows, eager=True)
 
 
 class CausalResult(NamedTuple):
@@ -65,23 +65,23 @@ def position_noise(key: np.ndarray, position: int, rows: int) -> np.ndarray:
 
 
 def sample_rows(
-    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array], shares: Sequence[Rows]
+    network: Network, steps: Sequence[CausalStep], hidden: Sequence[mx.array], shares: Sequence[Rows]
 ) -> list[tuple[mx.array, Logprobs | None]]:
     """Lazily, a token for each row. One product serves all steps, so the embedding table is read once."""
     read = [share.own(rows[-step.read_rows :]) for step, rows, share in zip(steps, hidden, shares, strict=True)]
-    logits, ends = model.head(mx.concatenate(read)), accumulate(share.count for share in shares)
+    logits, ends = network.head(mx.concatenate(read)), accumulate(share.count for share in shares)
     return [
-        _sample(model, step, logits[end - share.count : end], share)
+        _sample(network, step, logits[end - share.count : end], share)
         for step, share, end in zip(steps, shares, ends, strict=True)
     ]
 
 
 def read_causal_rows(
-    model: Model, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
+    network: Network, steps: Sequence[CausalStep], hidden: Sequence[mx.array]
 ) -> list[tuple[list[int], list[TokenLogprob] | None]]:
     """Each step's tokens, up to the first that differs from its guess."""
-    shares = [Rows(model.ranks, step.read_rows) for step in steps]
-    mx.eval(sampled := sample_rows(model, steps, hidden, shares))
+    shares = [Rows(network.ranks, step.read_rows) for step in steps]
+    mx.eval(sampled := sample_rows(network, steps, hidden, shares))
     outputs = []
     for step, share, own in zip(steps, shares, sampled, strict=True):
         rows, logprobs = share.gather(own)
@@ -89,13 +89,13 @@ def read_causal_rows(
         kept = next((index for index, token in enumerate(step.guess) if token != tokens[index]), len(step.guess))
         tokens = tokens[: kept + 1]
         finite = logprobs is None or bool(np.isfinite(logprobs.chosen[:kept]).all())
-        require_finite(model, finite and NO_TOKEN not in tokens)
+        require_finite(network, finite and NO_TOKEN not in tokens)
         outputs.append((tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs)))
     return outputs
 
 
-def _sample(model: Model, step: CausalStep, logits: mx.array, share: Rows) -> tuple[mx.array, Logprobs | None]:
-    softcap, kernel = model.config.text.softcap, model.variants.vocabulary_kernel
+def _sample(network: Network, step: CausalStep, logits: mx.array, share: Rows) -> tuple[mx.array, Logprobs | None]:
+    softcap, kernel = network.config.text.softcap, network.variants.vocabulary_kernel
     if step.sampling is None:
         tokens = share.own(mx.array(step.guess))
     else:

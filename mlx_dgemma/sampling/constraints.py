@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..model.transformer import Model, softcapped
+from ..model.transformer import Network, softcapped
 from .canvas import Noise, Prediction
 
 
@@ -57,10 +57,10 @@ class Constraints(NamedTuple):
             needed[span.rows] = 1  # `conditioned` replaces these rows
         return by_span
 
-    def conditioned(self, model: Model, conditioning: mx.array, by_span: Sequence[np.ndarray]) -> mx.array:
+    def conditioned(self, network: Network, conditioning: mx.array, by_span: Sequence[np.ndarray]) -> mx.array:
         for span, shares in zip(self.spans, by_span, strict=True):
-            weighted = model.embed(mx.array(span.padded)) * mx.array(shares, mx.float32)[:, None, None]
-            conditioning[span.rows] = weighted.sum(axis=0).astype(model.dtype)
+            weighted = network.embed(mx.array(span.padded)) * mx.array(shares, mx.float32)[:, None, None]
+            conditioning[span.rows] = weighted.sum(axis=0).astype(network.dtype)
         return conditioning
 
 

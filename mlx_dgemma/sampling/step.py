@@ -7,11 +7,11 @@ import mlx.core as mx
 import numpy as np
 
 from ..config.sampler import SamplerSettings
-from ..device import dtype_name
+from ..distributed.rows import Rows
 from ..model.cache import Block, Cache
 from ..model.segments import CanvasSegment, PartialCanvasSegment, Segment
-from ..model.transformer import Model
-from ..sharding.rows import Rows
+from ..model.transformer import Network
+from ..system.device import dtype_name
 from .canvas import Canvas, Noise, Prediction, advance
 from .conditioning import condition
 from .constraints import UNCONSTRAINED, Constraints
@@ -51,21 +51,21 @@ class Step(NamedTuple):
     def rows(self) -> int:
         return len(self.state.canvas.tokens if (positions := self.positions) is None else positions)
 
-    def inputs(self, model: Model) -> tuple[mx.array, Segment]:
+    def inputs(self, network: Network) -> tuple[mx.array, Segment]:
         tokens, conditioning, frozen = self.state.canvas.tokens, self.state.conditioning, self.state.frozen
         if (positions := self.positions) is None:
-            return model.embed_canvas(mx.array(tokens), conditioning), CanvasSegment(self.cache, len(tokens))
+            return network.embed_canvas(mx.array(tokens), conditioning), CanvasSegment(self.cache, len(tokens))
         assert frozen is not None and conditioning is not None
         segment = PartialCanvasSegment(self.cache, len(positions), positions=mx.array(positions), earlier=frozen.blocks)
-        return model.embed_canvas(mx.array(tokens[positions]), conditioning[segment.positions]), segment
+        return network.embed_canvas(mx.array(tokens[positions]), conditioning[segment.positions]), segment
 
 
-def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block, ...]) -> CanvasState:
+def finish_step(network: Network, step: Step, hidden: mx.array, blocks: tuple[Block, ...]) -> CanvasState:
     before, noise, settings, constraints, rows = step.state, step.noise, step.settings, step.constraints, step.positions
-    softcap, temperature = model.config.text.softcap, settings.temperature(before.canvas.steps)
-    kernel = model.variants.vocabulary_kernel
-    share = Rows(model.ranks, len(hidden), divided=not constraints.has_choices)
-    logits, allowed = model.head(share.own(hidden)), share.own(constraints.allowed)
+    softcap, temperature = network.config.text.softcap, settings.temperature(before.canvas.steps)
+    kernel = network.variants.vocabulary_kernel
+    share = Rows(network.ranks, len(hidden), divided=not constraints.has_choices)
+    logits, allowed = network.head(share.own(hidden)), share.own(constraints.allowed)
     uniforms = mx.array(share.own(noise.uniforms if rows is None else noise.uniforms[rows]))
     output = read_logits(logits, softcap, mx.array(temperature), uniforms, allowed, kernel=kernel)
     scores = constraints.score(logits, softcap, temperature)
@@ -79,8 +79,8 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     sampled = output.argmax if step.greedy else output.sampled
     *predicted, needed = map(np.array, share.gather([output.argmax, sampled, output.entropy, output.needed]))
     prediction, tokens = Prediction(*predicted), before.canvas.tokens
-    require_finite(model, bool(np.isfinite(prediction.entropy).all()))
-    probabilities = constraints.choose(model.ranks.of_leader(scores), noise, prediction, needed)
+    require_finite(network, bool(np.isfinite(prediction.entropy).all()))
+    probabilities = constraints.choose(network.ranks.of_leader(scores), noise, prediction, needed)
     argmax = prediction.argmax.tolist()
     if rows is not None:
         assert before.frozen is not None and before.canvas.prediction is not None
@@ -97,8 +97,8 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     if canvas.finished:
         return CanvasState(canvas, choice_probabilities=probabilities, logprobs=logprobs)
 
-    conditioning = share.gather(condition(model, output, share.own(needed)))
-    conditioning = constraints.conditioned(model, conditioning, probabilities)
+    conditioning = share.gather(condition(network, output, share.own(needed)))
+    conditioning = constraints.conditioned(network, conditioning, probabilities)
     if rows is not None:
         assert before.conditioning is not None
         conditioning = mx.put_along_axis(before.conditioning, mx.array(rows)[:, None], conditioning, axis=0)
@@ -108,12 +108,12 @@ def finish_step(model: Model, step: Step, hidden: mx.array, blocks: tuple[Block,
     )
 
 
-def require_finite(model: Model, finite: bool) -> None:
+def require_finite(network: Network, finite: bool) -> None:
     if not finite:
-        wider = {mx.float16: "bfloat16", mx.bfloat16: "float32"}.get(model.dtype)
+        wider = {mx.float16: "bfloat16", mx.bfloat16: "float32"}.get(network.dtype)
         remedy = f"Load it with dtype={wider!r} (--dtype {wider}). If that fails too, the" if wider else "The"
         raise ValueError(
-            f"The model gave NaN or infinite logits with dtype {dtype_name(model.dtype)}. "
+            f"The model gave NaN or infinite logits with dtype {dtype_name(network.dtype)}. "
             f"{remedy} weights are damaged: download or convert them again."
         )
 

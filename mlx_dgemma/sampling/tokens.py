@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.logits import masked
-from ..kernels.summary import MIN_TEMPERATURE, summarize
+from ..model.kernels.logits import masked
+from ..model.kernels.summary import MIN_TEMPERATURE, summarize
 from ..model.transformer import softcapped
 
 # Probabilities are summed as integers, so the order in which a GPU adds them cannot move the cutoff.

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..device import fused_by_shape
-from ..kernels.candidates import likeliest
-from ..kernels.summary import log_weights, summarize, weigh
+from ..model.kernels.candidates import likeliest
+from ..model.kernels.summary import log_weights, summarize, weigh
 from ..model.memory import candidate_count
+from ..system.device import fused_by_shape
 
 # Self-conditioning may leave out this much of a row's probability.
 MAX_DROPPED_MASS = 1e-3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from ..generation.api import PromptLike
+from ..api import PromptLike
 from ..text.slots import Slot
 from .decoding import read_decoding, sampler_fields
 from .errors import ApiError, unsupported

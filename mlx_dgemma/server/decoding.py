@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..config.sampler import SamplerConfig
-from ..generation.options import CAUSAL_OPTIONS, unused_in_diffusion
+from ..engine.options import CAUSAL_OPTIONS, unused_in_diffusion
 from .fields import Body, GenerationBody, Prediction
 from .settings import Settings
 

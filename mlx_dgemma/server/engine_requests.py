@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..generation.api import prepare
-from ..generation.base import BaseRequest
-from ..generation.infilling import InfillRequest
-from ..generation.request import Request
-from ..generation.scoring import ScoreRequest
-from ..prompt_cache import PromptCache
+from ..api import prepare
+from ..engine.base import BaseRequest
+from ..engine.infilling import InfillRequest
+from ..engine.prompt_cache import PromptCache
+from ..engine.request import Request
+from ..engine.scoring import ScoreRequest
 from ..text.images import read_image
 from ..text.prompt import Prompt, vision_of
 from .api_request import ApiRequest, Json

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
-from ..prompt_cache import PromptCache
+from ..engine.prompt_cache import PromptCache
 from ..text.prompt import PromptTooLongError
 from .api_request import ApiRequest, Json
 from .engine_requests import count_prompt_tokens, make_engine_requests, read_image_part

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ..generation.base import BaseRequest
-from ..generation.infilling import Infill
-from ..generation.response import GenerationResponse
-from ..generation.scoring import Score
+from ..engine.base import BaseRequest
+from ..engine.infilling import Infill
+from ..engine.responses import GenerationResponse
+from ..engine.scoring import Score
 from .errors import ApiError
 from .settings import Settings
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import uvicorn
 
-from ..generation.api import make_request
-from ..prompt_cache import PromptCache
+from ..api import make_request
+from ..engine.prompt_cache import PromptCache
 from .app import make_app
 from .handler import Handler
 from .settings import Served

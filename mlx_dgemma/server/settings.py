@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..config.sampler import SamplerConfig
 
 if TYPE_CHECKING:  # --help reads this module
-    from ..model.transformer import Model
+    from ..engine.engine import Engine
     from ..text.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 64_000_000
@@ -43,6 +43,6 @@ class Settings:
 
 
 class Served(NamedTuple):
-    model: "Model"
+    model: "Engine"
     tokenizer: "Tokenizer"
     settings: Settings

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..generation.base import BaseRequest
-from ..generation.scheduler import Event, open_scheduler
-from ..model.transformer import Model
-from ..sharding.ranks import RanksLostError
-from ..threads import clean_up_at_thread_exit
+from ..distributed.ranks import RanksLostError
+from ..engine.base import BaseRequest
+from ..engine.engine import Engine
+from ..engine.scheduler import Event, open_scheduler
+from ..system.threads import clean_up_at_thread_exit
 from .errors import ApiError
 from .jobs import Job, Progress
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, model: Model, batch_size: int) -> None:
+    def __init__(self, model: Engine, batch_size: int) -> None:
         self._stopping = False
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="model")

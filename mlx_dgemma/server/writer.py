@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..generation.response import GenerationResponse
+from ..engine.responses import GenerationResponse
 from ..text.reply import Part, Text, merge_parts
 from ..text.tool_calls import ToolCall
 from .api_request import ApiRequest, Json

@@ -11,8 +11,8 @@ import mlx.core as mx
 from ..config.checks import read_json_object
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, ModelConfig, read_config, with_hub_spelling
 from ..config.tuning import Variants
-from ..device import choose_dtype, configure_memory, dtype_name
-from ..model.transformer import Model
+from ..model.transformer import Network
+from ..system.device import choose_dtype, configure_memory, dtype_name
 from ..weights import adapters
 from ..weights.attaching import attach_updates
 from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES
@@ -35,22 +35,22 @@ class Base:
     dtype: mx.Dtype
     recipe: Recipe
 
-    def build(self) -> Model:
+    def build(self) -> Network:
         """With its weights in memory, and only those to train unfrozen."""
         if self.checkpoint is None:
             configure_memory()
-            model = Model(self.config)
-            set_weights(model, random_weights(trainable(model), self.config.text, self.recipe.seed))
+            network = Network(self.config)
+            set_weights(network, random_weights(trainable(network), self.config.text, self.recipe.seed))
         else:
-            model, _ = load(self.folder, dtype=dtype_name(self.dtype))
+            network, _ = load(self.folder, dtype=dtype_name(self.dtype))
             if self.recipe.is_lora:
-                model.freeze()
+                network.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)
-                attach_updates(model, adapters.as_updates(factors, self.recipe.lora_scale))
-        model.variants = Variants().without_kernels()
+                attach_updates(network, adapters.as_updates(factors, self.recipe.lora_scale))
+        network.variants = Variants().without_kernels()
         # Buffers in the reference. The causal pass's scalars belong to no module but the root, so they go by full name.
-        model.freeze(keys=["layer_scalar", *(name for name in trainable(model) if name.endswith(".layer_scalar"))])
-        return model
+        network.freeze(keys=["layer_scalar", *(name for name in trainable(network) if name.endswith(".layer_scalar"))])
+        return network
 
     def fingerprint(self) -> str:
         """Of the architecture, and of samples of the weights: reading all of them would take a minute."""
@@ -62,15 +62,15 @@ class Base:
                     digest.update(file.read(_SAMPLED_BYTES))
         return digest.hexdigest()
 
-    def export(self, model: Model, folder: Path) -> None:
+    def export(self, network: Network, folder: Path) -> None:
         """An adapter, or a whole model. The config comes last, so the folder is never taken for whole too early."""
         if self.recipe.is_lora:
             assert self.checkpoint is not None
-            write_tensors(folder / adapters.WEIGHTS_FILE, trainable(model))
+            write_tensors(folder / adapters.WEIGHTS_FILE, trainable(network))
             config = adapters.adapter_config(self.checkpoint, self.recipe.lora_rank, self.recipe.lora_scale)
             write_bytes(folder / adapters.CONFIG_FILE, _as_json(config))
             return
-        write_tensors(folder / "model.safetensors", parameters_of(model) | self._tower())
+        write_tensors(folder / "model.safetensors", parameters_of(network) | self._tower())
         for name in SIDE_FILES:
             if (self.folder / name).is_file() and not (folder / name).exists():
                 write_bytes(folder / name, (self.folder / name).read_bytes())

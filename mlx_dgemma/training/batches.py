@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..config.model import ModelConfig
-from ..model.transformer import Model
+from ..model.transformer import Network
 from .data import Example, Image
 
 _ORDER, _NOISE, _VALIDATION = range(3)
@@ -82,7 +82,7 @@ def add_noise(
     return Noised(example.tokens, example.prompt_length, start, canvas, conditioned, example.images)
 
 
-def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, model: Model | None = None) -> Batch:
+def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: Network | None = None) -> Batch:
     """Examples with images need the `model`, for its tower."""
 
     def shape(example: Noised) -> tuple[int, int, int, bool, tuple[tuple[int, int], ...]]:
@@ -94,7 +94,7 @@ def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, model: Mod
     causal = _rows([(each.tokens[:-1], each.tokens[1:], _counted(each, mask_prompt)[1:]) for each in ordered])
     targets = [(each.canvas, each.tokens[each.start :][: len(each.canvas)]) for each in ordered]
     canvas = _rows([(noisy, clean, np.ones(len(clean), bool)) for noisy, clean in targets])
-    return Batch(stacks, causal, canvas, list(_see_images(model, ordered)))
+    return Batch(stacks, causal, canvas, list(_see_images(network, ordered)))
 
 
 def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
@@ -112,13 +112,13 @@ def _rows(examples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Rows:
     return Rows(*(mx.array(np.concatenate(arrays)) for arrays in (inputs, targets, weights)))
 
 
-def _see_images(model: Model | None, examples: Sequence[Noised]) -> Iterator[tuple[int, mx.array]]:
+def _see_images(network: Network | None, examples: Sequence[Noised]) -> Iterator[tuple[int, mx.array]]:
     """The tower is frozen, so it runs before the passes and outside their graph."""
     row = 0
     for example in examples:
         for image in example.images:
-            assert model is not None
-            yield row + image.start, model.image_features(mx.array(image.read_pixels(model.config)))
+            assert network is not None
+            yield row + image.start, network.image_features(mx.array(image.read_pixels(network.config)))
         row += len(example.tokens) - 1
 
 

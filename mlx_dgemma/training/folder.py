@@ -13,7 +13,7 @@ import mlx.core as mx
 import safetensors
 
 from ..config.model import FORMAT_KEY
-from ..files import replacing
+from ..system.files import replacing
 from ..weights.checkpoint import read_shard_header
 from .gradients import Arrays
 from .log import Entry, as_lines, as_svg

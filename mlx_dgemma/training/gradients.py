@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..model.transformer import Model
+from ..model.transformer import Network
 from .batches import Batch, Rows
 from .loss import chunks, condition, cross_entropy, embed, run_layer, run_passes
 
@@ -16,56 +16,58 @@ Arrays = dict[str, mx.array]
 _TABLE = "embed_tokens"
 
 
-def trainable(model: Model) -> Arrays:
-    return dict(tree_flatten(model.trainable_parameters()))
+def trainable(network: Network) -> Arrays:
+    return dict(tree_flatten(network.trainable_parameters()))
 
 
-def set_weights(model: Model, weights: Arrays) -> None:
+def set_weights(network: Network, weights: Arrays) -> None:
     if weights:
-        model.update(tree_unflatten(list(weights.items())))
+        network.update(tree_unflatten(list(weights.items())))
 
 
-def in_one_graph(model: Model, batch: Batch) -> tuple[mx.array, Arrays]:
+def in_one_graph(network: Network, batch: Batch) -> tuple[mx.array, Arrays]:
     """The next-token loss and the canvas loss, and the gradient of their sum."""
 
     def objective(_: tuple[()]) -> tuple[mx.array, mx.array]:
-        last = run_passes(model, batch, stepwise=False).hidden[-1]
+        last = run_passes(network, batch, stepwise=False).hidden[-1]
         losses = mx.stack(
-            [cross_entropy(model, *pair) for pair in zip(last, (batch.causal, batch.canvas), strict=True)]
+            [cross_entropy(network, *pair) for pair in zip(last, (batch.causal, batch.canvas), strict=True)]
         )
         return losses.sum(), losses
 
-    (_, losses), gradients, _ = _differentiate(model, trainable(model), objective, ())
+    (_, losses), gradients, _ = _differentiate(network, trainable(network), objective, ())
     mx.eval(losses, gradients)
     return losses, gradients
 
 
-def layer_by_layer(model: Model, batch: Batch) -> tuple[mx.array, Arrays]:
+def layer_by_layer(network: Network, batch: Batch) -> tuple[mx.array, Arrays]:
     """The same, holding the temporaries of one layer or of one chunk of logits at a time.
 
     `mx.checkpoint` would leave the order of evaluation, and so the peak, to MLX.
     """
-    first, conditioning, hidden = run_passes(model, batch, stepwise=True)
-    backward = _Backward(model)
+    first, conditioning, hidden = run_passes(network, batch, stepwise=True)
+    backward = _Backward(network)
     pairs = zip(hidden.pop(), (batch.causal, batch.canvas), strict=True)
     losses, cotangents = zip(*(backward.through_head(x, rows) for x, rows in pairs), strict=True)
     for index in reversed(range(len(hidden))):
-        layer = partial(run_layer, model, index, stacks=batch.stacks)
+        layer = partial(run_layer, network, index, stacks=batch.stacks)
         cotangents = backward.through(layer, hidden.pop(), cotangents, f".layers.{index}.")
     given = () if conditioning is None else (conditioning,)
-    cotangents = backward.through(lambda given: embed(model, batch, *given), given, cotangents, _TABLE, "conditioning")
+    cotangents = backward.through(
+        lambda given: embed(network, batch, *given), given, cotangents, _TABLE, "conditioning"
+    )
     if first is not None and any(_TABLE in name for name in backward.gradients):
-        for chunk in chunks(model, first.shape[0]):
-            backward.through(lambda x: [condition(model, x)], first[chunk], [cotangents[0][chunk]], _TABLE)
+        for chunk in chunks(network, first.shape[0]):
+            backward.through(lambda x: [condition(network, x)], first[chunk], [cotangents[0][chunk]], _TABLE)
     return mx.stack(list(losses)), backward.gradients
 
 
 class _Backward:
     """Adds up the weights' gradients while it goes back through the model. Each call evaluates what it returns."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._weights = trainable(model)
+    def __init__(self, network: Network) -> None:
+        self._model = network
+        self._weights = trainable(network)
         self.gradients = {name: mx.zeros_like(weight) for name, weight in self._weights.items()}
 
     def through_head(self, x: mx.array, rows: Rows) -> tuple[mx.array, mx.array]:
@@ -93,16 +95,16 @@ class _Backward:
 
 
 def _differentiate(
-    model: Model, weights: Arrays, objective: Callable[[Any], Any], inputs: Any
+    network: Network, weights: Arrays, objective: Callable[[Any], Any], inputs: Any
 ) -> tuple[Any, Arrays, Any]:
     """The objective's value, and its gradients for `weights` and for `inputs`."""
 
     def traced(arguments: tuple[Arrays, Any]) -> Any:
-        set_weights(model, arguments[0])
+        set_weights(network, arguments[0])
         return objective(arguments[1])
 
     try:
         value, (for_weights, for_inputs) = mx.value_and_grad(traced)((weights, inputs))
     finally:
-        set_weights(model, weights)
+        set_weights(network, weights)
     return value, for_weights, for_inputs

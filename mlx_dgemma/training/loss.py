@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ..model.cache import Block, Cache
 from ..model.segments import CanvasSegment, CausalSegment
-from ..model.transformer import Model, softcapped
+from ..model.transformer import Network, softcapped
 from ..sampling.conditioning import condition_on_logits
 from .batches import Batch, Rows, Stack
 
@@ -28,11 +28,11 @@ class Trace(NamedTuple):
     hidden: list[Hidden]  # each layer's input, and the last one's output
 
 
-def run_passes(model: Model, batch: Batch, *, stepwise: bool) -> Trace:
+def run_passes(network: Network, batch: Batch, *, stepwise: bool) -> Trace:
     """With `stepwise`, each layer is evaluated as it is built, and only its output stays in memory."""
-    causal, blocks = [model.embed(batch.causal.inputs, batch.images)], []
-    for index in range(len(model.config.text.layers)):
-        x, own = _causal_layer(model, index, causal[-1], batch.stacks)
+    causal, blocks = [network.embed(batch.causal.inputs, batch.images)], []
+    for index in range(len(network.config.text.layers)):
+        x, own = _causal_layer(network, index, causal[-1], batch.stacks)
         causal.append(x)
         blocks.append(own)
         if stepwise:
@@ -41,7 +41,7 @@ def run_passes(model: Model, batch: Batch, *, stepwise: bool) -> Trace:
     def run_canvas(x: mx.array, stacks: Sequence[Stack]) -> Iterator[mx.array]:
         yield x
         for index, own in enumerate(blocks):
-            x = _canvas_layer(model, index, x, stacks, own[: len(stacks)])
+            x = _canvas_layer(network, index, x, stacks, own[: len(stacks)])
             if stepwise:
                 mx.eval(x)
             yield x
@@ -49,81 +49,83 @@ def run_passes(model: Model, batch: Batch, *, stepwise: bool) -> Trace:
     first = conditioning = None
     if conditioned := [stack for stack in batch.stacks if stack.conditioned]:
         tokens = batch.canvas.inputs[: sum(stack.size * stack.width for stack in conditioned)]
-        *_, first = run_canvas(model.embed_canvas(tokens, None), conditioned)
-        conditioning = _condition_in_chunks(model, first, stepwise)
-    canvas = run_canvas(embed(model, batch, conditioning).canvas, batch.stacks)
+        *_, first = run_canvas(network.embed_canvas(tokens, None), conditioned)
+        conditioning = _condition_in_chunks(network, first, stepwise)
+    canvas = run_canvas(embed(network, batch, conditioning).canvas, batch.stacks)
     return Trace(first, conditioning, [Hidden(*pair) for pair in zip(causal, canvas, strict=True)])
 
 
-def embed(model: Model, batch: Batch, conditioning: mx.array | None = None) -> Hidden:
+def embed(network: Network, batch: Batch, conditioning: mx.array | None = None) -> Hidden:
     tokens = batch.canvas.inputs
     count = 0 if conditioning is None else conditioning.shape[0]
     parts = [(tokens[:count], conditioning), (tokens[count:], None)]
-    canvas = mx.concatenate([model.embed_canvas(*part) for part in parts if part[0].size])
-    return Hidden(model.embed(batch.causal.inputs, batch.images), canvas)
+    canvas = mx.concatenate([network.embed_canvas(*part) for part in parts if part[0].size])
+    return Hidden(network.embed(batch.causal.inputs, batch.images), canvas)
 
 
-def run_layer(model: Model, index: int, hidden: Hidden, stacks: Sequence[Stack]) -> Hidden:
+def run_layer(network: Network, index: int, hidden: Hidden, stacks: Sequence[Stack]) -> Hidden:
     """One layer of both passes. The canvas reads only this layer's cache, so its gradient stays inside."""
-    causal, blocks = _causal_layer(model, index, hidden.causal, stacks)
-    return Hidden(causal, _canvas_layer(model, index, hidden.canvas, stacks, blocks))
+    causal, blocks = _causal_layer(network, index, hidden.causal, stacks)
+    return Hidden(causal, _canvas_layer(network, index, hidden.canvas, stacks, blocks))
 
 
-def cross_entropy(model: Model, x: mx.array, rows: Rows, chunk: slice = slice(None)) -> mx.array:
+def cross_entropy(network: Network, x: mx.array, rows: Rows, chunk: slice = slice(None)) -> mx.array:
     """The share of the mean loss that falls on `chunk`, from the last layer's output `x` for those rows."""
-    logits = _logits(model, x)
+    logits = _logits(network, x)
     chosen = mx.take_along_axis(logits, rows.targets[chunk, None], axis=-1)[:, 0]
     return ((mx.logsumexp(logits, axis=-1) - chosen) * rows.weights[chunk]).sum()
 
 
-def condition(model: Model, x: mx.array) -> mx.array:
+def condition(network: Network, x: mx.array) -> mx.array:
     """The first pass's logits count as given, so the only gradient from here is the embedding table's."""
-    return condition_on_logits(model, mx.stop_gradient(_logits(model, x)))
+    return condition_on_logits(network, mx.stop_gradient(_logits(network, x)))
 
 
-def chunks(model: Model, rows: int) -> list[slice]:
-    step = max(1, CHUNK_LOGITS // model.config.text.vocab_size)
+def chunks(network: Network, rows: int) -> list[slice]:
+    step = max(1, CHUNK_LOGITS // network.config.text.vocab_size)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def measure(model: Model, batch: Batch) -> mx.array:
+def measure(network: Network, batch: Batch) -> mx.array:
     """The next-token loss and the canvas loss, without gradients."""
-    last = run_passes(model, batch, stepwise=True).hidden[-1]
+    last = run_passes(network, batch, stepwise=True).hidden[-1]
     return mx.array(
         [
-            sum(float(cross_entropy(model, x[chunk], rows, chunk)) for chunk in chunks(model, x.shape[0]))
+            sum(float(cross_entropy(network, x[chunk], rows, chunk)) for chunk in chunks(network, x.shape[0]))
             for x, rows in zip(last, (batch.causal, batch.canvas), strict=True)
         ]
     )
 
 
-def _logits(model: Model, x: mx.array) -> mx.array:
-    return softcapped(model.head(model.decoder.norm(x)), model.config.text.softcap)
+def _logits(network: Network, x: mx.array) -> mx.array:
+    return softcapped(network.head(network.decoder.norm(x)), network.config.text.softcap)
 
 
-def _condition_in_chunks(model: Model, x: mx.array, stepwise: bool) -> mx.array:
+def _condition_in_chunks(network: Network, x: mx.array, stepwise: bool) -> mx.array:
     parts = []
-    for chunk in chunks(model, x.shape[0]):
-        parts.append(condition(model, x[chunk]))
+    for chunk in chunks(network, x.shape[0]):
+        parts.append(condition(network, x[chunk]))
         if stepwise:
             mx.eval(parts[-1])
     return mx.concatenate(parts)
 
 
-def _causal_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack]) -> tuple[mx.array, list[Block]]:
-    empty, bidirectional = Cache.empty(model.config.text), model.images_are_bidirectional
+def _causal_layer(network: Network, index: int, x: mx.array, stacks: Sequence[Stack]) -> tuple[mx.array, list[Block]]:
+    empty, bidirectional = Cache.empty(network.config.text), network.images_are_bidirectional
     segments = [
         CausalSegment(empty, stack.length, images=stack.images if bidirectional else (), stack=stack.size)
         for stack in stacks
     ]
-    return model.run_layer(index, x, segments)
+    return network.run_layer(index, x, segments)
 
 
-def _canvas_layer(model: Model, index: int, x: mx.array, stacks: Sequence[Stack], blocks: Sequence[Block]) -> mx.array:
-    layers = model.config.text.layers
+def _canvas_layer(
+    network: Network, index: int, x: mx.array, stacks: Sequence[Stack], blocks: Sequence[Block]
+) -> mx.array:
+    layers = network.config.text.layers
     segments = []
     for stack, block in zip(stacks, blocks, strict=True):
         # The cache that generation would hold when it reaches this canvas. Only this layer's entry is read.
         held = (block.view(0, stack.start),)
         segments.append(CanvasSegment(Cache(stack.start, (held,) * len(layers)), stack.width, stack=stack.size))
-    return model.run_layer(index, x, segments)[0]
+    return network.run_layer(index, x, segments)[0]

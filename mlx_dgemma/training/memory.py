@@ -6,9 +6,9 @@ import mlx.core as mx
 
 from ..config.checks import format_size
 from ..config.model import LayerConfig, ModelConfig, TextConfig
-from ..device import memory_budget
 from ..model.memory import array_bytes
-from ..model.transformer import Model
+from ..model.transformer import Network
+from ..system.device import memory_budget
 from ..weights.adapters import adaptable
 from ..weights.layout import quantize_tree
 from ..weights.loading import build_model
@@ -52,7 +52,7 @@ def footprint(
 
 
 def footprint_of(base: Base, tokens: int) -> Footprint:
-    shapes = Model(base.config)  # lazy, so it takes no memory
+    shapes = Network(base.config)  # lazy, so it takes no memory
     shapes.set_dtype(base.dtype)
     trained = array_bytes(shapes.parameters()) // base.dtype.size
     if base.checkpoint and base.recipe.is_lora:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx.nn.utils import average_gradients
 
-from ..sharding import ranks
+from ..distributed import ranks
 from .gradients import Arrays
 
 

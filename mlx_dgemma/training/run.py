@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .. import cpu
 from ..config.model import ModelConfig
-from ..device import dtype_name
+from ..system import cpu
+from ..system.device import dtype_name
 from ..text.tokenizer import Tokenizer
 from .data import Dataset, encode_rows, fingerprint
 from .folder import Progress, claimed, clear_leftovers, inspect_run, require_same_run

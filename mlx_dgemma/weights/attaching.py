@@ -12,21 +12,21 @@ from ..config.tuning import Variants
 from ..model.cache import Block
 from ..model.products import Adapted
 from ..model.segments import Segment, causal_rows
-from ..model.transformer import Layer, Model
+from ..model.transformer import Layer, Network
 from .checkpoint import VISION_PREFIXES
 from .factors import Update
 
 
-def attach_updates(model: Model, updates: Mapping[str, Update]) -> None:
+def attach_updates(network: Network, updates: Mapping[str, Update]) -> None:
     """By the paths of the projections. One for the vision tower makes it load now."""
     for_tower = {path: update for path, update in updates.items() if path.startswith(VISION_PREFIXES)}
-    _adapt(model, {path: update for path, update in updates.items() if path not in for_tower})
+    _adapt(network, {path: update for path, update in updates.items() if path not in for_tower})
     if for_tower:
-        _adapt(model.vision(), for_tower)
-    for layer in model.decoder.layers:
+        _adapt(network.vision(), for_tower)
+    for layer in network.decoder.layers:
         if any(isinstance(module, _AdaptedByPass) for module in layer.modules()):
             layer.__class__ = _LayerByPass
-    model.identity = object()
+    network.identity = object()
 
 
 def _adapt(tree: nn.Module, updates: Mapping[str, Update]) -> None:

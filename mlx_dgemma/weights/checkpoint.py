@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 
 from ..config.checks import read_json_object
-from ..sharding.shares import Cut
+from ..distributed.shares import Cut
 
 INDEX_FILE = "model.safetensors.index.json"
 # What a model needs beside its config and weights. A conversion copies them.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import mlx.core as mx
 import numpy as np
 
-from .. import cpu
+from ..system import cpu
 from .quantization import GLOBAL_SCALES, Scheme
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..config.checks import format_size, read_json_object, require_bool
 from ..config.model import FORMAT_KEY, read_config
-from ..device import choose_dtype, memory_budget
+from ..system.device import choose_dtype, memory_budget
 from ..text.terminal import printable
 from . import report
 from .adapters import Adapter, read_adapter

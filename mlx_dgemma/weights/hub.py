@@ -17,7 +17,7 @@ from .checkpoint import INDEX_FILE, SIDE_FILES, Tensor, as_tensor, check_quantiz
 from .foreign import gguf_files
 from .location import Location, in_folder, of_file
 
-DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+DEMO_FOLDER = Path(__file__).with_name("demo_model")
 _DISK_REMEDY = "set HF_HOME to a folder on a larger disk"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # A Hub that stays silent for this long counts as unreachable, and the cache answers.

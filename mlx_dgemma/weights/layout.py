@@ -62,10 +62,10 @@ def read_config_for(folder: Path, names: Collection[str]) -> ModelConfig:
 
 def build_trees(config: ModelConfig, schemes: Mapping[str, Scheme]) -> list[nn.Module]:
     """The text model and, if there is one, the tower. Their weights are lazy and stand in for shapes only."""
-    from ..model.transformer import Model  # imports mlx-lm, which a bad folder should not wait for
+    from ..model.transformer import Network  # imports mlx-lm, which a bad folder should not wait for
     from ..model.vision import Vision
 
-    trees = [Model(config), *([Vision(config.vision, config.text.hidden_size)] if config.vision else [])]
+    trees = [Network(config), *([Vision(config.vision, config.text.hidden_size)] if config.vision else [])]
     for tree in trees:
         quantize_tree(tree, schemes)
     return trees

@@ -12,19 +12,19 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config.checks import format_size, require_bool
-from ..device import choose_dtype, configure_memory, dtype_name, memory_budget
-from ..macs import advise_on_memory
-from ..sharding.ranks import ALONE, Ranks, join_ranks
-from ..sharding.shares import INPUTS, Share
+from ..distributed.agreement import settle
+from ..distributed.ranks import ALONE, Ranks, join_ranks
+from ..distributed.shares import INPUTS, Share
+from ..system.device import choose_dtype, configure_memory, dtype_name, memory_budget
+from ..system.macs import advise_on_memory
+from ..system.tuned import read_tuning
 from ..text.tokenizer import Tokenizer
-from ..tuned import read_tuning
-from .agreement import settle
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, read_cut
 from .hub import locate
 from .layout import Checkpoint, cast, held_type, open_checkpoint, parameters_of, quantize_tree
 
 if TYPE_CHECKING:
-    from ..model.transformer import Model
+    from ..model.transformer import Network
     from ..model.vision import Vision
     from .adapters import Adapter
     from .factors import Update
@@ -45,7 +45,7 @@ def load(
     dtype: str | None = None,
     lazy: bool = False,
     shard: bool = False,
-) -> tuple[Model, Tokenizer]:
+) -> tuple[Network, Tokenizer]:
     """Open a folder or a Hub id.
 
     `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
@@ -77,14 +77,16 @@ def load(
     return model, tokenizer
 
 
-def build_model(checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None, ranks: Ranks = ALONE) -> Model:
+def build_model(
+    checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None, ranks: Ranks = ALONE
+) -> Network:
     """With the default variants. Its weights are read at their first use."""
-    from ..model.transformer import Model
+    from ..model.transformer import Network
 
     config, groups = checkpoint.config, {path: scheme.group_size for path, scheme in checkpoint.schemes.items()}
     shares = [Share(config.text, groups, index, ranks.count) for index in range(ranks.count)]
     store = _Store(checkpoint, dtype, adapter, shares, ranks.index)
-    model = Model(replace(config, text=shares[ranks.index].config), dtype, store, ranks)
+    model = Network(replace(config, text=shares[ranks.index].config), dtype, store, ranks)
     quantize_tree(model, checkpoint.schemes)
     return model.eval()
 
@@ -105,7 +107,7 @@ class _Store:
         # The largest share's, so that every rank plans alike.
         self.text_bytes = max(share.held_of(text) for share in shares)
 
-    def read_text(self, model: Model) -> None:
+    def read_text(self, model: Network) -> None:
         subject = "the weights take" if model.ranks.count == 1 else "a rank's share of the weights takes"
         _require_fit(self.text_bytes, f"In {dtype_name(self._dtype)} {subject}")
         configure_memory()

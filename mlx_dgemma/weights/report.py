@@ -7,9 +7,9 @@ import mlx.core as mx
 
 from ..config.checks import format_size
 from ..config.model import ModelConfig
-from ..device import dtype_name
-from ..macs import WORKING_SETS, raising_command, smallest_mac
 from ..model.memory import cache_bytes, in_flight_bytes, workspace_bytes
+from ..system.device import dtype_name
+from ..system.macs import WORKING_SETS, raising_command, smallest_mac
 from ..text.tables import layout
 from .checkpoint import VISION_PREFIXES
 from .plan import Plan

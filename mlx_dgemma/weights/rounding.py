@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..device import dtype_name
+from ..system.device import dtype_name
 from .adapters import Adapter
 from .codes import decode
 from .layout import cast

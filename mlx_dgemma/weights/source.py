@@ -13,7 +13,7 @@ import numpy as np
 
 from ..config.checks import read_json_object
 from ..config.model import ModelConfig
-from ..device import choose_dtype
+from ..system.device import choose_dtype
 from .checkpoint import FLOAT_TYPES, SIDE_FILES, Tensor
 from .codes import decode
 from .layout import Checkpoint

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, GLOBAL_SCALES_VERSION, with_hub_spelling
 from ..config.published import PLACEHOLDER_VISION_CONFIG
-from ..device import dtype_name
+from ..system.device import dtype_name
 from .adapters import Adapter
 from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
 from .plan import Plan

@@ -22,9 +22,9 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_dgemma import kernels
-from mlx_dgemma.files import replacing
-from mlx_dgemma.kernels import kernel
+from mlx_dgemma.model import kernels
+from mlx_dgemma.model.kernels import kernel
+from mlx_dgemma.system.files import replacing
 
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / ".pytest_cache" / "metal"
@@ -68,7 +68,8 @@ def executing(skip=None):
 
 def shader_names():
     modules = [
-        importlib.import_module(each.name) for each in pkgutil.iter_modules(kernels.__path__, "mlx_dgemma.kernels.")
+        importlib.import_module(each.name)
+        for each in pkgutil.iter_modules(kernels.__path__, "mlx_dgemma.model.kernels.")
     ]
     return {value.name for module in modules for value in vars(module).values() if isinstance(value, kernel.Shader)}
 

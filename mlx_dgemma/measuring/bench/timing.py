@@ -8,8 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...generation.api import complete, stream_generate
-from ...model.transformer import Model
+from ...api import complete, stream_generate
+from ...engine.engine import Engine
 from ...sampling import causal, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
@@ -23,7 +23,7 @@ _LAYER_PARTS = {"self_attn": parts.ATTENTION, "mlp": parts.DENSE, "router": part
 
 
 def benchmark(
-    model: Model,
+    model: Engine,
     tokenizer: Tokenizer,
     setup: Setup,
     tasks: Sequence[Task],
@@ -63,7 +63,7 @@ def benchmark(
 
 
 def _measure(
-    model: Model, tokenizer: Tokenizer, name: str, prompt: list[int], **options: Any
+    model: Engine, tokenizer: Tokenizer, name: str, prompt: list[int], **options: Any
 ) -> tuple[Measurement, str]:
     began = time.perf_counter()
     prefilled, first_text, text = [began], None, ""
@@ -87,7 +87,7 @@ def _measure(
     return measurement, text
 
 
-def _time_parts(model: Model, tokenizer: Tokenizer, prompt: list[int], **options: Any) -> dict[str, float]:
+def _time_parts(model: Engine, tokenizer: Tokenizer, prompt: list[int], **options: Any) -> dict[str, float]:
     clock = parts.PartClock()
 
     def start_after_prefill(done: int, total: int) -> None:
@@ -121,7 +121,7 @@ class _Timed:
 
 
 @contextmanager
-def _clocked(model: Model, clock: parts.PartClock) -> Iterator[None]:
+def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
     """Wraps the very functions that a step calls, so that the step itself carries no timing code."""
     targets: list[tuple[object, str, str]] = [
         *((layer, name, part) for layer in model.decoder.layers for name, part in _LAYER_PARTS.items()),

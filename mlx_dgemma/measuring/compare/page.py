@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from ...files import replacing
+from ...system.files import replacing
 from ...text.terminal import printable
 from . import plots, tables
 from .report import Report

@@ -7,43 +7,47 @@ import numpy as np
 
 from ...model.cache import Cache
 from ...model.segments import CanvasSegment, CausalSegment
-from ...model.transformer import Model, Pass, softcapped
+from ...model.transformer import Network, Pass, softcapped
 from ..shared.shadowing import shadowed
 from ..shared.trace import CausalRecord, LayersRecord
 from .metrics import CausalMetrics, LayerErrors, ReferenceLogits, ReplayedLogits, measure_causal, relative_error
 
 
-def replay_causal(model: Model, cache: Cache, record: CausalRecord) -> list[CausalMetrics]:
+def replay_causal(network: Network, cache: Cache, record: CausalRecord) -> list[CausalMetrics]:
     """Half of the tokens get a pass each and half share one, as in speculation: MLX uses different kernels for them."""
     half, parts = len(record.tokens) // 2, []
     for tokens in np.split(record.tokens, range(1, half + 1)):
-        result = model.forward(model.embed(mx.array(tokens)), [CausalSegment(cache, len(tokens))])
+        result = network.forward(network.embed(mx.array(tokens)), [CausalSegment(cache, len(tokens))])
         cache = result.extended(0)
-        parts.append(model.head(result.hidden))
+        parts.append(network.head(result.hidden))
         mx.eval(parts[-1], cache.arrays)
-    logits = softcapped(mx.concatenate(parts), model.config.text.softcap)
+    logits = softcapped(mx.concatenate(parts), network.config.text.softcap)
     theirs = ReferenceLogits(1.0, record.top_tokens, record.top_logits, record.log_outside_mass)
     ours = summarize_logits(logits, 1.0, theirs)
     groups = {"a token a pass": range(half), "several tokens in one pass": range(half, len(record.tokens))}
     return [measure_causal(name, theirs, ours, list(rows)) for name, rows in groups.items() if rows]
 
 
-def replay_layers(model: Model, record: LayersRecord) -> LayerErrors:
+def replay_layers(network: Network, record: LayersRecord) -> LayerErrors:
     """The canvas attends to keys that came from the reference's inputs too, so no error passes from layer to layer."""
-    causal, causal_errors = _teacher_forced_pass(model, Cache.empty(model.config.text), record.causal_pass, causal=True)
-    _, canvas_errors = _teacher_forced_pass(model, causal.extended(0), record.canvas_pass, causal=False)
+    causal, causal_errors = _teacher_forced_pass(
+        network, Cache.empty(network.config.text), record.causal_pass, causal=True
+    )
+    _, canvas_errors = _teacher_forced_pass(network, causal.extended(0), record.canvas_pass, causal=False)
     return LayerErrors(causal_errors, canvas_errors)
 
 
-def _teacher_forced_pass(model: Model, cache: Cache, theirs: np.ndarray, *, causal: bool) -> tuple[Pass, list[float]]:
-    inputs, run_layer = mx.array(theirs).astype(model.dtype), model.run_layer
+def _teacher_forced_pass(
+    network: Network, cache: Cache, theirs: np.ndarray, *, causal: bool
+) -> tuple[Pass, list[float]]:
+    inputs, run_layer = mx.array(theirs).astype(network.dtype), network.run_layer
 
     def from_reference(index: int, _: mx.array, *rest: Any, **keywords: Any) -> Any:
         return run_layer(index, inputs[index], *rest, **keywords)
 
-    with model.lock, shadowed(model, "run_layer", from_reference):
-        result = model.forward(inputs[0], [(CausalSegment if causal else CanvasSegment)(cache, theirs.shape[1])])
-    ours = mx.stack([*result.layer_outputs, model.decoder.norm(inputs[-2])])
+    with network.lock, shadowed(network, "run_layer", from_reference):
+        result = network.forward(inputs[0], [(CausalSegment if causal else CanvasSegment)(cache, theirs.shape[1])])
+    ours = mx.stack([*result.layer_outputs, network.decoder.norm(inputs[-2])])
     return result, relative_error(to_numpy(ours), theirs[1:]).tolist()
 
 

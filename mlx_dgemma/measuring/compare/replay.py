@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ...api import complete
 from ...config.sampler import SamplerSettings
-from ...generation.admission import admit
-from ...generation.api import complete
-from ...generation.prefill import commit, prefill
+from ...engine.admission import admit
+from ...engine.prefill import commit, prefill
 from ...model.cache import Cache
 from ...model.segments import Segment
-from ...model.transformer import Model, Pass, softcapped
+from ...model.transformer import Network, Pass, softcapped
 from ...sampling import step as sampler
 from ...sampling.passes import run_pass
 from ...sampling.step import CanvasState, Step
@@ -40,7 +40,7 @@ from .passes import replay_causal, summarize_logits, to_numpy
 
 
 def replay(
-    model: Model, tokenizer: Tokenizer, trace: Trace, fast: bool, progress: Callable[[str], None]
+    model: Network, tokenizer: Tokenizer, trace: Trace, fast: bool, progress: Callable[[str], None]
 ) -> list[PromptReport]:
     settings = replace(model.config.sampler.overridden(trace.header.overrides()), fast=fast)
     model.ensure_loaded()
@@ -56,7 +56,7 @@ def replay(
 
 
 def _replay_prompt(
-    model: Model, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
+    model: Network, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
 ) -> tuple[list[CanvasReport], list[CausalMetrics]]:
     cache, written, canvases, causal = Cache.empty(model.config.text), None, [], []
     for number in range(len(trace.header.prompts[index].checksums)):
@@ -72,7 +72,7 @@ def _replay_prompt(
 
 
 def _replay_canvas(
-    model: Model, cache: Cache, record: CanvasRecord, settings: SamplerSettings
+    model: Network, cache: Cache, record: CanvasRecord, settings: SamplerSettings
 ) -> tuple[list[StepMetrics], list[float]]:
     steps, width = record.canvas.shape
     metrics, layer_errors = [], []
@@ -100,7 +100,7 @@ def _replay_canvas(
     return metrics, layer_errors
 
 
-def _from_reference(model: Model, record: CanvasRecord, step: int, ours: CanvasState) -> CanvasState:
+def _from_reference(model: Network, record: CanvasRecord, step: int, ours: CanvasState) -> CanvasState:
     """The reference's state before `step`. Fast mode keeps its frozen rows and their prediction, to show their cost."""
     canvas = reference_canvas(record, step)
     if ours.frozen:
@@ -109,7 +109,7 @@ def _from_reference(model: Model, record: CanvasRecord, step: int, ours: CanvasS
     return CanvasState(canvas, conditioning, ours.frozen)
 
 
-def _free_run(model: Model, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
+def _free_run(model: Network, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
     response = complete(
         model,
         tokenizer,
@@ -149,7 +149,7 @@ class _Seen:
 
 
 @contextmanager
-def _watching(model: Model, probes: np.ndarray | None) -> Iterator[_Seen]:
+def _watching(model: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
     seen, forward, read_logits = _Seen(probes), model.forward, sampler.read_logits
 
     def watched_forward(x: mx.array, segments: Sequence[Segment]) -> Pass:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ...versioned import Format
+from ...system.versioned import Format
 from ..shared.results import Figures, Setup, summarize
 from ..shared.trace import Header, top_count
 from .checks import CHECKS, CheckResult, Finding, run_checks

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ... import cpu
 from ...config.checks import format_size
 from ...config.model import read_config
 from ...config.sampler import SamplerConfig
+from ...system import cpu
 from ...text.tokenizer import Tokenizer
 from ..shared.matching import sample_vocabulary
 from ..shared.prompts import Task, tokenize

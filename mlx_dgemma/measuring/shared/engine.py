@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from ... import cpu
 from ...config.tuning import Variants, estimated_prices
-from ...device import chip_name, dtype_name
-from ...model.transformer import Model
+from ...engine.engine import Engine
+from ...system import cpu
+from ...system.device import chip_name, dtype_name
 from ...weights.hub import locate
 from .results import Setup
 from .system import describe_quantization, processor_name, read_schemes, versions
 
 
-def describe_loaded(model: Model, path: str, revision: str | None, adapter_path: str | None) -> Setup:
+def describe_loaded(model: Engine, path: str, revision: str | None, adapter_path: str | None) -> Setup:
     """From the arguments that `load` was given."""
     settings = {"adapter": adapter_path} if adapter_path else {}
     if model.ranks.count > 1:
@@ -19,7 +19,7 @@ def describe_loaded(model: Model, path: str, revision: str | None, adapter_path:
     return describe_engine(model, path, describe_quantization(read_schemes(locate(path, revision))), settings)
 
 
-def describe_engine(model: Model, name: str, quantization: str | None, settings: Mapping[str, str]) -> Setup:
+def describe_engine(model: Engine, name: str, quantization: str | None, settings: Mapping[str, str]) -> Setup:
     return Setup(
         runner="mlx-dgemma",
         model=name,
@@ -31,7 +31,7 @@ def describe_engine(model: Model, name: str, quantization: str | None, settings:
     )
 
 
-def _describe_code_path(model: Model) -> dict[str, str]:
+def _describe_code_path(model: Engine) -> dict[str, str]:
     """The CPU shortcut, whether a tuning is stored, and the variants that differ from the defaults."""
     path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
     path["tuning"] = "none" if model.prices == estimated_prices(chip_name()) else "stored"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...system.versioned import Format
 from ...text.tables import one_line, pairs
-from ...versioned import Format
 from .prompts import Task, fingerprint
 
 RESULTS = Format("mlx-dgemma benchmark result", 1, "Give a file that mlx-dgemma bench --json wrote.")

@@ -14,8 +14,8 @@ import safetensors.numpy
 from ...config.checks import DTYPE_NAMES, require_choice
 from ...config.model import TextConfig
 from ...config.sampler import SamplerConfig, SamplerSettings
-from ...files import replacing
-from ...versioned import Format
+from ...system.files import replacing
+from ...system.versioned import Format
 from .results import Measurement, Setup
 
 TRACE = Format("mlx-dgemma trace", 1, "Copy it again, or record one with mlx-dgemma compare --reference R --record.")

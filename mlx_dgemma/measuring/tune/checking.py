@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...model.transformer import Model
+from ...model.transformer import Network
 from ..shared.shadowing import shadowed
 from .passes import PASSES, Work
 
@@ -20,10 +20,10 @@ BOUNDS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
 Outputs = Mapping[object, np.ndarray]
 
 
-def run_apart(model: Model, timed_on: str) -> tuple[Work, Outputs]:
+def run_apart(network: Network, timed_on: str) -> tuple[Work, Outputs]:
     """Every layer and the head start from the stack's input, and the sampler from logits that are always the same."""
     seen: defaultdict[object, list[mx.array]] = defaultdict(list)
-    run_layer, head = model.run_layer, model.head
+    run_layer, head = network.run_layer, network.head
 
     def layer_alone(index: int, x: mx.array, *rest: Any) -> tuple[mx.array, Any]:
         output, blocks = run_layer(index, x, *rest)
@@ -35,8 +35,8 @@ def run_apart(model: Model, timed_on: str) -> tuple[Work, Outputs]:
         spread = mx.linspace(5, 10, len(hidden))[:, None]  # from unsure rows to sure ones
         return (spread * mx.random.normal(logits.shape, key=mx.random.key(0))).astype(mx.bfloat16).astype(logits.dtype)
 
-    with shadowed(model, "run_layer", layer_alone), shadowed(model, "head", head_alone):
-        work = PASSES[timed_on](model)
+    with shadowed(network, "run_layer", layer_alone), shadowed(network, "head", head_alone):
+        work = PASSES[timed_on](network)
         seen.clear()  # the context's prefill
         seen.update({name: [output] for name, output in work.check().items()})
     return work, {part: _as_numpy(mx.concatenate(outputs)) for part, outputs in seen.items()}

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ...generation.prefill import prefill
+from ...engine.prefill import prefill
 from ...model.cache import Cache
 from ...model.segments import CanvasSegment, CausalSegment
-from ...model.transformer import Model
+from ...model.transformer import Network
 from ...sampling.canvas import Canvas, draw_noise
 from ...sampling.causal import CausalResult, CausalStep, SamplingInputs
 from ...sampling.passes import run_pass
@@ -27,72 +27,72 @@ class Work(NamedTuple):
     check: Callable[[], dict[str, mx.array]]  # runs what is checked, and gives what the sampler made, by row
 
 
-def context(model: Model, tokens: int) -> Cache:
-    return prefill(model, Prompt(_tokens(model, min(tokens, model.config.text.max_position_embeddings // 2))))
+def context(network: Network, tokens: int) -> Cache:
+    return prefill(network, Prompt(_tokens(network, min(tokens, network.config.text.max_position_embeddings // 2))))
 
 
-def canvas_step(model: Model, cache: Cache, rows: int, **sampler: Any) -> Work:
+def canvas_step(network: Network, cache: Cache, rows: int, **sampler: Any) -> Work:
     """Of a canvas of noise, with a self-conditioning signal that goes in and one that comes out."""
-    tokens = _tokens(model, rows)
-    signal = model.embed(mx.array(np.roll(tokens, 1)))
-    noise = draw_noise(np.random.default_rng(0), rows, model.config.text.vocab_size)
-    unending = replace(model.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
+    tokens = _tokens(network, rows)
+    signal = network.embed(mx.array(np.roll(tokens, 1)))
+    noise = draw_noise(np.random.default_rng(0), rows, network.config.text.vocab_size)
+    unending = replace(network.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
     step = Step(cache, CanvasState(Canvas(tokens), signal), noise, replace(unending, **sampler))
 
     def check() -> dict[str, mx.array]:
-        (after,) = run_pass(model, [step])
+        (after,) = run_pass(network, [step])
         assert isinstance(after, CanvasState) and after.conditioning is not None and after.canvas.prediction is not None
         entropy = mx.array(after.canvas.prediction.entropy)[:, None]
         return {"self-conditioning": after.conditioning, "entropy": 1 + entropy}  # near 0, its error is absolute
 
-    return Work(lambda: run_pass(model, [step]), check)
+    return Work(lambda: run_pass(network, [step]), check)
 
 
-def causal_pass(model: Model, cache: Cache, rows: int) -> Work:
+def causal_pass(network: Network, cache: Cache, rows: int) -> Work:
     """A token and its guesses. Each run goes on from the last, as in a reply: going back would copy the cache."""
-    known, *guess = _tokens(model, rows).tolist()
-    sampling = SamplingInputs(SamplingParams(model.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
+    known, *guess = _tokens(network, rows).tolist()
+    sampling = SamplingInputs(SamplingParams(network.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
 
     def run() -> None:
         nonlocal cache
-        (result,) = run_pass(model, [CausalStep(cache, [known], guess, sampling)])
+        (result,) = run_pass(network, [CausalStep(cache, [known], guess, sampling)])
         assert isinstance(result, CausalResult)
         cache = result.cache
 
     return Work(run, partial(_repeat, run, TOKENS))
 
 
-def causal_layers(model: Model, cache: Cache, rows: int) -> Callable[[], None]:
+def causal_layers(network: Network, cache: Cache, rows: int) -> Callable[[], None]:
     """The part of a causal pass that grows with the number of layers."""
-    x = model.embed(mx.array(_tokens(model, rows)))
+    x = network.embed(mx.array(_tokens(network, rows)))
 
     def run() -> None:
         nonlocal cache
-        result = model.forward(x, [CausalSegment(cache, rows, eager=True)])
+        result = network.forward(x, [CausalSegment(cache, rows, eager=True)])
         cache = result.extended(0, 1)
         mx.eval(result.hidden, cache.arrays)
 
     return run
 
 
-def canvas_layers(model: Model, cache: Cache, rows: int) -> Callable[[], object]:
+def canvas_layers(network: Network, cache: Cache, rows: int) -> Callable[[], object]:
     """The part of a step that grows with the number of layers."""
-    x = model.embed_canvas(mx.array(_tokens(model, rows)), None)
-    return lambda: mx.eval(model.forward(x, [CanvasSegment(cache, rows)]).hidden)
+    x = network.embed_canvas(mx.array(_tokens(network, rows)), None)
+    return lambda: mx.eval(network.forward(x, [CanvasSegment(cache, rows)]).hidden)
 
 
-def _step(model: Model, tokens: int, **sampler: float) -> Work:
-    return canvas_step(model, context(model, tokens), model.config.sampler.canvas_length, **sampler)
+def _step(network: Network, tokens: int, **sampler: float) -> Work:
+    return canvas_step(network, context(network, tokens), network.config.sampler.canvas_length, **sampler)
 
 
-def _step_and_tokens(model: Model) -> Work:
+def _step_and_tokens(network: Network) -> Work:
     """For a variant that serves both kinds of decoding. So many tokens cost about what the step does."""
-    step, token = _step(model, CONTEXT), causal_pass(model, context(model, CONTEXT), 1)
+    step, token = _step(network, CONTEXT), causal_pass(network, context(network, CONTEXT), 1)
     return Work(lambda: (step.run(), _repeat(token.run, TOKENS)), lambda: step.check() | token.check())
 
 
-def _prefill(model: Model) -> Work:
-    run = partial(context, model, PREFILL)
+def _prefill(network: Network) -> Work:
+    run = partial(context, network, PREFILL)
     return Work(run, partial(_repeat, run, 1))
 
 
@@ -102,16 +102,16 @@ def _repeat(run: Callable[[], object], times: int) -> dict[str, mx.array]:
     return {}
 
 
-def _tokens(model: Model, count: int) -> np.ndarray:
-    return np.random.default_rng(count).integers(0, model.config.text.vocab_size, count, dtype=np.int32)
+def _tokens(network: Network, count: int) -> np.ndarray:
+    return np.random.default_rng(count).integers(0, network.config.text.vocab_size, count, dtype=np.int32)
 
 
 # By `Choice.timed_on`. Each builds its own cache, whose layout may depend on the variants.
-PASSES: dict[str, Callable[[Model], Work]] = {
-    "step": lambda model: _step(model, CONTEXT),
-    "long step": lambda model: _step(model, LONG_CONTEXT),
+PASSES: dict[str, Callable[[Network], Work]] = {
+    "step": lambda network: _step(network, CONTEXT),
+    "long step": lambda network: _step(network, LONG_CONTEXT),
     # At this temperature every row is unsure, whatever the weights, and so multiplies the whole embedding table.
-    "unsure step": lambda model: _step(model, CONTEXT, t_max=3.0),
+    "unsure step": lambda network: _step(network, CONTEXT, t_max=3.0),
     "step and tokens": _step_and_tokens,
     "prefill": _prefill,
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...config.tuning import Prices
-from ...model.transformer import Model
+from ...model.transformer import Network
 from . import passes
 from .clock import time_in_turn
 
@@ -13,18 +13,18 @@ CAUSAL_ROWS, CANVAS_ROWS = (1, 2, 4, 8, 16, 32), (64, 128, 256)
 _SECONDS = 2.0
 
 
-def measure_prices(model: Model, all_layers: int, progress: Callable[[str], None]) -> Prices:
+def measure_prices(network: Network, all_layers: int, progress: Callable[[str], None]) -> Prices:
     """The layers that `model` lacks are taken to cost what its own do. The head and the sampler count once."""
-    missing = all_layers / len(model.config.text.layers) - 1
+    missing = all_layers / len(network.config.text.layers) - 1
     ms = []
     for rows in (*CAUSAL_ROWS, *CANVAS_ROWS):
         progress(f"the price of {rows} row{'s' * (rows > 1)}")
-        cache = passes.context(model, passes.CONTEXT)
+        cache = passes.context(network, passes.CONTEXT)
         if rows in CAUSAL_ROWS:
-            other = passes.context(model, passes.CONTEXT)  # two passes that went on from one cache would copy it
-            runs = [passes.causal_pass(model, cache, rows).run, passes.causal_layers(model, other, rows)]
+            other = passes.context(network, passes.CONTEXT)  # two passes that went on from one cache would copy it
+            runs = [passes.causal_pass(network, cache, rows).run, passes.causal_layers(network, other, rows)]
         else:
-            runs = [passes.canvas_step(model, cache, rows).run, passes.canvas_layers(model, cache, rows)]
+            runs = [passes.canvas_step(network, cache, rows).run, passes.canvas_layers(network, cache, rows)]
         whole, layers = time_in_turn(runs, _SECONDS)
         ms.append(whole + missing * layers)
     # Noise only adds time, so a pass costs at most what any wider one did.

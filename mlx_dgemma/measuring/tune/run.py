@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable
 
-from ... import cpu
 from ...config.model import parse_config
 from ...config.published import FULL_SIZE_CONFIG
-from ...files import check_outputs
-from ...tuned import tuning_path, write_tuning
+from ...system import cpu
+from ...system.files import check_outputs
+from ...system.tuned import tuning_path, write_tuning
 from ...weights.hub import locate
 from ...weights.layout import Checkpoint, open_checkpoint
 from ..shared.engine import device_name

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ... import cpu
 from ...config.tuning import CHOICES, Variants
-from ...device import choose_dtype, dtype_name
-from ...kernels import kernel
-from ...model.transformer import Model
-from ...tuned import Tuning
+from ...model.kernels import kernel
+from ...model.transformer import Network
+from ...system import cpu
+from ...system.device import choose_dtype, dtype_name
+from ...system.tuned import Tuning
 from ...weights.layout import Checkpoint
 from ...weights.loading import build_model
 from .checking import BOUNDS, Outputs, largest_error, run_apart
@@ -42,11 +42,11 @@ class Decision(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    model: Model
+    network: Network
     variants: Variants
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self.model.variants = self.variants
+        self.network.variants = self.variants
         return function(*arguments)
 
 
@@ -66,12 +66,12 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
             decisions.append(Decision(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
-        candidates = {option: _Candidate(plain.model, replace(variants, **{name: option})) for option in options}
+        candidates = {option: _Candidate(plain.network, replace(variants, **{name: option})) for option in options}
         decisions.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
         variants = candidates[decisions[-1].winner].variants
-    plain.model.variants = variants
-    prices = measure_prices(plain.model, len(checkpoint.config.text.layers), progress)
-    return Tuning(dtype_name(plain.model.dtype), variants, prices), decisions
+    plain.network.variants = variants
+    prices = measure_prices(plain.network, len(checkpoint.config.text.layers), progress)
+    return Tuning(dtype_name(plain.network.dtype), variants, prices), decisions
 
 
 def candidate_types() -> list[str]:
@@ -83,11 +83,11 @@ def candidate_types() -> list[str]:
 def _decide(
     name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs
 ) -> Decision:
-    bound = max(BOUNDS[dtype_name(candidate.model.dtype)] for candidate in candidates.values())
+    bound = max(BOUNDS[dtype_name(candidate.network.dtype)] for candidate in candidates.values())
     trials, runs = {}, {}
     for option, candidate in candidates.items():
         try:
-            work, outputs = candidate.call(run_apart, candidate.model, timed_on)
+            work, outputs = candidate.call(run_apart, candidate.network, timed_on)
         except (ValueError, RuntimeError) as failure:  # MLX has no kernel for it on this chip, or it overflows
             trials[option] = Trial(option=option, problem="fails", cause=str(failure))
             continue
@@ -104,4 +104,4 @@ def _decide(
 
 
 def _outputs(candidate: _Candidate, timed_on: str) -> Outputs:
-    return candidate.call(run_apart, candidate.model, timed_on)[1]
+    return candidate.call(run_apart, candidate.network, timed_on)[1]

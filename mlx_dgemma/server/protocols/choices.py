@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from ...generation.options import as_tuple
-from ...generation.response import Draft, GenerationResponse, join
+from ...engine.options import as_tuple
+from ...engine.responses import Draft, GenerationResponse, join
 from ...sampling.logprobs import TokenLogprob
 from ...text.drafts import read_draft
 from ...text.reply import Part

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ...generation.response import GenerationResponse
-from ...generation.scoring import Score
+from ...engine.responses import GenerationResponse
+from ...engine.scoring import Score
 from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
 from ...text import markers
 from ...text.reply import Part, Parts, Text

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from pydantic import ConfigDict, Field
 
-from ...generation.infilling import Infill
+from ...engine.infilling import Infill
 from ...text.slots import Slot
 from ..api_request import ApiRequest, Json, make_request
 from ..errors import unsupported

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...config.model import parse_config
-from ...device import choose_dtype
+from ...system.device import choose_dtype
 from ..checkpoint import FLOAT_TYPES, Tensor
 from ..layout import check_names, check_tensor, plain_shapes
 from ..location import Location

@@ -1,0 +1,5 @@
+"""`mlx-dgemma chat`: its flags, its conversation, and the terminal."""
+
+from .command import chat
+
+__all__ = ["chat"]

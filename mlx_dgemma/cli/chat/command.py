@@ -1,0 +1,75 @@
+"""`mlx-dgemma chat`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
+from ..flags import prompt_cache_file_option
+from ..schema_flags import schema_options
+from ..sharding import shard_option
+
+
+@click.command(cls=Command)
+@model_options
+@shard_option
+@click.option("--system", "--system-prompt", default="", help="A system prompt.")
+@click.option("--think", is_flag=True, help="Let the model think before it answers.")
+@click.option("-m", "--max-tokens", type=int, help="For each reply; -1 for no limit. [default: 4096]")
+@click.option("--seed", type=int, help="The same input gives the same replies each time.")
+@click.option(
+    "--history/--no-history",
+    default=True,
+    envvar="MLX_DGEMMA_HISTORY",
+    help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
+)
+@prompt_cache_file_option
+@schema_options
+@image_tokens_option
+@decoding_options
+@sampler_options
+def chat(
+    model_path: str,
+    adapter_path: str | None,
+    revision: str | None,
+    dtype: str | None,
+    shard: bool,
+    system: str,
+    think: bool,
+    history: bool,
+    prompt_cache_file: Path | None,
+    **options: Any,
+) -> None:
+    """Chat in the terminal, where /help lists the commands. From a pipe, each line is a message or a command."""
+    from ...engine.options import read_options
+    from ...engine.prompt_cache.file import PromptCacheFile
+    from ...text.messages import require_text
+    from .conversation import Conversation
+    from .display import open_display
+    from .keyboard import history_path, piped_lines, typed_messages
+    from .loop import converse
+    from .session import Session
+    from .signals import handling
+
+    read_options(options)  # before the download and the load
+    conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
+    model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
+    with PromptCacheFile(prompt_cache_file, model) as cache:
+        session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options, cache)
+        if not sys.stdin.isatty():
+            if shard:  # mlx.launch stands between the terminal and this process, and does not pass Ctrl-D on
+                session.display.note("Each line is a message. /help lists the commands, and /quit leaves.")
+            sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
+
+        session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+        with (
+            # The editor and a reply each take Ctrl-C. One that falls between them must not end the chat.
+            handling(signal.SIGINT, lambda *_: None),
+            # Leave by way of an exception, which gives the terminal its settings back.
+            handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
+            typed_messages(history_path() if history else None, session.display.note) as messages,
+        ):
+            converse(session, messages, interactive=True)

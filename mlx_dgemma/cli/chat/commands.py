@@ -1,0 +1,200 @@
+"""The slash commands."""
+
+import difflib
+import os
+import re
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ...config.checks import format_count, format_size
+from ...engine.responses import summarize
+from . import storage
+from .attachments import attach_file, attach_image, image_tokens
+from .conversation import Attachment, Conversation
+from .session import Session
+
+# One word, so that a message may start with /usr/bin or /* a comment */.
+_COMMAND = re.compile(r"(/[A-Za-z]+|/\?)(?:\s+(.*))?", re.DOTALL)
+_KEYS = (
+    ("Ctrl-J", "Start a new line. A pasted block is one message."),
+    ("Up, Ctrl-R", "Go back in what you typed, or search it."),
+    ("Tab", "Complete a command or a path."),
+    ("Ctrl-C", "Stop the reply, or drop what you are typing."),
+    ("Ctrl-D", "Leave."),
+)
+
+
+class SlashCommand(NamedTuple):
+    run: Callable[[Session, str], str]  # returns what to tell the user
+    argument: str
+    summary: str
+
+
+def is_command(line: str) -> bool:
+    return _COMMAND.fullmatch(line) is not None
+
+
+def run_command(session: Session, line: str) -> None:
+    match = _COMMAND.fullmatch(line)
+    assert match is not None
+    name, argument = match[1].lower(), (match[2] or "").strip()
+    if (command := COMMANDS.get(_ALIASES.get(name, name))) is None:
+        guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, COMMANDS, 1))
+        raise ValueError(f"There is no command {name}.{guess} See /help. To send it as text, start with a space.")
+    if argument and not command.argument:
+        raise ValueError(f"{name} takes nothing after it. To send it as text, start with a space.")
+    if not argument and command.argument.startswith("PATH"):
+        raise ValueError(f"{name} needs a path after it. Type one, or drag a file into the window.")
+    if note := command.run(session, argument):
+        session.display.note(note)
+
+
+def read_paths(argument: str) -> list[Path]:
+    """One path with literal spaces, or several with shell quoting, as a terminal inserts for dragged files."""
+    try:
+        words = [os.path.expanduser(word) for word in shlex.split(argument)]  # noqa: PTH111 (Path's raises on ~nobody)
+    except ValueError:  # an apostrophe in a name
+        words = []
+    as_typed = os.path.expanduser(argument)  # noqa: PTH111
+    if not os.path.lexists(as_typed) and (len(words) == 1 or any(map(os.path.lexists, words))):
+        return [Path(word) for word in words]
+    return [Path(as_typed)]
+
+
+def _one_path(argument: str) -> Path:
+    paths = read_paths(argument)
+    if len(paths) > 1:
+        raise ValueError("Give one path. If it holds spaces, put it in quotes.")
+    return paths[0]
+
+
+def _help(session: Session, _: str) -> str:
+    commands = [(f"{name} {command.argument}", command.summary) for name, command in COMMANDS.items()]
+    return "\n".join(f"{usage:<20}{summary}".rstrip() for usage, summary in [*commands, ("", ""), *_KEYS])
+
+
+def _reset(session: Session, _: str) -> str:
+    session.switch_to(Conversation(system=session.conversation.system, thinking=session.conversation.thinking))
+    return "Started a new conversation. /undo brings the last one back."
+
+
+def _system(session: Session, text: str) -> str:
+    if text:
+        session.change(replace(session.conversation, system="" if text.lower() == "off" else text))
+    system = session.conversation.system
+    return f"System prompt: {system}" if system else "There is no system prompt."
+
+
+def _think(session: Session, choice: str) -> str:
+    thinking = {"on": True, "off": False, "": not session.conversation.thinking}.get(choice.lower())
+    if thinking is None:
+        raise ValueError("/think takes on or off. Alone, it switches between them.")
+    session.change(session.validated(replace(session.conversation, thinking=thinking)))
+    return f"Thinking is {'on' if thinking else 'off'}."
+
+
+def _file(session: Session, paths: str) -> str:
+    return _attach(session, [attach_file(path, session.model.config, session.tokenizer) for path in read_paths(paths)])
+
+
+def _image(session: Session, paths: str) -> str:
+    return _attach(session, [attach_image(path, session.model.config) for path in read_paths(paths)])
+
+
+def _attach(session: Session, added: list[tuple[Attachment, int]]) -> str:
+    attachments = (*session.conversation.attachments, *(attachment for attachment, _ in added))
+    session.change(replace(session.conversation, attachments=attachments))
+    names = ", ".join(f"{attachment.name} ({format_count(tokens, 'token')})" for attachment, tokens in added)
+    return f"Attached to your next message: {names}."
+
+
+def _retry(session: Session, _: str) -> str:
+    session.retry()
+    return ""
+
+
+def _undo(session: Session, _: str) -> str:
+    session.undo()
+    return f"Undone. {_describe(session.conversation)}"
+
+
+def _trim(session: Session, _: str) -> str:
+    conversation = session.conversation
+    if not conversation.exchanges:
+        raise ValueError("There are no earlier exchanges to forget. If your message is too long, send a shorter one.")
+    dropped = (conversation.exchanges + 1) // 2
+    # Forget the saved files, so that /save does not overwrite the whole conversation with half of it.
+    session.switch_to(replace(conversation, turns=conversation.turns[2 * dropped :], files={}))
+    return f"Forgot the oldest {format_count(dropped, 'exchange')}. {_describe(session.conversation)}"
+
+
+def _stats(session: Session, _: str) -> str:
+    lines = [_describe(session.conversation)]
+    if reply := session.last_response:
+        used, context = reply.prompt_tokens + reply.generation_tokens, session.model.config.text.max_position_embeddings
+        lines += [f"Context at the last reply: {used:,} of {context:,} tokens", summarize(reply)]
+    return "\n".join([*lines, f"Prompt cache: {format_size(session.prompt_cache.nbytes)}"])
+
+
+def _save(session: Session, argument: str) -> str:
+    conversation = session.conversation
+    dated = Path(time.strftime("chat-%Y-%m-%d-%H%M%S.json"))
+    path = _one_path(argument) if argument else next(reversed(conversation.files), dated)
+    storage.save(conversation, path)
+    unsent = " Attachments that you have not sent yet are not in it." if conversation.attachments else ""
+    return f"Saved {format_count(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
+
+
+def _load(session: Session, argument: str) -> str:
+    path = _one_path(argument)
+    conversation = session.validated(storage.load(path))
+    for url in conversation.image_urls:
+        try:
+            image_tokens(url, session.model.config)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}, because of an image in it. {error}") from None
+    session.switch_to(conversation)
+    if conversation.unanswered:
+        session.display.show_exchange(conversation.turns[-1], None)
+    elif conversation.turns:
+        session.display.show_exchange(*conversation.turns[-2:])
+    return f"Loaded {path}. {_describe(conversation)}"
+
+
+def _quit(session: Session, _: str) -> str:
+    session.ended = True
+    return ""
+
+
+def _describe(conversation: Conversation) -> str:
+    facts = (
+        format_count(conversation.exchanges, "exchange"),
+        conversation.unanswered and "a message that waits for /retry",
+        conversation.system and "a system prompt",
+        conversation.thinking and "thinking on",
+        conversation.attachments and f"{format_count(len(conversation.attachments), 'attachment')} to send",
+    )
+    return f"The conversation has {', '.join(fact for fact in facts if fact)}."
+
+
+COMMANDS = {
+    "/help": SlashCommand(_help, "", "Show this list."),
+    "/reset": SlashCommand(_reset, "", "Start a new conversation with the same settings."),
+    "/system": SlashCommand(_system, "[TEXT|off]", "Show, set or remove the system prompt."),
+    "/think": SlashCommand(_think, "[on|off]", "Let the model think before it answers, or not."),
+    "/file": SlashCommand(_file, "PATH...", "Attach text files to your next message."),
+    "/image": SlashCommand(_image, "PATH...", "Attach images to your next message."),
+    "/retry": SlashCommand(_retry, "", "Get a new reply to your last message."),
+    "/undo": SlashCommand(_undo, "", "Take back the last message or command."),
+    "/trim": SlashCommand(_trim, "", "Forget the older half of the conversation."),
+    "/stats": SlashCommand(_stats, "", "Show the context in use, the speed and the memory."),
+    "/save": SlashCommand(_save, "[PATH]", "Save the conversation, with its images."),
+    "/load": SlashCommand(_load, "PATH", "Go on with a saved conversation."),
+    "/quit": SlashCommand(_quit, "", "Leave."),
+}
+# The names that other chat programs use.
+_ALIASES = {"/?": "/help", "/clear": "/reset", "/exit": "/quit", "/bye": "/quit"}

@@ -1,0 +1,5 @@
+"""What `load` returns first."""
+
+from ..model.transformer import Network
+
+Engine = Network

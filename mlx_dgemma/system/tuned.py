@@ -1,0 +1,96 @@
+"""The file that `mlx-dgemma tune` writes and `load` reads. docs/tune.md specifies it."""
+
+import hashlib
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..config.checks import DTYPE_NAMES, require_choice
+from ..config.model import TextConfig
+from ..config.tuning import CHOICES, Prices, Variants, estimated_prices
+from . import cpu
+from .device import chip_name
+from .files import state_folder
+from .versioned import Format
+
+TUNING = Format("mlx-dgemma tuning", 1, "Run mlx-dgemma tune again, or delete the file.")
+log = logging.getLogger(__name__)
+
+
+class Tuning(NamedTuple):
+    dtype: str | None  # None for the device's default
+    variants: Variants
+    prices: Prices
+
+
+@dataclass(frozen=True)
+class _Key:
+    chip: str
+    mlx: str
+    shape: str
+
+
+@dataclass(frozen=True)
+class _Stored:
+    key: _Key
+    dtype: str
+    variants: dict[str, str]
+    prices: Prices
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, DTYPE_NAMES)
+
+
+def read_tuning(config: TextConfig) -> Tuning:
+    """The stored tuning, or else the defaults. A file that cannot be used is reported, and never stops a load."""
+    try:
+        return _read(config)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (ValueError, OSError) as error:
+        log.warning("The stored tuning is not used: %s", error)
+    return Tuning(None, Variants(), estimated_prices(chip_name()))
+
+
+def write_tuning(config: TextConfig, tuning: Tuning) -> Path:
+    assert tuning.dtype is not None
+    path = tuning_path(config)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    variants = {name: str(getattr(tuning.variants, name)) for name in CHOICES}
+    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.prices), path)
+    return path
+
+
+def tuning_path(config: TextConfig) -> Path:
+    """MLX's version is not in the name, so that an upgrade finds the file and reports it as stale."""
+    key = _key(config)
+    chip = "-".join(re.findall(r"[a-z0-9]+", key.chip.lower()))
+    return state_folder() / "tuning" / f"{chip}-{key.shape}.json"
+
+
+def _read(config: TextConfig) -> Tuning:
+    path = tuning_path(config)
+    stored = TUNING.load(_Stored, path.read_text(encoding="utf-8-sig", errors="replace"), path)
+    for name, current in vars(_key(config)).items():
+        if (saved := getattr(stored.key, name)) != current:
+            raise ValueError(f"{path} is stale: its {name} is {saved!r}, and here it is {current!r}. {TUNING.remedy}")
+    chosen = {}
+    for name, text in stored.variants.items():
+        options = {str(option): option for option in CHOICES[name].options} if name in CHOICES else {}
+        if text not in options:
+            raise ValueError(f"{path} is stale: this release has no {name!r} of {text!r}. {TUNING.remedy}")
+        chosen[name] = options[text]
+    return Tuning(stored.dtype, Variants(**chosen), stored.prices)
+
+
+def _key(config: TextConfig) -> _Key:
+    widths = [config.vocab_size, config.hidden_size, config.intermediate_size, config.moe_intermediate_size]
+    counts = [config.num_attention_heads, config.num_experts, config.top_k_experts]
+    layers = [[layer.window, layer.head_dim, layer.kv_heads] for layer in config.layers]
+    shape = hashlib.sha256(json.dumps([widths, counts, layers]).encode()).hexdigest()[:12]
+    return _Key(chip_name() + " (CPU)" * cpu.is_in_use(), mx.__version__, shape)  # type: ignore[attr-defined]
