@@ -66,6 +66,18 @@ def test_a_pipe_gets_plain_replies_on_stdout_and_all_else_on_stderr(chat, script
     assert result.stderr.count("Hm.\n") == 2 and "of 4,096 tokens" in result.stderr
 
 
+def test_saving_a_loaded_export_of_the_page_keeps_all_that_the_terminal_does_not_read(chat, script):
+    exported = json.loads((Path(__file__).parent / "samples/page-1.json").read_text(encoding="utf-8"))
+    exported |= {"thinking": True, "note": "cut \ud83d"}
+    Path("c.json").write_text(json.dumps(exported))
+    assert chat("/load c.json", "more", "/save", "/save copy.json", "/trim", "/save half.json").exit_code == 0
+    for name in ("c.json", "copy.json"):
+        saved = json.loads(Path(name).read_text(encoding="utf-8"))
+        assert saved == exported | {"messages": [*exported["messages"], *saved["messages"][-2:]]}
+        assert contents(name)[-2:] == ["more", "Fine."]
+    assert "Which colour" not in Path("half.json").read_text(encoding="utf-8")
+
+
 def test_a_reply_that_reaches_the_step_cap_says_so(chat, pair, monkeypatch):
     script_replies(monkeypatch, pair, "Fine.<turn|>")
     assert "step cap" in chat("one", flags=["--max-denoising-steps", "1"]).stderr

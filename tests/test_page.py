@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -353,11 +354,28 @@ def test_the_first_format_opens_whole_and_the_terminal_opens_an_export(chat):
         (json.dumps(saved | {"version": 2}), "newer"),
         (json.dumps(saved | {"messages": [remote]}), "not a data URL"),
         (json.dumps(saved | {"page": {"conversation": record | {"last": 9}}}), "damaged"),
-        (EXPORTED.read_text(encoding="utf-8").replace("Be brief.", "Be long.", 1), "have been edited"),
+        (json.dumps(saved | {"thinking": "yes"}), "damaged"),
     ):
         chat.import_file(content.encode())
         expect(chat.notices).to_contain_text(words)
     expect(chat.listed).to_have_count(3)
+
+
+def test_an_export_goes_through_the_terminal_and_back_with_its_versions_and_its_thinking(chat, tmp_path):
+    chat.import_file(EXPORTED.read_bytes())
+    expect(chat.replies).to_have_text(["Teal.", "Blaugrün."])
+    loaded = storage.load(chat.downloaded("Export"))
+    assert loaded.thinking
+    changed = loaded.without_last_reply().with_reply("Türkis.", "").with_message("Thanks").with_reply("Welcome.", "")
+    storage.save(replace(changed, system="Be long."), tmp_path / "back.json")
+
+    chat.import_file((tmp_path / "back.json").read_bytes())
+    expect(chat.replies).to_have_text(["Teal.", "Türkis.", "Welcome."])
+    expect(chat.page.locator("#shown-system")).to_contain_text("Be long.")
+    expect(chat.page.locator(".user img")).to_have_js_property("naturalWidth", 1)
+    for older in ("Blaugrün.", "Blau"):
+        chat.button("Previous version").click()
+        expect(chat.replies).to_have_text(["Teal.", older])
 
 
 def test_records_that_cannot_be_read_are_reported_and_kept(chat):

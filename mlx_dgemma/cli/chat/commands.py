@@ -128,7 +128,7 @@ def _trim(session: Session, _: str) -> str:
         raise ValueError("There are no earlier exchanges to forget. If your message is too long, send a shorter one.")
     dropped = (conversation.exchanges + 1) // 2
     # Forget the saved files, so that /save does not overwrite the whole conversation with half of it.
-    session.switch_to(replace(conversation, turns=conversation.turns[2 * dropped :], files={}))
+    session.switch_to(replace(conversation, turns=conversation.turns[2 * dropped :], files={}, carried={}))
     return f"Forgot the oldest {format_count(dropped, 'exchange')}. {_describe(session.conversation)}"
 
 

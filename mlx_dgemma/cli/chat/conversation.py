@@ -21,6 +21,8 @@ class Conversation:
     attachments: tuple[Attachment, ...] = ()  # for the next message
     # The files that it was saved to or loaded from, oldest first, with their digests. Shared between undo states.
     files: dict[Path, bytes] = field(default_factory=dict, compare=False)
+    # The other fields of the file that it was loaded from, such as the page's versions of a reply. /save keeps them.
+    carried: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def messages(self) -> list[Message]:

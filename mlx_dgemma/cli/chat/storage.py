@@ -13,6 +13,7 @@ from .conversation import Conversation, Message
 FORMAT = "mlx-dgemma-chat"
 VERSION = 1
 MAX_BYTES = 2_000_000_000
+_OWN_FIELDS = ("format", "version", "thinking", "messages")
 
 
 def save(conversation: Conversation, path: Path) -> None:
@@ -22,7 +23,8 @@ def save(conversation: Conversation, path: Path) -> None:
         cause = "has been changed by something else" if path in conversation.files else "already exists"
         raise FileExistsError(f"{path} {cause}, so nothing was saved. Choose another name, or delete that file.")
     saved = {"format": FORMAT, "version": VERSION, "thinking": conversation.thinking, "messages": conversation.messages}
-    content = (json.dumps(saved, ensure_ascii=False, indent=2) + "\n").encode()
+    text = json.dumps(saved | conversation.carried, ensure_ascii=False, indent=2) + "\n"
+    content = text.encode(errors="backslashreplace")  # half a surrogate pair in a carried field becomes its JSON escape
     if len(content) > MAX_BYTES:
         raise ValueError(f"The conversation takes over {MAX_BYTES // 10**9} GB, too much to save. /trim shortens it.")
     with replacing(path) as partial:
@@ -45,7 +47,8 @@ def load(path: Path) -> Conversation:
         if (version := require_int("version", saved.get("version"))) <= VERSION:
             system, turns = _read_messages(saved.get("messages"))
             thinking = require_bool("thinking", saved.get("thinking", False))
-            return Conversation(system=system, thinking=thinking, turns=turns, files=files)
+            carried = {name: value for name, value in saved.items() if name not in _OWN_FIELDS}
+            return Conversation(system=system, thinking=thinking, turns=turns, files=files, carried=carried)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
     raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}. Upgrade mlx-dgemma.")

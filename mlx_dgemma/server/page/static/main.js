@@ -119,7 +119,7 @@ async function remove() {
 }
 
 async function exportCurrent() {
-  download(current.title || "New chat", await toFile(current));
+  download(current.title || "New chat", await toFile(current, settings.options().enable_thinking));
 }
 
 async function importFiles(files) {

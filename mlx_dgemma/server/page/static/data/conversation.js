@@ -42,6 +42,11 @@ export function shownExchanges({ exchanges, last }) {
   return shown;
 }
 
+/** Those that the model gets. A refused message would have every later one refused too, so it is left out. */
+export function sentExchanges(conversation) {
+  return shownExchanges(conversation).filter(({ reply }) => !reply.refused);
+}
+
 export function versionsOf(conversation, exchange) {
   return conversation.exchanges.filter((each) => each.parent === exchange.parent);
 }
@@ -63,7 +68,7 @@ export function imagesOf(exchanges) {
 /** In OpenAI's shape. `urls` has the images by id, and `answer` gives the messages that stand for a reply. */
 export function toMessages(conversation, urls, answer) {
   const messages = conversation.system.trim() ? [{ role: "system", content: conversation.system }] : [];
-  for (const { text, images, reply } of shownExchanges(conversation)) {
+  for (const { text, images, reply } of sentExchanges(conversation)) {
     const parts = images.filter((id) => urls[id]).map((id) => ({ type: "image_url", image_url: { url: urls[id] } }));
     messages.push(
       { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text },
@@ -79,6 +84,7 @@ export function faultOf(record) {
   const whole =
     record?.version === VERSION &&
     areText(record.id, record.revision, record.title, record.system) &&
+    [undefined, true, false].includes(record.thinking) &&
     Number.isFinite(record.updated) &&
     Array.isArray(record.exchanges) &&
     isBefore(record.last, record.exchanges.length) &&

@@ -1,7 +1,7 @@
 // Exported conversations. The format is that of /save in `mlx-dgemma chat`, so either opens the other's files. What only
-// the page has, such as earlier versions of a reply, is under "page".
+// the page has, such as earlier versions of a reply, is under "page". The terminal carries that along unread.
 
-import { addExchange, faultOf, imagesOf, newConversation, newId, toMessages } from "./conversation.js";
+import { addExchange, faultOf, imagesOf, newConversation, newId, sentExchanges, toMessages } from "./conversation.js";
 import { addImage, readImages } from "./library.js";
 
 const FORMAT = "mlx-dgemma-chat";
@@ -10,10 +10,10 @@ const MAX_MEGABYTES = 500; // about the longest string that browsers make
 
 const answer = ({ text, thought }) => [{ role: "assistant", content: text, ...(thought && { reasoning: thought }) }];
 
-export async function toFile(conversation) {
+export async function toFile(conversation, thinking) {
   const images = await readImages(imagesOf(conversation.exchanges));
   const messages = toMessages(conversation, images, answer);
-  return { format: FORMAT, version: VERSION, messages, page: { conversation, images } };
+  return { format: FORMAT, version: VERSION, thinking, messages, page: { conversation, images } };
 }
 
 /** Always a new conversation, so that an import replaces nothing. */
@@ -24,49 +24,60 @@ export async function fromFile(file) {
   });
   if (saved?.format !== FORMAT) throw new Error("it is not a conversation that this page or /save wrote");
   if (saved.version > VERSION) throw new Error("it is from a newer mlx-dgemma");
-  const { conversation, images } = saved.page ?? fromMessages(saved.messages, file.name.replace(/\.json$/i, ""));
-  const fault = faultOf(conversation);
-  if (fault) throw new Error(fault);
-  if (saved.page && textsOf(saved.messages) !== textsOf(toMessages(conversation, {}, answer))) {
-    throw new Error('its "messages" have been edited and its "page" has not. Remove "page" to import the messages');
-  }
-  const urls = Object.entries(images ?? {});
-  if (!urls.every(([, url]) => typeof url === "string" && url.startsWith("data:"))) {
+  const title = file.name.replace(/\.json$/i, "") || "Imported";
+  const { conversation, images } = saved.page ?? { conversation: { ...newConversation(""), title } };
+  const urls = { ...images };
+  check(conversation);
+  showMessages(conversation, urls, saved.messages);
+  conversation.thinking = saved.thinking;
+  check(conversation);
+  if (!Object.values(urls).every((url) => typeof url === "string" && url.startsWith("data:"))) {
     throw new Error("it has an image that is not a data URL");
   }
-  const ids = new Map(urls.map(([id, url]) => [id, addImage(url)]));
+  const ids = new Map(Object.entries(urls).map(([id, url]) => [id, addImage(url)]));
   conversation.exchanges.forEach((exchange) => (exchange.images = exchange.images.map((id) => ids.get(id) ?? newId())));
   return { ...conversation, id: newId(), revision: "", updated: Date.now() };
 }
 
-function textsOf(messages) {
-  const textOf = (content) => (Array.isArray(content) ? content.map((part) => part?.text ?? "").join("") : content);
-  return JSON.stringify([messages].flat().map((message) => [textOf(message?.content), message?.reasoning]));
+function check(conversation) {
+  const fault = faultOf(conversation);
+  if (fault) throw new Error(fault);
 }
 
-function fromMessages(messages, title) {
+/** The terminal or an editor may have changed the messages. From where they differ, they become a new version. */
+function showMessages(conversation, urls, messages) {
   if (!Array.isArray(messages)) throw new Error("it has no list of messages");
-  const system = messages[0]?.role === "system" ? messages.shift().content : "";
-  const conversation = { ...newConversation(system), title: title || "Imported" };
-  const images = {};
+  conversation.system = messages[0]?.role === "system" ? messages.shift().content : "";
+  const [known, turns] = [sentExchanges(conversation), readTurns(messages)];
+  const isKnown = (turn, exchange) =>
+    turn.text === exchange.text &&
+    turn.urls.join() === exchange.images.flatMap((id) => urls[id] ?? []).join() &&
+    turn.reply?.text === exchange.reply.text &&
+    turn.reply.thought === exchange.reply.thought;
+  let shared = 0;
+  while (turns[shared] && known[shared] && isKnown(turns[shared], known[shared])) shared++;
+  if (shared < known.length) conversation.last = known[shared].parent;
+  for (const turn of turns.slice(shared)) {
+    const pictures = Object.fromEntries(turn.urls.map((url) => [newId(), url]));
+    Object.assign(urls, pictures);
+    const exchange = addExchange(conversation, conversation.last, turn.text, Object.keys(pictures));
+    Object.assign(exchange.reply, turn.reply);
+  }
+}
+
+function readTurns(messages) {
+  const turns = [];
   for (const [index, message] of messages.entries()) {
     if (message?.role !== (index % 2 ? "assistant" : "user")) throw new Error("its messages do not take turns");
     if (index % 2) {
-      const reply = { ending: "finished", text: message.content, thought: message.reasoning ?? "" };
-      Object.assign(conversation.exchanges.at(-1).reply, reply);
+      turns.at(-1).reply = { ending: "finished", text: message.content, thought: message.reasoning ?? "" };
       continue;
     }
     const parts = Array.isArray(message.content) ? message.content : [{ text: message.content }];
     const texts = parts.filter((part) => typeof part?.text === "string").map((part) => part.text);
-    const pictures = parts.filter((part) => part?.image_url?.url).map((part) => [newId(), part.image_url.url]);
-    if (texts.length + pictures.length !== parts.length) throw new Error("it has a message that is not text or images");
-    Object.assign(images, Object.fromEntries(pictures));
-    addExchange(
-      conversation,
-      conversation.last,
-      texts.join("\n\n"),
-      pictures.map(([id]) => id),
-    );
+    const urls = parts.filter((part) => part?.image_url?.url).map((part) => part.image_url.url);
+    if (texts.length + urls.length !== parts.length) throw new Error("it has a message that is not text or images");
+    turns.push({ text: texts.join("\n\n"), urls });
   }
-  return { conversation, images };
+  return turns;
 }
