@@ -12,15 +12,15 @@ import mlx.core as mx
 
 from ..config.checks import read_json_object, require_choice, require_int, require_number
 from ..config.model import FORMAT_KEY
+from .adapter_files import CONFIG_FILE, WEIGHTS_FILE, find_adapter  # noqa: F401
 from .checkpoint import VISION_PREFIXES, read_shard_header
-from .factors import CONFIG_FILE, SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
+from .factors import SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
 from .layout import Checkpoint
-from .peft_format import PEFT_FILE, read_peft
+from .peft_format import read_peft
 
 if TYPE_CHECKING:
     from .source import Source
 
-WEIGHTS_FILE = "adapters.safetensors"
 ADAPTER_VERSION = 1
 
 _FACTORS = ("lora_a", "lora_b")
@@ -74,28 +74,9 @@ def adapter_config(checkpoint: Checkpoint, rank: int, scale: float) -> dict[str,
 
 def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint | Source) -> Adapter:
     """Ours or PEFT's, checked against the checkpoint's config."""
-    file = _find_file(path)
-    is_peft = file.name == PEFT_FILE
-    return Adapter(file, read_peft(file.parent, checkpoint.config) if is_peft else _read_ours(file, checkpoint))
-
-
-def _find_file(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"adapter_path must be a folder, not {type(path).__name__}.")
-    folder = Path(path).expanduser().absolute()
-    if not path or not folder.is_dir():
-        raise FileNotFoundError(f"There is no adapter folder {str(path)!r}. Give the folder that holds {CONFIG_FILE}.")
-    files = [folder / name for name in (WEIGHTS_FILE, PEFT_FILE) if (folder / name).is_file()]
-    if files and (folder / CONFIG_FILE).is_file():
-        return files[-1] if "peft_type" in read_json_object(folder / CONFIG_FILE) else files[0]
-    if (folder / "adapter_model.bin").is_file() and not files:
-        raise ValueError(
-            f"{folder} has a pickled adapter (adapter_model.bin), which is never opened, since it can run code. Save "
-            "it again with safe_serialization=True."
-        )
-    if (folder / "config.json").is_file() and not files:
-        raise ValueError(f"{folder} is a whole model, not an adapter. Give it as the model (--model).")
-    raise FileNotFoundError(f"{folder} needs both {CONFIG_FILE} and {WEIGHTS_FILE}, or PEFT's {PEFT_FILE}.")
+    files = find_adapter(path)
+    file = files.weights
+    return Adapter(file, read_peft(file, checkpoint.config) if files.is_peft else _read_ours(file, checkpoint))
 
 
 def _read_ours(file: Path, checkpoint: Checkpoint | Source) -> dict[str, Update]:

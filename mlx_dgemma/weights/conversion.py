@@ -13,14 +13,14 @@ from ..config.model import FORMAT_KEY, read_config
 from ..system.device import choose_dtype, memory_budget
 from ..text.terminal import printable
 from . import report
+from .adapter_files import CONFIG_FILE, PEFT_FILE
 from .adapters import Adapter, read_adapter
-from .factors import CONFIG_FILE
 from .foreign.safetensors_source import SafetensorsSource
 from .foreign.unreadable import refuse_unreadable
 from .hub import find, nearest_folder, require_disk_space
 from .layout import open_checkpoint
 from .location import Location, foreign_format
-from .peft_format import PEFT_FILE, is_export, write_peft
+from .peft_format import is_export, write_peft
 from .plan import Plan, Wishes, make_plan
 from .quantization import make_scheme
 from .source import NativeSource, Source

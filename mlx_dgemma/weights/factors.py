@@ -10,7 +10,6 @@ from ..config.model import ModelConfig
 from .checkpoint import FLOAT_TYPES, Tensor
 from .layout import plain_shapes
 
-CONFIG_FILE = "adapter_config.json"
 SHAPES_REMEDY = "Use the adapter with the model that it was trained on."
 
 

@@ -17,10 +17,10 @@ import safetensors
 
 from ..config.checks import read_json_object, require_bool, require_choice, require_int, require_number
 from ..config.model import FORMAT_KEY, ModelConfig
+from .adapter_files import CONFIG_FILE, PEFT_FILE
 from .checkpoint import VISION_PREFIXES, read_shard_header
-from .factors import CONFIG_FILE, SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
+from .factors import SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
 
-PEFT_FILE = "adapter_model.safetensors"
 EXPORT_VERSION = 1
 
 _PREFIX = "base_model.model."
@@ -53,9 +53,9 @@ class _Settings(NamedTuple):
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def read_peft(folder: Path, config: ModelConfig) -> dict[str, Update]:
+def read_peft(file: Path, config: ModelConfig) -> dict[str, Update]:
     """By the paths of our tree."""
-    settings, file, sizes = _read_settings(folder / CONFIG_FILE), folder / PEFT_FILE, projection_sizes(config)
+    settings, sizes = _read_settings(file.with_name(CONFIG_FILE)), projection_sizes(config)
     names: dict[str, dict[str, str]] = defaultdict(dict)
     for tensor in read_shard_header(file):
         found = _FACTOR.fullmatch(tensor.stored_name)
