@@ -16,6 +16,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = repositories  # id to folder
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commit = COMMIT  # of every repository's main branch
         self.downloads = []
         self.stalled = False
         self.xet = False  # whether weights are offered over xet, whose store then is this server too
@@ -64,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         ).groups()
         if (folder := self.server.repositories.get(repo)) is None:
             self.answer(401, b"{}", **{"X-Error-Code": "RepoNotFound"})
-        elif revision not in (None, "main", COMMIT):
+        elif revision not in (None, "main", self.server.commit):
             self.answer(404, b"{}", **{"X-Error-Code": "RevisionNotFound"})
         elif action == "resolve":
             self.send_file(repo, folder / name)
@@ -77,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(files).encode())
         else:
             siblings = [{"rfilename": file.name} for file in folder.iterdir()]
-            self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+            self.answer(200, json.dumps({"id": repo, "sha": self.server.commit, "siblings": siblings}).encode())
 
     do_HEAD = do_GET
 
@@ -109,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body, **headers):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": self.server.commit, **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":

@@ -8,19 +8,23 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import mlx_dgemma
 from mlx_dgemma import convert, load
 from mlx_dgemma.cli.common import DEFAULT_MODEL
 from mlx_dgemma.text.terminal import printable
 from mlx_dgemma.weights.hub import find, locate
+from mlx_dgemma.weights.identity import identify_checkpoint
+from mlx_dgemma.weights.layout import open_checkpoint
 
-from .checkpoints import edit_json
+from .checkpoints import edit_json, rewrite_tensors
 from .loopback_hub import COMMIT, serve
 from .terminal import COMMAND
+from .test_subfolders import move_tower_out
 
 SHORT = {"seed": 0, "max_tokens": 16}
+NEXT_COMMIT = "beef" * 10
 FULL = os.strerror(errno.ENOSPC)
 
 
@@ -162,3 +166,103 @@ def test_convert_warns_of_a_result_too_large_to_run_before_the_download(hub, tmp
     assert messages.index("convert with -q") < messages.index("Downloading owner/model")
     convert(DEFAULT_MODEL, tmp_path / "small", quantize=True)
     assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def updated(hub, capsys):
+    """The folder of a downloaded model, whose repository has since had a commit."""
+    first = locate("owner/model")
+    hub.commit = NEXT_COMMIT
+    hub.downloads.clear()
+    capsys.readouterr()
+    return first
+
+
+def leave_little_disk(monkeypatch, free=50_000):
+    usage = shutil.disk_usage(".")._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+
+def locate_offline(monkeypatch, revision=None):
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        return locate("owner/model", revision)
+
+
+def retrain(folder):
+    (folder / "model.old.safetensors").unlink()
+    name = "model.decoder.norm.weight"
+    rewrite_tensors(folder, lambda tensors: tensors.update({name: tensors[name] * 2}))
+
+
+def test_a_commit_that_changes_only_the_readme_needs_no_disk(hub, updated, folder, monkeypatch, capsys):
+    (folder / "README.md").write_text("New words.")
+    leave_little_disk(monkeypatch)
+    load("owner/model")
+    assert (hub.downloads, capsys.readouterr().err) == ([], "")
+    assert (now := locate_offline(monkeypatch)).name == NEXT_COMMIT
+    assert identify_checkpoint(now) == identify_checkpoint(updated)
+
+
+def test_an_update_announces_only_what_it_fetches(hub, updated, folder, monkeypatch, capsys):
+    (folder / "chat_template.jinja").write_text("x" * 200_000)
+    leave_little_disk(monkeypatch, 300_000)
+    assert locate("owner/model").name == NEXT_COMMIT
+    assert hub.downloads == ["chat_template.jinja"] and "Downloading owner/model (0.2 MB)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("trouble", ["Not enough disk space", "transfer of model.safetensors", "llama", "memory"])
+def test_an_update_that_fails_leaves_the_last_whole_copy_in_use(hub, updated, folder, monkeypatch, capsys, trouble):
+    def refuse(_):
+        if trouble == "memory":
+            raise ValueError("It needs too much memory.")
+
+    retrain(folder)
+    with monkeypatch.context() as patch:
+        if "disk" in trouble:
+            leave_little_disk(patch)
+        elif "transfer" in trouble:
+            patch.setattr("huggingface_hub.file_download.http_get", break_off)
+        elif trouble == "llama":
+            edit_json(folder / "config.json", lambda config: config.update(model_type="llama"))
+        assert locate("owner/model", None, refuse) == updated
+    said = capsys.readouterr().err
+    assert f"the last whole copy (commit {COMMIT[:7]}) stays in use" in said and trouble in said
+    assert locate_offline(monkeypatch) == updated and capsys.readouterr().err == ""
+    edit_json(folder / "config.json", lambda config: config.update(model_type="diffusion_gemma"))
+    hub.commit = "f00d" * 10
+    assert locate("owner/model").name == locate_offline(monkeypatch).name == hub.commit
+
+
+def break_off(*_, **__):
+    raise ConnectionError("reset by peer")
+
+
+def test_a_conversion_takes_the_last_whole_copy_too(hub, updated, folder, tmp_path, monkeypatch, capsys):
+    retrain(folder)
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", break_off)
+    name = "model.decoder.norm.weight"
+    written = open_checkpoint(convert("owner/model", tmp_path / "out")).read(name)
+    assert written.tolist() == open_checkpoint(updated).read(name).tolist()
+    assert "stays in use" in capsys.readouterr().err
+
+
+def test_the_whole_copy_is_found_after_another_program_moved_the_branch(hub, updated, monkeypatch, capsys):
+    hf_hub_download("owner/model", "config.json")
+    assert locate_offline(monkeypatch) == updated and "stays in use" in capsys.readouterr().err
+    with pytest.raises(OSError, match="not in the cache"):
+        locate_offline(monkeypatch, "v2")
+
+
+def test_a_commit_that_was_asked_for_is_never_replaced_by_another(hub, updated, folder, monkeypatch):
+    retrain(folder)
+    leave_little_disk(monkeypatch)
+    with pytest.raises(OSError, match="Not enough disk space"):
+        locate("owner/model", NEXT_COMMIT)
+
+
+def test_a_tower_in_a_subfolder_is_downloaded_and_no_other_file_there(hub, folder, monkeypatch):
+    move_tower_out(folder, index_says=None)
+    assert open_checkpoint(locate("owner/model")).config.vision
+    assert sorted(weights_among(hub.downloads)) == ["model.safetensors", "optiq_vision.safetensors"]
+    assert open_checkpoint(locate_offline(monkeypatch)).config.vision

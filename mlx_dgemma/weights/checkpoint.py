@@ -1,7 +1,8 @@
 """A checkpoint folder's files and tensor headers. Only safetensors are ever opened, so no code or pickle can run."""
 
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,29 +40,88 @@ class Tensor(NamedTuple):
     nbytes: int
 
 
-def shard_names(folder: Path, present: Iterable[str]) -> list[str]:
+def files_in(folder: Path) -> list[str]:
+    """The names of what is in it, and one folder down."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
+def listed_shards(folder: Path, present: Collection[str]) -> list[str]:
+    """Those of the index, which may name one by a place that it was moved from, or else the model*.safetensors."""
     if not (folder / INDEX_FILE).is_file():
-        return sorted(name for name in present if name.startswith("model") and name.endswith(".safetensors"))
-    return sorted(set(read_index(folder).values()))
+        return sorted(name for name in present if re.fullmatch(r"model[^/]*\.safetensors", name))
+    own = _own_safetensors(present)
+
+    def found(name: str) -> str:
+        namesakes = [other for other in own if Path(other).name == Path(name).name]
+        return namesakes[0] if name not in present and len(namesakes) == 1 else name
+
+    return sorted(set(map(found, set(read_index(folder).values()))))
+
+
+def shard_names(folder: Path, present: Collection[str], read_header: Callable[[str], list[Tensor]]) -> list[str]:
+    """The listed shards come last, after any file that holds just the vision tower which they lack."""
+    listed = listed_shards(folder, present)
+
+    def holds_only_the_tower(name: str) -> bool:
+        try:
+            tensors = read_header(name)
+        except ValueError:
+            if "vision" in name.lower():  # or the model would pass for text-only
+                raise
+            return False
+        return bool(tensors) and all(map(_is_of_the_tower, tensors))
+
+    towers = [
+        name for name in _own_safetensors(present) if listed and name not in listed and holds_only_the_tower(name)
+    ]
+    if towers and any(_is_of_the_tower(each) for name in listed if name in present for each in read_header(name)):
+        return listed
+    return towers + listed
+
+
+def _own_safetensors(present: Collection[str]) -> list[str]:
+    """Not those that are hidden, or in the folder of another model or of an adapter."""
+    others = {Path(name).parent for name in present if Path(name).name in ("config.json", "adapter_config.json")}
+    names = (name for name in present if re.fullmatch(r"([^./][^/]*/)?[^./][^/]*\.safetensors", name))
+    return sorted(name for name in names if "/" not in name or Path(name).parent not in others)
+
+
+def _is_of_the_tower(tensor: Tensor) -> bool:
+    return _model_name(tensor.stored_name).startswith(VISION_PREFIXES)
 
 
 def read_index(folder: Path) -> dict[str, str]:
     """Each tensor's shard."""
     shards = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name for name in shards.values()
-    ):
-        raise ValueError(f"{folder / INDEX_FILE} must map tensors to safetensors files beside it. Fetch it again.")
+    if not isinstance(shards, dict) or not all(map(_is_shard_name, shards.values())):
+        raise ValueError(
+            f"{folder / INDEX_FILE} must map tensors to safetensors files beside it, or in a subfolder. Fetch it again."
+        )
     return shards
 
 
+def _is_shard_name(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and not {"", ".."} & set(name.split("/"))
+
+
+def shards_in(folder: Path) -> list[str]:
+    return shard_names(folder, files_in(folder), lambda name: read_shard_header(folder / name))
+
+
 def read_headers(folder: Path) -> dict[str, Tensor]:
-    names = shard_names(folder, (path.name for path in folder.iterdir()))
-    return by_model_name(folder, [read_shard_header(folder / name) for name in names])
+    return by_model_name(folder, [read_shard_header(folder / name) for name in shards_in(folder)])
+
+
+def _model_name(stored: str) -> str:
+    """Google's experts lack the `.weight`, and OptiQ's tower lacks the start of its names."""
+    if stored.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+        return f"{stored}.weight"
+    whole = "model.encoder." + stored.removeprefix("model.").removeprefix("encoder.")
+    return whole if whole.startswith(VISION_PREFIXES) else stored
 
 
 def by_model_name(folder: Path, shards: Sequence[Iterable[Tensor]]) -> dict[str, Tensor]:
-    """By the names of the model's tree, which differ from Google's only in the experts' `.weight`."""
+    """By the names of the model's tree."""
     if not shards:
         raise FileNotFoundError(
             f"{folder} has no model*.safetensors files. Pickled weights (.bin, .pt) are never opened, since they can "
@@ -69,8 +129,7 @@ def by_model_name(folder: Path, shards: Sequence[Iterable[Tensor]]) -> dict[str,
         )
     tensors: dict[str, Tensor] = {}
     for tensor in (tensor for shard in shards for tensor in shard):
-        is_bare = tensor.stored_name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
-        name = tensor.stored_name + ".weight" * is_bare
+        name = _model_name(tensor.stored_name)
         if name in tensors:
             raise ValueError(f"{name} is in both {tensors[name].file} and {tensor.file}. Remove the stale file.")
         tensors[name] = tensor

@@ -79,9 +79,10 @@ def convert(
     source, plan, adapter = _prepare(location, wishes, adapter_path)
     with staged_folder(destination, partial(_check_replaceable, destination, force)) as folder:
         _say(*plan.notes, *_warn_of_memory(plan, wishes))
-        _require_disk_space(location, plan, destination)
-        if location.missing_bytes:
-            source, plan, adapter = _prepare(location.download(), wishes, adapter_path)
+        local = location.download(partial(_require_disk_space, plan=plan, destination=destination))
+        if local is not location:
+            source, plan, adapter = _prepare(local, wishes, adapter_path)
+        _require_disk_space(local, plan, destination)
         try:
             errors = write_conversion(source, plan, adapter, folder)
         except OSError as error:
@@ -223,6 +224,6 @@ def _warn_of_memory(plan: Plan, wishes: Wishes) -> list[str]:
 
 def _require_disk_space(location: Location, plan: Plan, destination: Path) -> None:
     same_disk = nearest_folder(location.folder).stat().st_dev == nearest_folder(destination).stat().st_dev
-    download = location.missing_bytes * same_disk
+    download = location.missing_bytes if same_disk else 0
     purpose = "the download and its conversion" if download else "the conversion"
     require_disk_space(destination, sum(plan.sizes.values()) + download, purpose, "write to another disk")

@@ -6,15 +6,17 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
 from ..config.checks import format_size
 from ..config.model import read_config
+from ..text.terminal import printable
 from .checkpoint import INDEX_FILE, SIDE_FILES, Tensor, as_tensor, check_quantization_config, damaged_shard, shard_names
 from .foreign import gguf_files
+from .hub_cache import last_whole_copy, named_snapshot, point_ref, snapshot_folder
 from .location import Location, in_folder, of_file
 
 DEMO_FOLDER = Path(__file__).with_name("demo_model")
@@ -32,7 +34,9 @@ class HubLocation(Location):
     repo: str
     commit: str
     sizes: Mapping[str, int]
-    wanted: list[str]  # the files to download
+    wanted: list[str] = field(default_factory=list)  # the files that the model needs, the weights last
+    missing: Mapping[str, int] = field(default_factory=dict)  # the sizes of those whose content the cache lacks
+    earlier: Location | None = None  # the whole copy that this one is an update of
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -53,6 +57,8 @@ class HubLocation(Location):
     def read_shard_header(self, name: str) -> list[Tensor]:
         from huggingface_hub import HfApi, errors
 
+        if (self.folder / name).is_file():
+            return super().read_shard_header(name)
         size, place = self.size(name), f"{name} of {self.repo}"
         with _translating_errors(self.repo, self.revision):
             try:
@@ -64,21 +70,35 @@ class HubLocation(Location):
             raise damaged_shard(place, "its header claims more than the file holds")
         return tensors
 
-    def download(self) -> Location:
+    def download(self, check: Callable[[Location], None] | None = None) -> Location:
+        """If that fails or `check` refuses it, an earlier copy stays in use."""
+        try:
+            if check and self.missing:
+                check(self)
+            self.fetch(self.wanted)
+        except (OSError, ValueError) as failure:
+            if self.earlier is None:
+                raise
+            return _keep_using(self.earlier, failure)
+        point_ref(self.repo, self.revision, self.commit)
+        return Location(
+            name=self.name, revision=self.revision, folder=self.folder, weights=self.weights, is_gguf=self.is_gguf
+        )
+
+    def fetch(self, names: list[str]) -> None:
+        """Into the commit's folder. A file whose content came with another commit is only linked."""
         from huggingface_hub import constants, hf_hub_download
         from huggingface_hub.utils import tqdm
 
-        require_disk_space(self.folder, self.missing_bytes, f"downloading {self.name}", _DISK_REMEDY)
-        size = format_size(self.missing_bytes)
-        print(f"Downloading {self.name} ({size}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
-        # Offline use needs one download by the revision's name, to store its ref. For shards, config.json was that.
-        folder, revision = self.folder, self.revision if self.is_gguf else self.commit
+        if size := sum(self.missing.get(name, 0) for name in names):
+            require_disk_space(self.folder, size, f"downloading {self.name}", _DISK_REMEDY)
+            print(f"Downloading {self.name} ({format_size(size)}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
+        absent = [name for name in names if name in self.sizes and not (self.folder / name).exists()]
         # One at a time and on this thread, where Ctrl-C arrives: snapshot_download would wait for its threads.
-        with tqdm([name for name in self.wanted if name in self.sizes], desc="Files", unit="file") as names:
-            for name in names:
+        with tqdm(absent, desc="Files", unit="file", disable=not size) as progress:
+            for name in progress:
                 with _translating_errors(self.repo, self.revision, transferring=name):
-                    folder = Path(hf_hub_download(self.repo, name, revision=revision)).parents[name.count("/")]
-        return Location(name=self.name, folder=folder, weights=self.weights, is_gguf=self.is_gguf)
+                    hf_hub_download(self.repo, name, revision=self.commit)
 
 
 def locate(
@@ -87,13 +107,16 @@ def locate(
     before_download: Callable[[Location], None] | None = None,
 ) -> Path:
     """The folder of a model that needs no conversion. `before_download` may raise to refuse its weights."""
-    location = find(source, revision)
-    location.refuse_if_foreign()
-    if location.missing_bytes:
-        check_quantization_config(location.folder)
+
+    def check(remote: Location) -> None:
+        remote.refuse_if_foreign()
+        check_quantization_config(remote.folder)
         if before_download:
-            before_download(location)
-    return location.download().folder
+            before_download(remote)
+
+    location = find(source, revision).download(check)
+    location.refuse_if_foreign()
+    return location.folder
 
 
 def find(source: str | os.PathLike[str], revision: str | None = None, scratch: Path | None = None) -> Location:
@@ -117,8 +140,14 @@ def find(source: str | os.PathLike[str], revision: str | None = None, scratch: P
         )
     if not isinstance(source, str) or not _HUB_ID.fullmatch(place):
         raise FileNotFoundError(f"There is no folder {name!r}. Give a model's folder, or a Hub id like owner/name.")
-    with _translating_errors(place, revision):
-        return _find_on_hub(name, place, tag, revision, scratch)
+    return _find_on_hub(name, place, tag, revision, scratch)
+
+
+def pinned_name(source: str, folder: Path) -> tuple[str, str | None]:
+    """The source and the revision that stand for a located folder, from any directory and after any update."""
+    if folder == DEMO_FOLDER.absolute():
+        return "demo", None
+    return (str(folder.resolve()), None) if Path(source).expanduser().exists() else (source, folder.name)
 
 
 def nearest_folder(folder: Path) -> Path:
@@ -136,51 +165,79 @@ def require_disk_space(folder: Path, needed: int, purpose: str, remedy: str) -> 
 
 
 def _find_on_hub(name: str, repo: str, tag: str | None, revision: str | None, scratch: Path | None) -> Location:
-    from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
-    from huggingface_hub.file_download import repo_folder_name
+    from huggingface_hub import HfApi, constants, errors
 
-    api = HfApi()
+    with _translating_errors(repo, revision):
+        earlier, timeout = last_whole_copy(name, repo, tag, revision), constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            commit = str(HfApi().model_info(repo, revision=revision, timeout=min(timeout, _DEFAULT_TIMEOUT)).sha)
+        except errors.RevisionNotFoundError:
+            raise
+        except Exception as error:  # the HTTP client, and so its exceptions, depend on the version of huggingface-hub
+            return _from_cache(name, named_snapshot(repo, revision), earlier, tag, revision, error)
     try:
-        info = api.model_info(repo, revision=revision, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _DEFAULT_TIMEOUT))
-    except errors.RevisionNotFoundError:
-        raise
-    except Exception as error:  # the HTTP client, and so its exceptions, depend on the version of huggingface-hub
-        return _from_cache(name, repo, tag, revision, error)
+        with _translating_errors(repo, revision, transferring="the list of files" if earlier else None):
+            location = _describe_commit(name, repo, tag, revision, commit, scratch)
+    except (OSError, ValueError) as failure:
+        if earlier is None:
+            raise
+        return earlier if earlier.folder.name == commit else _keep_using(earlier, failure)
+    if earlier is None and scratch is None:  # no copy is at stake, and offline the files that did arrive are found
+        point_ref(repo, revision, commit)
+    location = replace(location, earlier=earlier)
+    return location if location.missing or scratch else location.download()
 
-    files = api.list_repo_tree(repo, revision=info.sha, recursive=True)
+
+def _describe_commit(
+    name: str, repo: str, tag: str | None, revision: str | None, commit: str, scratch: Path | None
+) -> HubLocation:
+    """Files are asked for by the commit, since asking by a branch would move its ref to a folder without weights."""
+    from huggingface_hub import HfApi, RepoFile, hf_hub_download
+
+    files = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
     sizes = {file.path: file.size for file in files if isinstance(file, RepoFile)}
+    cached = snapshot_folder(repo, commit)
+    remote = HubLocation(name=name, revision=revision, folder=cached, weights=[], repo=repo, commit=commit, sizes=sizes)
     has_shards = any(file.endswith(".safetensors") and file.startswith("model") for file in sizes)
-    if is_gguf := bool(tag or (gguf_files.models_among(sizes) and not has_shards)):
-        commit, cache = str(info.sha), Path(constants.HF_HUB_CACHE)
-        folder = cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
-        wanted = weights = gguf_files.choose(repo, sizes, tag)
+    if tag or (gguf_files.models_among(sizes) and not has_shards):
+        wanted = gguf_files.choose(repo, sizes, tag)
+        remote = replace(remote, weights=wanted, is_gguf=True)
     else:
         if "config.json" not in sizes:
             raise FileNotFoundError(f"{repo} has no config.json. Give a repository of DiffusionGemma weights.")
-        # By the revision's name, so that the cache stores its ref for offline use.
-        folder = Path(hf_hub_download(repo, "config.json", revision=revision, cache_dir=scratch)).parent
-        commit = folder.name
+        folder = Path(hf_hub_download(repo, "config.json", revision=commit, cache_dir=scratch)).parent
         read_config(folder)  # refuses another architecture before anything large is fetched
         if INDEX_FILE in sizes:
             hf_hub_download(repo, INDEX_FILE, revision=commit, cache_dir=scratch)
-        weights = shard_names(folder, sizes)
+        remote = replace(remote, folder=folder, weights=shard_names(folder, sizes, remote.read_shard_header))
         unneeded = "tokenizer.model" if "tokenizer.json" in sizes else None
-        wanted = [file for file in (*SIDE_FILES, *weights) if file != unneeded]
-    missing = sum(sizes.get(file, 0) for file in wanted if not (folder / file).exists())
-    known = Location(
-        name=name, revision=revision, folder=folder, weights=weights, is_gguf=is_gguf, missing_bytes=missing
-    )
-    return HubLocation(**vars(known), repo=repo, commit=commit, sizes=sizes, wanted=wanted) if missing else known
+        wanted = [file for file in (*SIDE_FILES, *remote.weights) if file != unneeded]
+
+    def must_be_fetched(file: str) -> bool:
+        """The cache keeps files by their content, so a new commit need not mean a download."""
+        if file not in sizes or (cached / file).exists():
+            return False
+        return not cached.parent.exists() or hf_hub_download(repo, file, revision=commit, dry_run=True).will_download
+
+    missing = {file: sizes[file] for file in wanted if must_be_fetched(file)}
+    return replace(remote, wanted=wanted, missing=missing, missing_bytes=sum(missing.values()))
 
 
-def _from_cache(name: str, repo: str, tag: str | None, revision: str | None, cause: Exception) -> Location:
-    from huggingface_hub import snapshot_download
+def _from_cache(
+    name: str, named: Path | None, whole: Location | None, tag: str | None, revision: str | None, cause: Exception
+) -> Location:
+    if whole:
+        return whole if whole.folder == named else _keep_using(whole, "The Hub is out of reach.")
+    if named:
+        with suppress(FileNotFoundError):
+            return in_folder(name, named, tag, revision)  # opening it names the file that is missing
+    raise cause
 
-    try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
-        return in_folder(name, folder, tag, revision)
-    except FileNotFoundError:
-        raise cause from None
+
+def _keep_using(earlier: Location, cause: object) -> Location:
+    notice = f"{earlier.name} was not updated, so the last whole copy (commit {earlier.folder.name[:7]}) stays in use."
+    print(printable(f"Warning: {notice} {cause}"), file=sys.stderr)
+    return earlier
 
 
 @contextmanager

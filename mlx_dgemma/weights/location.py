@@ -2,14 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from ..config.model import read_config
-from .checkpoint import INDEX_FILE, Tensor, by_model_name, read_index, read_shard_header, shard_names
+from .checkpoint import INDEX_FILE, Tensor, by_model_name, files_in, read_index, read_shard_header, shards_in
 from .foreign import gguf_files
 from .foreign.unreadable import refuse_unreadable
 
@@ -46,7 +46,8 @@ class Location:
     def read_shard_header(self, name: str) -> list[Tensor]:
         return read_shard_header(self.folder / name)
 
-    def download(self) -> "Location":
+    def download(self, check: Callable[["Location"], None] | None = None) -> "Location":
+        """`check` may raise to refuse the weights before they are fetched."""
         return self
 
     def missing_part(self, name: str) -> FileNotFoundError:
@@ -89,9 +90,9 @@ def foreign_format(names: Collection[str]) -> str | None:
 
 def in_folder(name: str, folder: Path, tag: str | None = None, revision: str | None = None) -> Location:
     """Safetensors come before GGUF files, unless a `tag` picks one of those."""
-    shards = [] if tag else shard_names(folder, (path.name for path in folder.iterdir()))
+    shards = [] if tag else shards_in(folder)
     if not any((folder / shard).exists() for shard in shards):
-        files = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+        files = files_in(folder)
         if tag or gguf_files.models_among(files):
             parts = gguf_files.choose(name.removesuffix(f":{tag}"), files, tag)
             return Location(name=name, revision=revision, folder=folder, weights=parts, is_gguf=True)

@@ -78,6 +78,7 @@ def _converted_config(source: Source, plan: Plan) -> dict[str, Any]:
     config = with_hub_spelling(copy.deepcopy(source.raw_config), source.config.text)
     if source.config.vision is None:
         config.pop("vision_config", None)
+    config.pop("optiq_vision", None)  # it names the tower's own file, and here the tower is in the shards
     for section in (config, config["text_config"], config.get("vision_config") or {}):
         for key in ("quantization", "quantization_config", "torch_dtype"):
             section.pop(key, None)
