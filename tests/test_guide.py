@@ -119,7 +119,7 @@ def test_what_fits_is_left_alone_whatever_its_whitespace_and_order(seeds):
             (call("save" + in_notation(value, json.dumps)), strict),
         ):
             assert kept(text + END, **options) == text + END, seed
-            if not re.search("allOf|format|0.25", json.dumps(schema)):
+            if not re.search("allOf|0.25", json.dumps(schema)):
                 assert kept(text, **options) == text, seed  # as in a reply's first canvases
                 assert is_unmasked(text + END, **options), seed
 
@@ -287,7 +287,7 @@ def test_which_calls_may_be_made(options, text, valid):
 
 
 def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema():
-    tools = [tool(parameters={"properties": {"a": {"uniqueItems": True}}})]
+    tools = [tool(parameters={"properties": {"a": {"contains": {}}}})]
     assert walk(guide_for(tools=tools, tool_choice="save"), random.Random(0)).tool_calls[0].name == "save"
 
 
@@ -355,11 +355,12 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        (inside({"uniqueItems": True}), "uniqueItems at #/properties/a cannot be enforced"),
+        (inside({"contains": {}}), "contains at #/properties/a cannot be enforced"),
         (inside({"not": {}}), "not at #/properties/a cannot be enforced"),
         ({"if": {}, "then": {}}, "if at # cannot be enforced"),
         ({"dependencies": {"a": ["b"]}}, "dependencies at #"),
-        ({"propertyNames": {"maxLength": 3}}, "propertyNames at #"),
+        ({"propertyNames": {"anyOf": [{"maxLength": 3}, {"const": "four"}]}}, "propertyNames at #"),
+        ({"propertyNames": {"const": "a"}, "patternProperties": {"b": {}}}, "beside patternProperties"),
         ({"minProperties": 2}, "minProperties at #"),
         ({"multipleOf": 0.01}, "multipleOf at # cannot be enforced"),
         ({"const": 2**53 + 1}, "const at #"),
@@ -369,7 +370,7 @@ def nested(depth):
             inside({"type": "string", "pattern": "(?!a)b"}),
             "pattern at #/properties/a cannot be enforced \\(look-around",
         ),
-        (inside({"type": "string", "format": "colour"}), "format at #/properties/a cannot be enforced"),
+        (inside({"type": "string", "format": "date", "maxLength": 9}), "format with maxLength at .* cannot be met"),
         (inside({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf at #/properties/a cannot be enforced"),
         (
             inside({"type": "integer", "minimum": 3, "maximum": 2}),
@@ -387,7 +388,10 @@ def nested(depth):
         ({"name": "person", "schema": PERSON}, "none of its keys \\(name, schema\\) is a keyword"),
         ({"$id": 3, "type": "object"}, "id at # is malformed"),
         ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf at # cannot be enforced"),
-        ({"oneOf": [{"type": "null"}, {"type": "string", "format": "x"}]}, "format at #/oneOf/1 cannot be enforced"),
+        (
+            {"oneOf": [{"type": "null"}, {"type": "string", "pattern": "(?!a)"}]},
+            "pattern at #/oneOf/1 cannot be enforced",
+        ),
         ({"required": True}, "required at # is malformed"),
         ({"const": float("nan")}, "not JSON data"),
         ({"description": "x" * 1_000_000}, "the limit is 1,000,000"),
@@ -421,6 +425,13 @@ def test_nothing_is_fetched_for_a_remote_reference():
         ({"tool_choice": "required"}, "no tool to call"),
         ({"tools": [tool()], "tool_choice": "sav"}, "names 'sav', which is not among the tools: save"),
         ({"tools": [tool()], "tool_choice": {"type": "any"}}, "tool_choice must be"),
+        ({"tools": [tool(), tool(parameters={})], "tool_choice": "save"}, r"tools\[0\] and tools\[1\] differ"),
+        ({"tools": [tool(parameters=False, strict=True)]}, "parameters must be a JSON schema"),
+        ({"tools": [tool(parameters={"type": "array"}, strict=True)]}, "arguments are an object, not 'array'"),
+        ({"tools": [tool(parameters={"type": []}, strict=True)]}, "arguments are an object"),
+        ({"json_schema": False}, "json_schema must be a dict"),
+        ({"tools": [tool()], "tool_choice": ""}, "names ''"),
+        ({"tools": [tool()], "tool_choice": {}}, "tool_choice must be"),
         ({"tools": [tool("a b")], "tool_choice": "required"}, r"tools\[0\] is named 'a b'"),
         ({"tools": [tool(parameters=inside({"not": {}}), strict=True)]}, r"tools\[0\] \(save\) is strict: not at"),
     ],

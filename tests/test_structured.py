@@ -160,7 +160,7 @@ def test_no_call_is_made_where_none_is_wanted(pair, monkeypatch):
     [
         ({"json_schema": FLAG, "stop": "}"}, "stop could cut the reply short of its json_schema"),
         ({"regex": "a", "stop": "a"}, "short of its regex"),
-        ({"json_schema": {"uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"contains": {}}}, "contains"),
         ({"tool_choice": "required"}, "no tool to call"),
         ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
     ],

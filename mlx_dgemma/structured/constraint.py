@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from ..text.messages import require_text
 from ..text.reply import Parts
 from ..text.tool_calls import parse_call
+from ..text.tool_schemas import require_distinct_names
 from .matchers import GrammarError, compile_grammar, matches
 from .patterns import fullmatch_terminal, translate
 from .schemas import Schema, SchemaError, as_json
@@ -37,10 +38,14 @@ class Constraint:
     def text_is_free(self) -> bool:
         return not (self.constrains_text or self.must_call)
 
+    @property
+    def has_unique_items(self) -> bool:
+        return any(schema is not None and schema.has_unique_items for schema in (self.schema, *self.tools.values()))
+
     def accepts(self, reply: Parts) -> bool:
         """Validates a finished reply directly, without the grammar."""
         calls = reply.tool_calls
-        if len(calls) < self.must_call or (len(calls) > 1 and not self.parallel_calls):
+        if (self.must_call and not calls) or (len(calls) > 1 and not self.parallel_calls):
             return False
         if not all(call.name in self.tools and self.tools[call.name].is_valid(call.arguments) for call in calls):
             return False
@@ -69,6 +74,7 @@ def read_constraint(
     """Checks the options. The shape of `tools` has been checked with the prompt."""
     if json_schema is not None and regex is not None:
         raise ValueError("json_schema and regex cannot be used together. Put the regex in the schema, as a pattern.")
+    require_distinct_names(tools or ())
     functions = {tool["function"]["name"]: (index, tool["function"]) for index, tool in enumerate(tools or ())}
     mode, names = _read_choice(tool_choice, list(functions))
     must_call = mode in ("required", "one")
@@ -139,6 +145,22 @@ def _arguments_schema(index: int, function: Mapping[str, Any], must_call: bool) 
     if parse_call(f"call:{name}{{}}") != (name, {}):
         raise ValueError(f"tools[{index}] is named {name!r}, which no call can hold. Use letters, digits, _ and -.")
     if strict or must_call:
-        with _prefix_errors(f"tools[{index}] ({name}) is strict"), suppress(*(() if strict else (SchemaError,))):
-            return read_schema(as_json({**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}))
+        try:
+            with _prefix_errors(f"tools[{index}] ({name}) is strict"):
+                return _read_parameters(function.get("parameters"))
+        except ValueError:
+            if strict:
+                raise
     return read_schema(as_json({"type": "object"}))
+
+
+def _read_parameters(parameters: object) -> Schema:
+    """As in the prompt, a tool with no parameters, or with `{}`, takes no arguments."""
+    if parameters is None or parameters == {}:
+        parameters = _NO_ARGUMENTS
+    if not isinstance(parameters, Mapping):
+        raise SchemaError(f"its parameters must be a JSON schema, as a dict, not {repr(parameters)[:80]}.")
+    kind = parameters.get("type", "object")
+    if "object" not in str(kind).lower():
+        raise SchemaError(f"type at # cannot be met: arguments are an object, not {repr(kind)[:80]}. Name them in one.")
+    return read_schema(as_json({**parameters, "type": "object"}))

@@ -17,6 +17,9 @@ from ..text.tokenizer import Tokenizer
 from .constraint import Constraint
 from .matchers import GrammarError, compile_cached, error_message, ll_tokenizer
 from .replies import reply_grammar
+from .unique import Place, RepeatFilter
+
+_DOES_NOT_FIT = "The reply does not fit, in a way that its grammar could not prevent. Try another seed."
 
 
 class Guide:
@@ -39,6 +42,8 @@ class Guide:
         self._free_span_ends = self._ends | {known[name] for name in exits if name in known}
         self._vocab_mask = _mask_without(config.text.vocab_size, frozenset())
         self._free_mask = _mask_without(config.text.vocab_size, self._free_span_ends)
+        self._repeats = RepeatFilter(constraint, tokenizer) if constraint.has_unique_items else None
+        self._place = self._repeats.start if self._repeats else Place()
 
         grammar = reply_grammar(constraint, tokenizer, ends, thinking, self._parser.in_thought)
         try:
@@ -59,8 +64,11 @@ class Guide:
         end = next((index for index, token in enumerate(tokens) if token in self._ends), None)
         tokens = tokens if end is None else tokens[: end + 1]
         indices, _ = self._constrained_indices(tokens, self._in_free_span)
-        count = self._matcher.validate_tokens([tokens[index] for index in indices])
+        constrained = [tokens[index] for index in indices]
+        count = self._matcher.validate_tokens(constrained)
         self._raise_on_error()
+        if self._repeats:
+            count = self._repeats.valid_prefix(self._place, self._matcher, constrained[:count])
         if count == len(indices) or (end is not None and self._accepts_ending(tokens[:end])):
             return len(tokens)
         return indices[count]
@@ -73,8 +81,10 @@ class Guide:
             indices, self._in_free_span = self._constrained_indices(tokens, self._in_free_span)
             self._matcher.consume_tokens([tokens[index] for index in indices])
             self._raise_on_error()
+            for index in indices:
+                self._place = self._after(self._place, tokens[index])
         elif not (self._parser.stopped or self._accepts(self._parts, self._num_calls)):
-            raise ValueError("The reply does not fit, in a way that its grammar could not prevent. Try another seed.")
+            raise ValueError(_DOES_NOT_FIT)
 
     def could_go_on(self, tokens: Sequence[int]) -> bool:
         """Whether the grammar accepts these valid tokens without their end token, so that the reply could continue."""
@@ -91,24 +101,43 @@ class Guide:
         The rows after a token that its own row bans, or after an end token, mean nothing.
         """
         rows = np.empty((len(guess) + 1, len(self._free_mask)), dtype=np.uint32)
-        rows[0], free, fed = self._mask(self._in_free_span), self._in_free_span, 0
+        free, place, fed = self._in_free_span, self._place, 0
+        rows[0] = self._mask(free, place)
         for row, token in enumerate(guess):
             indices, after = self._constrained_indices([token], free)
-            if token in self._ends or (indices and not self._matcher.try_consume_tokens([token])):
+            if token in self._ends or (indices and not self._try_token(place, token)):
                 rows[row + 1 :] = rows[row]
                 break
             free, fed = after, fed + len(indices)
-            rows[row + 1] = self._mask(free) if indices else rows[row]
+            if indices:
+                place = self._after(place, token)
+            rows[row + 1] = self._mask(free, place) if indices else rows[row]
         self._matcher.rollback(fed)
         self._raise_on_error()
         return rows
 
-    def _mask(self, free: bool) -> np.ndarray:
+    def _try_token(self, place: Place, token: int) -> bool:
+        """Feeds `token` to the matcher, if it may come next."""
+        if self._repeats and not (
+            self._matcher.validate_tokens([token]) and self._repeats.valid_prefix(place, self._matcher, [token])
+        ):
+            return False
+        return bool(self._matcher.try_consume_tokens([token]))
+
+    def _after(self, place: Place, token: int) -> Place:
+        following = self._repeats.after(place, token) if self._repeats else place
+        if following is None:
+            raise ValueError(_DOES_NOT_FIT)
+        return following
+
+    def _mask(self, free: bool, place: Place) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._vocab_mask)) & self._vocab_mask
         self._raise_on_error()
         if not (free or mask.any()):
             raise ValueError("This tokenizer has no token for what the reply needs next. Loosen the schema or regex.")
-        return mask | self._free_mask if free else mask
+        if free:
+            return mask | self._free_mask
+        return self._repeats.narrow(place, self._matcher, mask) if self._repeats else mask
 
     def _constrained_indices(self, tokens: Sequence[int], free: bool) -> tuple[list[int], bool]:
         """The indices of the tokens outside free spans, and whether a free span is open after the last."""

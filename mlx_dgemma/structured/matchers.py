@@ -82,7 +82,7 @@ def ll_tokenizer(tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int
         built, key = _ll_tokenizers.setdefault(tokenizer, {}), (vocab_size, *end_tokens)
         if key not in built:
             vocabulary = tokenizer.vocabulary
-            tokens = [_token_bytes(vocabulary.piece(token)) for token in range(vocabulary.size)]
+            tokens = [token_bytes(vocabulary.piece(token)) for token in range(vocabulary.size)]
             tokens += [b""] * (vocab_size - vocabulary.size)
             for name, token in vocabulary.markers.items():
                 tokens[token] = _SPECIAL + MARKER_SYMBOLS[name].encode() if name in MARKER_SYMBOLS else b""
@@ -92,7 +92,7 @@ def ll_tokenizer(tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int
         return built[key]
 
 
-def _token_bytes(piece: str) -> bytes:
+def token_bytes(piece: str) -> bytes:
     if byte := fallback_byte(piece):
         return byte.removeprefix(_SPECIAL)
     return b"" if piece == "<unk>" else piece.replace("▁", " ").encode()

@@ -26,7 +26,8 @@ def translate(pattern: str, *, unicode_words: bool = False) -> str:
         if (name := escape[1:].lower()) not in narrow:
             return _RUST_ESCAPES.get(escape, escape)
         inverse = escape[1].isupper()
-        return f"[{'^' * inverse}{(narrow if inverse == negated else _WIDE)[name]}]"
+        members = (narrow if inverse == negated else _WIDE)[name]
+        return f"[^{members}]" if inverse else f"[{members}]"
 
     def translate_atom(atom: str) -> str:
         if len(atom) > 1 and atom[0] == "[":
@@ -50,7 +51,9 @@ def search_terminal(translated: str) -> str:
 
 
 def _padded(atoms: list[str]) -> str:
-    return _ANYTHING * (atoms[:1] != ["^"]) + "".join(atoms) + _ANYTHING * (atoms[-1:] != ["$"])
+    before = "" if atoms[:1] == ["^"] else _ANYTHING
+    after = "" if atoms[-1:] == ["$"] else _ANYTHING
+    return before + "".join(atoms) + after
 
 
 def _alternatives(translated: str) -> Iterator[list[str]]:

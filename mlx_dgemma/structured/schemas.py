@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
+from ..text.subschemas import Node, map_subschemas
+from .formats import FORMAT_PATTERNS
 from .matchers import json_rule, matches
 from .patterns import translate
 
@@ -21,8 +23,7 @@ MAX_NUMBER = 2**53  # llguidance holds numbers as floats
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 ROOT = "d0"
-
-Node = dict[str, Any]
+STRING_LIMITS = ("minLength", "maxLength", "pattern", "format")
 
 _NUMBER, _COUNT = {"type": "number"}, {"type": "integer", "minimum": 0, "maximum": 2**31}
 _STRING, _LIST, _MAP = {"type": "string"}, {"type": "array", "minItems": 1}, {"type": "object"}
@@ -31,7 +32,8 @@ _KEYWORDS: dict[str, Node] = {
     "required": {"type": "array", "items": _STRING},
     "prefixItems": {"type": "array"},
     "multipleOf": {"type": "number", "exclusiveMinimum": 0},
-    **dict.fromkeys(("const", "items", "additionalProperties"), Node()),
+    "uniqueItems": {"type": "boolean"},
+    **dict.fromkeys(("const", "items", "additionalProperties", "propertyNames"), Node()),
     **dict.fromkeys(("$ref", "pattern", "format"), _STRING),
     **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf"), _LIST),
     **dict.fromkeys(("properties", "patternProperties"), _MAP),
@@ -43,10 +45,8 @@ _METASCHEMA = Draft202012Validator({"properties": _KEYWORDS})
 _UNENFORCEABLE = {*Draft202012Validator.VALIDATORS, "dependencies", "$recursiveRef"} - _KEYWORDS.keys()
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
 _NO_CONSTRAINT: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True, {}, {"type": "string"}),
-    "unevaluatedProperties": (True, {}),
-    "unevaluatedItems": (True, {}),
+    **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems"), (True, {})),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
 }
 
 
@@ -80,9 +80,21 @@ class Schema:
     def target(self, node: Node) -> Node | bool:
         return self.definitions[ref_name(node)]
 
-    def is_valid(self, value: object) -> bool:
+    def define(self, node: Node | bool) -> Node | bool:
+        """A reference to `node`."""
+        if isinstance(node, bool):
+            return node
+        self.definitions[name := f"d{len(self.definitions)}"] = node
+        return {"$ref": f"#/$defs/{name}"}
+
+    @cached_property
+    def has_unique_items(self) -> bool:
+        return any("uniqueItems" in node for _, node in self.subschemas)
+
+    def is_valid(self, value: object, node: Node | None = None) -> bool:
+        """Whether `value` fits the schema, or its subschema `node`."""
         try:
-            return _Validator(self.document).is_valid(value)
+            return _Validator(self.document if node is None else node | {"$defs": self.definitions}).is_valid(value)
         except (RecursionError, OverflowError, UnicodeEncodeError):
             return False
 
@@ -149,17 +161,36 @@ def types_of(node: Node) -> list[str]:
     return [types] if isinstance(types, str) else list(types)
 
 
-def map_subschemas(node: Node, change: Callable[[Any, str], Node | bool]) -> Node:
-    """A copy of `node` with `change(subschema, relative_pointer)` in place of each direct subschema."""
-    mapped = dict(node)
-    for keyword, value in node.items():
-        if keyword in ("items", "additionalProperties"):
-            mapped[keyword] = change(value, keyword)
-        elif keyword in ("anyOf", "oneOf", "allOf", "prefixItems"):
-            mapped[keyword] = [change(each, f"{keyword}/{index}") for index, each in enumerate(value)]
-        elif keyword in ("properties", "patternProperties"):
-            mapped[keyword] = {key: change(each, f"{keyword}/{key}") for key, each in value.items()}
-    return mapped
+def patterns_of(node: Node) -> list[str]:
+    """Those of its `format` and its `pattern`. A string must hold a match of each."""
+    own = [node["pattern"]] if "pattern" in node else []
+    return FORMAT_PATTERNS.get(node.get("format", ""), []) + own
+
+
+def builtin_rule(node: Node, whitespace: str | None = None) -> str:
+    """A rule that leaves `node` to llguidance's JSON grammar."""
+    return json_rule(_in_builtin_keywords(node), whitespace)
+
+
+def _in_builtin_keywords(given: Any, _: str = "") -> Any:
+    if isinstance(given, bool):
+        return given
+    node = map_subschemas(given, _in_builtin_keywords)
+    if "$defs" in node:
+        node["$defs"] = {name: _in_builtin_keywords(each) for name, each in node["$defs"].items()}
+    node.pop("uniqueItems", None)  # `RepeatFilter` enforces it
+    if "format" in node:
+        patterns = [{"pattern": pattern} for pattern in FORMAT_PATTERNS[node.pop("format")]]
+        node["allOf"] = [*node.get("allOf", ()), *patterns]
+    if isinstance(node.pop("propertyNames", None), dict):
+        # It takes one pattern for a key. Any further limit is left to the validation of the finished reply.
+        pattern = [*patterns_of(given["propertyNames"]), length_pattern(given["propertyNames"])][0]
+        node |= {"patternProperties": {pattern: node.get("additionalProperties", True)}, "additionalProperties": False}
+    return node
+
+
+def length_pattern(node: Node) -> str:
+    return f"^(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})$"
 
 
 def _to_draft_2020(given: Node) -> Node:
@@ -201,8 +232,10 @@ def _enforceable_keywords(given: Node, pointer: str) -> Node:
             raise refuse("patternProperties", f": {error}. Write the pattern as Python's re reads it.") from None
     if "pattern" in node:
         node["pattern"] = translate(node["pattern"])
-    if "string" not in types_of(node):
+    if "string" not in types_of(node) or node.get("format") not in FORMAT_PATTERNS:
         node.pop("format", None)
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
     for sign, inclusive, exclusive in ((1, "minimum", "exclusiveMinimum"), (-1, "maximum", "exclusiveMaximum")):
         for keyword in node.keys() & {inclusive, exclusive}:
             if sign * node[keyword] >= MAX_NUMBER:
@@ -236,7 +269,7 @@ def _string_keyword(keyword: str) -> Callable[..., Iterator[ValidationError]]:
 
 @lru_cache(maxsize=256)
 def _grammar_of(keyword: str, wanted: str) -> str:
-    return "start: " + json_rule({"type": "string", keyword: wanted})
+    return "start: " + builtin_rule({"type": "string", keyword: wanted})
 
 
 def _any_of(validator: Any, options: list[Node], value: object, schema: Node) -> Iterator[ValidationError]:

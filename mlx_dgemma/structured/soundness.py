@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
-from .matchers import GrammarError, compile_grammar, json_rule
-from .schemas import Node, Schema, SchemaError, map_subschemas, ref_name, types_of
+from ..text.subschemas import Node, map_subschemas
+from .keys import rewrite_property_names
+from .matchers import GrammarError, compile_grammar
+from .schemas import Schema, SchemaError, builtin_rule, ref_name, types_of
 
 # Deep enough for a union of references to objects, each with a reference to its tag.
 _TRUNCATED_DEPTH = 4
@@ -18,6 +20,9 @@ def read_schema(text: str) -> Schema:
     schema = Schema(json.loads(text))
     _check_recursion(schema)
     for pointer, node in schema.subschemas:
+        if "propertyNames" in node:
+            rewrite_property_names(schema, pointer, node)
+    for pointer, node in schema.subschemas:
         if "oneOf" in node:
             _replace_one_of(schema, pointer, node)
     if reason := _compile_error(schema.document):
@@ -28,7 +33,7 @@ def read_schema(text: str) -> Schema:
 
 def _compile_error(node: Node) -> str | None:
     try:
-        compile_grammar(f"start: {json_rule(node)}")
+        compile_grammar(f"start: {builtin_rule(node)}")
     except GrammarError as error:
         return str(error)
     return None
@@ -56,7 +61,9 @@ def _truncate(schema: Schema, node: Node, depth: int) -> Node:
     """The first `depth` levels of `node`, with references inlined. It accepts all that `node` accepts."""
 
     def inner(child: Node | bool, _: str = "") -> Node | bool:
-        return child if isinstance(child, bool) else depth == 1 or _truncate(schema, child, depth - 1)
+        if isinstance(child, bool):
+            return child
+        return True if depth == 1 else _truncate(schema, child, depth - 1)
 
     truncated = map_subschemas(node, inner)
     if truncated.pop("$ref", None):

@@ -10,10 +10,11 @@ from functools import lru_cache
 
 from jsonschema import Draft202012Validator
 
+from ..text.subschemas import Node
 from .decimals import decimal_range
-from .matchers import GrammarError, compile_grammar, json_rule, literal
+from .matchers import GrammarError, compile_grammar, literal
 from .patterns import search_terminal
-from .schemas import ROOT, Node, Schema, ref_name, types_of
+from .schemas import ROOT, STRING_LIMITS, Schema, builtin_rule, length_pattern, patterns_of, ref_name, types_of
 
 MAX_WHITESPACE = 40  # under a mask, a model tends to write whitespace for as long as it is allowed
 WHITESPACE = rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"
@@ -36,13 +37,14 @@ UNICODE_ESCAPE: /\\u(?i:[0-9a-cef][0-9a-f]{{3}}|d[0-7][0-9a-f]{{2}})/
 CHARACTER: /[^"\\\x00-\x1f]/ | /\\["\\bfnrt]/
 STRING: "\"" (CHARACTER | "\\/" | UNICODE_ESCAPE)* "\""
 PLAIN_STRING: "\"" CHARACTER* "\""
+UNESCAPED: /[^"\\\x00-\x1f]*/
 BARE_KEY: /{_BARE_KEY}/
 TEXT: /(?s:.*)/
 """
 _KEYWORDS = {
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "object": {"properties", "required", "additionalProperties", "propertyNames"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
+    "string": {*STRING_LIMITS},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
 _PLAIN = {"type"}.union(*_KEYWORDS.values())
@@ -59,7 +61,7 @@ def value_rule(schema: Schema, in_call: bool) -> str:
         grammar = _GrammarBuilder(schema, in_call).grammar
         compile_grammar(grammar)  # fails for an optional part that cannot be met, which llguidance's own leaves out
     except (_UnsupportedError, GrammarError):
-        return json_rule(schema.document, WHITESPACE)
+        return builtin_rule(schema.document, WHITESPACE)
     return f"%lark {{\n{grammar}\n}}"
 
 
@@ -100,7 +102,7 @@ class _GrammarBuilder:
         if not node.keys() <= _PLAIN:
             if "$ref" in json.dumps(node) or {"object", "array"} & set(types_of(node)):
                 raise _UnsupportedError
-            return self._define(json_rule(node))
+            return self._define(builtin_rule(node))
         return self._define(*(self._of_type(kind, node) for kind in types_of(node)))
 
     def _of_type(self, kind: str, node: Node) -> str:
@@ -109,15 +111,13 @@ class _GrammarBuilder:
         keywords = _KEYWORDS.get("number" if kind == "integer" else kind, ())
         limits = {keyword: value for keyword, value in node.items() if keyword in keywords}
         if limits:  # raises if no value fits them; as a plain terminal that would be a silent dead end
-            compile_grammar("start: " + json_rule({"type": kind, **limits}))
-        if kind == "string" and self._in_call and "format" not in limits:  # only llguidance knows the formats
-            text = [f"/(?s:.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}})/"]
-            text += [search_terminal(limits["pattern"])] if "pattern" in limits else []
-            return self._quoted(" & ".join(text))
+            compile_grammar("start: " + builtin_rule({"type": kind, **limits}))
+        if kind == "string" and self._in_call:
+            return self._quoted(_text_terminal(limits))
         if kind == "number" and limits and "multipleOf" not in limits:  # `Schema` gave exclusive bounds inclusive ones
             return self._define(decimal_range(limits.get("minimum"), limits.get("maximum")), terminal=True)
         if limits or kind in ("boolean", "null"):
-            return self._define(json_rule({"type": kind, **limits}))
+            return self._define(builtin_rule({"type": kind, **limits}))
         return kind.upper()
 
     def _quoted(self, *texts: str) -> str:
@@ -149,7 +149,9 @@ class _GrammarBuilder:
             counts = f"{max(0, min_items - len(first))},{'' if max_items is None else max_items - len(first)}"
             after = f"(COMMA {self._value(rest)}){{{counts}}}"
         for index, item in reversed(list(enumerate(first))):
-            after = self._define(f"{'COMMA' * (index > 0)} {self._value(item)} {after}") + "?" * (index >= min_items)
+            after = self._define(f"{'COMMA' if index else ''} {self._value(item)} {after}")
+            if index >= min_items:
+                after += "?"
         return f"OPEN_ARRAY {after} CLOSE_ARRAY"
 
     def _object(self, node: Node) -> str:
@@ -161,7 +163,7 @@ class _GrammarBuilder:
             raise _UnsupportedError
         entries = [self._define(f"{self._key(key)} COLON {self._value(value)}") for key, value in wanted.items()]
         extra = additional is not False and self._define(
-            f"{self._additional_key([*named, *required])} COLON {self._value(additional)}"
+            f"{self._additional_key([*named, *required], node.get('propertyNames'))} COLON {self._value(additional)}"
         )
         if not entries:
             return f"OPEN_OBJECT {f'({extra} (COMMA {extra})*)?' if extra else ''} CLOSE_OBJECT"
@@ -181,14 +183,22 @@ class _GrammarBuilder:
             return self._define(_json_literal(key), terminal=True)
         return self._define(self._quoted(literal(key)), *([literal(key)] if re.fullmatch(_BARE_KEY, key) else []))
 
-    def _additional_key(self, declared: list[str]) -> str:
+    def _additional_key(self, declared: list[str], limits: Node | None) -> str:
         if self._in_call:
             other = f" & ~({' | '.join(map(literal, declared))})" if declared else ""
+            if limits:
+                other += f" & {_text_terminal(limits)}"
             return self._define(self._define(f"BARE_KEY{other}", terminal=True), self._quoted(f"TEXT{other}"))
-        # No \u escapes here: they could spell a declared key a second way.
-        return self._define(
-            f"PLAIN_STRING & ~({' | '.join(map(_json_literal, declared))})" if declared else "STRING", terminal=True
-        )
+        if not (declared or limits):
+            return "STRING"
+        # No \u escapes here: they could spell a declared key a second way. Limits apply to text with no escapes at all.
+        key = f'("\\"" (UNESCAPED & {_text_terminal(limits)}) "\\"")' if limits else "PLAIN_STRING"
+        other = f" & ~({' | '.join(map(_json_literal, declared))})" if declared else ""
+        return self._define(key + other, terminal=True)
+
+
+def _text_terminal(limits: Node) -> str:
+    return " & ".join(map(search_terminal, [length_pattern(limits), *patterns_of(limits)]))
 
 
 def _json_literal(value: object) -> str:

@@ -5,34 +5,41 @@ Those are `type` (one name), `description`, `nullable`, a string's `enum`, an ar
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from .messages import escape, quote_key, unescape
-
-Schema = dict[str, Any]
+from .subschemas import NAMED_SCHEMAS, ONE_SCHEMA, Node, map_subschemas
 
 # For the references of all tools together: a few that refer to each other can multiply without bound.
 MAX_INLINED_CHARACTERS = 500_000
 MAX_REFERENCE_DEPTH = 32
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_ONE_SCHEMA = (
-    *("items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-)
-_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
 _DEFINITIONS = ("$defs", "definitions")
 # These say nothing about which arguments are right.
 _LABELS = ("title", "discriminator", "propertyOrdering", "strict")
-_KEYWORDS = {*_ONE_SCHEMA, *_NAMED_SCHEMAS, *_LABELS, "default", "const", "example", "dependentRequired"}
+_KEYWORDS = {*ONE_SCHEMA, *NAMED_SCHEMAS, *_LABELS, "default", "const", "example", "dependentRequired"}
 
 
-def declare_tools(tools: list[Schema]) -> tuple[list[Schema], tuple[str, ...]]:
+def require_distinct_names(tools: Sequence[Mapping[str, Any]]) -> None:
+    """A call says only a name, so two tools cannot share one. An exact copy of a tool does no harm."""
+    first_index: dict[str, int] = {}
+    for index, tool in enumerate(tools):
+        name = tool["function"]["name"]
+        first = first_index.setdefault(name, index)
+        if first != index and tools[first]["function"] != tool["function"]:
+            raise ValueError(
+                f"tools[{first}] and tools[{index}] differ, but both are named {unescape(name)!r}, so a call could "
+                "mean either. Rename one."
+            )
+
+
+def declare_tools(tools: list[Node]) -> tuple[list[Node], tuple[str, ...]]:
     """The tools as the templates can print them, and a sentence for each thing that is lost."""
+    require_distinct_names(tools)
     inliner, declared, notices = _Inliner(), [], []
     for tool in tools:
         function = dict(tool["function"])
@@ -59,7 +66,7 @@ class _Inliner:
     def __init__(self) -> None:
         self._characters_left = MAX_INLINED_CHARACTERS
 
-    def run(self, root: Schema) -> tuple[Schema, list[str]]:
+    def run(self, root: Node) -> tuple[Node, list[str]]:
         self._find = cache(lambda reference: _target(root, reference))
         self._lost: list[str] = []
         return self._inline(root, ("#",), 0), self._lost
@@ -67,13 +74,15 @@ class _Inliner:
     def _inline(self, schema: Any, ancestors: tuple[str, ...], depth: int) -> Any:
         if not isinstance(schema, dict):
             return schema
-        inlined = _map_subschemas(schema, lambda each: self._inline(each, ancestors, depth + 1), drop=_DEFINITIONS)
+        inlined = map_subschemas(
+            _without(schema, _DEFINITIONS), lambda each, _: self._inline(each, ancestors, depth + 1)
+        )
         references = [str(inlined.pop(key)) for key in ("$ref", "$dynamicRef", "$recursiveRef") if key in inlined]
         for reference in references:
             inlined = _merged(inlined, self._follow(reference, ancestors, depth))
         return inlined
 
-    def _follow(self, reference: str, ancestors: tuple[str, ...], depth: int) -> Schema:
+    def _follow(self, reference: str, ancestors: tuple[str, ...], depth: int) -> Node:
         target, size = self._find(reference)
         if target is None:
             self._lost.append(f"$ref {reference[:200]} is left out: it points to nothing in the schema")
@@ -91,20 +100,11 @@ class _Inliner:
         return self._inline(target, (*ancestors, reference), depth + 1)
 
 
-def _map_subschemas(schema: Schema, change: Callable[[Any], Any], drop: tuple[str, ...]) -> Schema:
-    """A copy without the keywords in `drop`, and with `change` applied to each direct subschema."""
-    mapped = {key: value for key, value in schema.items() if key not in drop}
-    for key, value in mapped.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            mapped[key] = {name: change(each) for name, each in value.items()}
-        elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            mapped[key] = list(map(change, value))
-        elif key in _ONE_SCHEMA:
-            mapped[key] = change(value)
-    return mapped
+def _without(schema: Node, keywords: tuple[str, ...]) -> Node:
+    return {key: value for key, value in schema.items() if key not in keywords}
 
 
-def _target(root: Schema, reference: str) -> tuple[Schema | None, int]:
+def _target(root: Node, reference: str) -> tuple[Node | None, int]:
     """What a JSON pointer into `root` names, and its size. Nothing is fetched."""
     start, *steps = escape(unquote(reference)).split("/")
     found: Any = root if start == "#" else None
@@ -115,7 +115,7 @@ def _target(root: Schema, reference: str) -> tuple[Schema | None, int]:
     return (found, len(_as_json(found))) if isinstance(found, dict) else (None, 0)
 
 
-def _merged(first: Schema, second: Schema) -> Schema:
+def _merged(first: Node, second: Node) -> Node:
     """One schema with the constraints of both. Keywords that clash go into `allOf`."""
     merged, clashes = dict(first), {}
     for key, value in second.items():
@@ -136,14 +136,16 @@ def _merged(first: Schema, second: Schema) -> Schema:
     return _merged(merged, {"allOf": [clashes]}) if clashes and isinstance(merged.get("allOf", []), list) else merged
 
 
-def _as_schema(value: Any) -> Schema:
+def _as_schema(value: Any) -> Node:
     """Schemas written by hand may give a type's name alone, or a description."""
     if isinstance(value, str):
         return {"type" if value.lower() in _TYPES.values() else "description": value}
-    return value if isinstance(value, dict) else {} if value in (True, None) else {"const": value}
+    if value is True or value is None:
+        return {}
+    return value if isinstance(value, dict) else {"const": value}
 
 
-def _flattened(schema: Schema) -> Schema:
+def _flattened(schema: Node) -> Node:
     """Merges `allOf`, turns a null option into `nullable`, and merges `anyOf` where one schema is equivalent."""
     schema = dict(schema)
     if isinstance(schema.get("allOf"), list):
@@ -157,7 +159,7 @@ def _flattened(schema: Schema) -> Schema:
     for key in ("anyOf", "oneOf"):
         if not isinstance(schema.get(key), list):
             continue
-        options = [_flattened(_as_schema(option)) for option in schema.pop(key)]
+        options = [_flattened(_as_schema(option)) for option in schema.pop(key) if option is not False]
         others = [option for option in options if _types_of(option) != ["null"]] or options
         if len(others) < len(options):
             schema["nullable"] = True
@@ -177,7 +179,7 @@ def _flattened(schema: Schema) -> Schema:
     return schema
 
 
-def _types_of(schema: Schema) -> list[str]:
+def _types_of(schema: Node) -> list[str]:
     """The declared types, or those that the other keywords imply. Empty if any value will do."""
     if given := schema.get("type"):
         return [str(each).lower() for each in (given if isinstance(given, list) else [given])]
@@ -188,7 +190,7 @@ def _types_of(schema: Schema) -> list[str]:
     return [name for name, keys in implied.items() if any(key in schema for key in keys)]
 
 
-def _printable(given: Schema) -> Schema:
+def _printable(given: Node) -> Node:
     """Rewrites one parameter or field. Keywords that the templates would drop move into its description."""
     schema = _flattened(given)
     kind = " or ".join(_types_of(schema)) or "any"
@@ -214,7 +216,7 @@ def _printable(given: Schema) -> Schema:
     return schema
 
 
-def _printable_items(given: Schema) -> Schema:
+def _printable_items(given: Node) -> Node:
     """The templates print every keyword of `items` that is not null, so only its fields and type need rewriting."""
     items = dict(given)
     if "type" in items and not isinstance(items["type"], str | list):
@@ -223,7 +225,7 @@ def _printable_items(given: Schema) -> Schema:
     return {key: value for key, value in items.items() if key in printed or key not in ("properties", "required")}
 
 
-def _rewrite_fields(schema: Schema) -> set[str]:
+def _rewrite_fields(schema: Node) -> set[str]:
     """Rewrites `properties` in place, and returns which of `properties` and `required` can be printed."""
     if isinstance(fields := schema.get("properties"), dict):
         allowed = {name: field for name, field in fields.items() if field is not False}
@@ -235,7 +237,7 @@ def _is_field(key: str) -> bool:
     return key not in _KEYWORDS and not key.startswith(("$", "x-"))
 
 
-def _belongs_in_description(key: str, schema: Schema) -> bool:
+def _belongs_in_description(key: str, schema: Node) -> bool:
     value = schema[key]
     if key in _LABELS or key.startswith(("$", "x-")) or (value is None and key != "const"):
         return False
@@ -245,9 +247,9 @@ def _belongs_in_description(key: str, schema: Schema) -> bool:
     return not (isinstance(value, bool) and key in ("additionalProperties", "unevaluatedProperties", "items"))
 
 
-def _without_labels(schema: Any) -> Any:
+def _without_labels(schema: Any, _: str = "") -> Any:
     """Drops the titles that pydantic gives every subschema."""
-    return _map_subschemas(schema, _without_labels, drop=_LABELS) if isinstance(schema, dict) else schema
+    return map_subschemas(_without(schema, _LABELS), _without_labels) if isinstance(schema, dict) else schema
 
 
 def _joined(first: Any, second: Any) -> str:
