@@ -123,6 +123,15 @@ def main() -> None:
             times[name].append(timed(partial(check, guide, canvas, parts)))
         guess = reply[: WIDTH // 2]
         times["A mask, when repairing"].append(timed(partial(guide_for(PEOPLE).masks, guess)) / (len(guess) + 1))
+    texts = {
+        "A mask in a set of 20 strings": ({"items": {"type": "string"}, "uniqueItems": True}, rng.sample(words, 20)),
+        "A mask in an email address": ({"items": {"format": "email"}}, ["ada.lovelace@mail.example.org"]),
+    }
+    for name, (schema, value) in texts.items():
+        guess = tokenizer.encode(json.dumps(value, ensure_ascii=False))
+        guide = guide_for(schema)
+        assert guide.valid_prefix(guess) == len(guess), "a valid guess was refused"
+        times[name].append(timed(partial(guide.masks, guess)) / (len(guess) + 1))
     rows += [[name, f"{statistics.median(each):.2f}", ""] for name, each in times.items()]
     print(layout(rows))
     if statistics.median(times[CHECK]) >= TARGET_MS:

@@ -6,8 +6,7 @@ letter of an enum's value that has been used.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -55,15 +54,11 @@ class RepeatFilter:
     """Its methods take a matcher that stands at the same place, and leave it there."""
 
     def __init__(self, constraint: Constraint, tokenizer: Tokenizer) -> None:
-        self._tools, self._tokenizer = constraint.tools, tokenizer
+        if tokenizer not in _pieces:
+            _pieces[tokenizer] = _Pieces(tokenizer)
+        self._tools, self._pieces = constraint.tools, _pieces[tokenizer]
         self._call_token = tokenizer.vocabulary.markers.get(markers.CALL)
         self.start = Place(None if constraint.schema is None else Scan(constraint.schema))
-
-    @cached_property
-    def _pieces(self) -> _Pieces:
-        if self._tokenizer not in _pieces:
-            _pieces[self._tokenizer] = _Pieces(self._tokenizer)
-        return _pieces[self._tokenizer]
 
     def after(self, place: Place, token: int) -> Place | None:
         """None if `token` completes a repeated item."""
@@ -136,10 +131,15 @@ class RepeatFilter:
         key = place.scan.text, place.scan.after_space
         if key not in known:
             known[key] = False  # more whitespace leads back here, and is no way out
-            mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-            allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little"))
-            known[key] = any(self._leads_out(place, matcher, int(token), known) for token in allowed)
+            known[key] = any(self._leads_out(place, matcher, token, known) for token in _allowed(matcher))
         return known[key]
+
+
+def _allowed(matcher: LLMatcher) -> Iterator[int]:
+    """Lazily, since the first is usually a way out."""
+    words = np.frombuffer(matcher.compute_bitmask(), np.uint32)
+    for index in map(int, np.flatnonzero(words)):
+        yield from (32 * index + bit for bit in range(32) if int(words[index]) >> bit & 1)
 
 
 def _may_repeat(place: Place) -> bool:
