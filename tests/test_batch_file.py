@@ -170,9 +170,10 @@ def test_other_settings_a_second_writer_and_a_strangers_file_are_refused(run, ou
     with locked(tmp_path / ".out.jsonl.lock", ""):
         assert "Another run" in run(["two"]).stderr
     assert out.read_bytes() == before
-    for content in (b"my notes", b'{"text": "mine"}\n', before.replace(b'version": 1', b'version": 2')):
+    newer = before.replace(b'version": 1', b'version": 2')
+    for content, words in ((b"my notes", "left alone"), (b'{"text": "mine"}\n', "left alone"), (newer, "Upgrade")):
         out.write_bytes(content)
-        assert "left alone" in run(["one"]).stderr
+        assert words in run(["one"]).stderr
         assert out.read_bytes() == content
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
 

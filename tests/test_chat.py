@@ -357,8 +357,8 @@ def image_message(url):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ({"version": 2}, "version 2, and this release reads 1"),
-        ({"version": "1"}, "version must be a whole number"),
+        ({"version": 2}, "version 2, from a newer mlx-dgemma"),
+        ({"version": "1"}, "version cannot be '1'"),
         ({"messages": {}}, "messages must be a list"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages[0].role must be 'user'"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import warnings
 
@@ -81,12 +82,60 @@ def adapter(saved, tmp_path):
         {"target_modules": r".*decoder\.layers\.2\..*[qk]_proj"},
         {"target_modules": r".*language_model\.layers\.[01]\..*proj"},
         {"use_rslora": True, "rank_pattern": {r"decoder\..*q_proj": 2, "proj": 3}, "alpha_pattern": {"up_proj": 1.5}},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "Gaussian"},
     ],
-    ids=["both passes", "canvas", "causal", "scales"],
+    ids=["both passes", "canvas", "causal", "scales", "nora", "other letter case"],
 )
-def test_a_peft_adapter_gives_pefts_logits(pair, tmp_path, options):
+def test_a_peft_adapter_gives_pefts_logits(pair, tmp_path, options, request, caplog):
     expected = theirs(make_peft(pair, tmp_path, **options))
     assert_same_and_adapted(logits(load(pair, tmp_path)), expected, logits(pair.model))
+    only = request.node.callspec.id
+    assert re.findall(r"changes only the (\w+) pass", caplog.text) == ([only] if only in ("canvas", "causal") else [])
+
+
+def test_a_start_that_trains_only_the_first_factor_loads(pair, tmp_path):
+    model = make_peft(pair, tmp_path, init_lora_weights="mica", untrained="lora")
+    assert not read_adapter(tmp_path, open_checkpoint(pair.folder)).paths
+    for name, weight in model.named_parameters():
+        if "lora_A" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_same_and_adapted(logits(load(pair, tmp_path)), theirs(model), logits(pair.model))
+
+
+def rename_tensors(adapter, rename):
+    file = adapter / "adapter_model.safetensors"
+    save_file({rename(name): each.clone() for name, each in load_file(file).items() if rename(name)}, file)
+
+
+def test_nemos_one_stack_adapts_both_passes(pair, tmp_path, caplog):
+    def as_nemo_names_it(name):
+        return None if "encoder" in name else name.replace(".decoder.", ".").replace(".router.", ".moe.gate.")
+
+    ours, nemo = write_adapter(tmp_path / "ours", pair.folder), tmp_path / "nemo"
+    mlx_dgemma.convert(pair.folder, nemo, adapter_path=ours, to_peft=True)
+    rename_tensors(nemo, as_nemo_names_it)
+    assert "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight" in load_file(nemo / "adapter_model.safetensors")
+    assert_same_and_adapted(logits(load(pair, nemo)), logits(load(pair, ours)), logits(pair.model))
+    read_adapter(nemo, open_checkpoint(pair.folder)).require_fusable()
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("base_model.model.model.", "base_model.model."),
+        (".weight", ".default.weight"),
+        (".self_attn.", "._checkpoint_wrapped_module.self_attn."),
+        ("base_model.", "_orig_mod.base_model."),
+    ],
+)
+def test_other_spellings_of_the_same_modules_load(pair, saved, adapter, old, new):
+    rename_tensors(adapter, lambda name: name.replace(old, new))
+    checkpoint = open_checkpoint(pair.folder)
+    renamed, plain = (read_adapter(each, checkpoint).updates for each in (adapter, saved))
+    assert renamed.keys() == plain.keys() and all(mx.array_equal(renamed[path].b, plain[path].b) for path in plain)
 
 
 def test_an_adapter_saved_by_transformers_loads(pair, tmp_path):
@@ -221,6 +270,7 @@ def test_bad_settings_are_refused(pair, adapter, change, cause):
         ),
         (lambda tensors: tensors[f"{QUERIES}.lora_A.weight"].fill_(torch.nan), "NaN"),
         (lambda tensors: tensors.clear(), "no tensors"),
+        (lambda tensors: tensors.update({f"{QUERIES}.lora_A.second.weight": torch.ones(4, 64)}), "two updates"),
     ],
 )
 def test_bad_tensors_are_refused(pair, saved, adapter, change, cause):

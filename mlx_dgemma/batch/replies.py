@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..system.files import replacing
+from ..system.versioned import Format
 
-FORMAT_VERSION = 1
+REPLIES = Format("mlx-dgemma batch reply", 1, "Choose another --output.")
 _LINE_START = b'{"format_version": '
 
 Json = dict[str, Any]
@@ -17,7 +18,7 @@ Json = dict[str, Any]
 
 def as_line(reply: Json) -> str:
     """Readable in any language, and safe in a terminal and for readers that split at U+2028."""
-    text = json.dumps({"format_version": FORMAT_VERSION} | reply, ensure_ascii=False)
+    text = json.dumps(REPLIES.stamp | reply, ensure_ascii=False)
     return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text) + "\n"
 
 
@@ -81,6 +82,7 @@ def _read(path: Path) -> list[Json]:
                 f"{path}, line {number}, is not a reply that this release can go on from, so the file is left alone. "
                 "Choose another --output, or remove that line."
             )
+        REPLIES.check_version(reply, path)
         replies.append(reply)
     return replies
 
@@ -88,7 +90,7 @@ def _read(path: Path) -> list[Json]:
 def _is_reply(reply: Any) -> bool:
     return (
         isinstance(reply, dict)
-        and reply.get("format_version") == FORMAT_VERSION
+        and REPLIES.version_key in reply
         and isinstance(reply.get("key"), str)
         and isinstance(reply.get("settings"), dict)
     )

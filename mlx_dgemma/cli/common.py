@@ -16,6 +16,7 @@ from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..system import cpu
 from ..text.terminal import printable
 from . import sharding
+from .adapter_base import default_to_base
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -41,17 +42,20 @@ class Command(click.Command):
 
     def invoke(self, context: click.Context) -> Any:
         with self._translating_errors(context):
+            default_to_base(context, "adapter_path")
             return super().invoke(context)
 
     def _follow_unless_first(self, context: click.Context, args: list[str]) -> None:
         """Before the other flags are checked, since the files that they name need only be on rank 0."""
-        flags = self.make_context(context.info_name, list(args), context.parent, resilient_parsing=True).params
+        parsed = self.make_context(context.info_name, list(args), context.parent, resilient_parsing=True)
+        flags = parsed.params
         if not flags.get("shard"):
             return
         from ..distributed.ranks import join_ranks
 
         sharding.read_timeout()
         if not join_ranks().leads:
+            default_to_base(parsed, "adapter_path")
             load_model(*(flags[name] for name in ("model_path", "adapter_path", "revision", "dtype", "shard")))
             context.exit()
 
@@ -108,7 +112,7 @@ model_options = _stack(
         envvar="MLX_DGEMMA_MODEL",
         help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
     ),
-    click.option("--adapter-path", help="A folder with a LoRA adapter to apply."),
+    click.option("--adapter-path", help="A folder with a LoRA adapter to apply. Its base model is then the default."),
     revision_option,
     dtype_option,
 )

@@ -13,6 +13,7 @@ import click
 from ..config.checks import require_number
 from ..measuring.compare.thresholds import Thresholds
 from ..system.files import check_outputs
+from ..weights.adapter_files import find_adapter
 from . import measuring
 from .common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options, say
 from .flags import INPUT_FILE, OUTPUT_FILE, refuse
@@ -115,7 +116,11 @@ def _checked(job: Comparison, prompts_path: Path | None) -> Comparison:
 
 
 def _with_default_model(job: Comparison) -> Comparison:
-    if name := os.environ.get("MLX_DGEMMA_MODEL"):
+    name: str | None
+    if job.adapter_path and (base := find_adapter(job.adapter_path).read_record().base):
+        name, reason = base.model, "which the adapter was trained on"
+        job = replace(job, revision=job.revision or base.revision)
+    elif name := os.environ.get("MLX_DGEMMA_MODEL"):
         reason = "which MLX_DGEMMA_MODEL names"
     elif name := job.reference_path:
         reason, job = "the reference's own checkpoint", replace(job, revision=job.revision or job.reference_revision)

@@ -42,6 +42,12 @@ def require_choice(name: str, value: T, choices: Collection[object]) -> T:
     return value
 
 
+def require_known_version(subject: object, version: int, newest: int) -> None:
+    """For `system.versioned`, and for a model's config, which is read below that."""
+    if version > newest:
+        raise ValueError(f"{subject} has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .checks import read_json_object, require_choice, require_int, require_number
+from .checks import read_json_object, require_choice, require_int, require_known_version, require_number
 from .sampler import SamplerSettings, read_sampler_settings
 
 MODEL_TYPE = "diffusion_gemma"
@@ -103,8 +103,7 @@ def parse_config(
             "For other architectures use mlx-lm or mlx-vlm."
         )
     version = require_int("format_version", raw.get(FORMAT_KEY, {}).get("format_version", FORMAT_VERSION))
-    if version > GLOBAL_SCALES_VERSION:
-        raise ValueError(f"it has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
+    require_known_version("it", version, GLOBAL_SCALES_VERSION)
     require_choice("tie_word_embeddings", raw.get("tie_word_embeddings", True), [True])
     generation = generation or raw.get("generation_config") or {}
     text = raw["text_config"]

@@ -1,4 +1,4 @@
-"""Dataclasses as versioned JSON: results, reports, what `tune` stores, and the description inside a trace."""
+"""The format versions of what is stored, and dataclasses as versioned JSON."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from ..config.checks import require_known_version
 from .files import replacing
 
 T = TypeVar("T")
@@ -18,9 +19,15 @@ class Format:
     name: str
     version: int
     remedy: str  # for a file that cannot be read
+    version_key: str = "format_version"
+
+    @property
+    def stamp(self) -> dict[str, int]:
+        """What a file that is not written by `dump` must hold."""
+        return {self.version_key: self.version}
 
     def dump(self, record: Any, indent: int | None = None) -> str:
-        content = {"format": self.name, "format_version": self.version} | asdict(record)
+        content = {"format": self.name} | self.stamp | asdict(record)
         return json.dumps(content, indent=indent, allow_nan=False)
 
     def write(self, record: Any, path: Path) -> None:
@@ -28,18 +35,25 @@ class Format:
             partial.write_text(self.dump(record, indent=2) + "\n", encoding="utf-8")
 
     def load(self, kind: type[T], text: str, path: Path) -> T:
-        """Unknown keys are ignored and absent ones read as None, so that a format can gain fields within a version."""
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise self.damaged(path, f"it is not valid JSON: {error}") from None
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise ValueError(f"{path} is not an {self.name}. {self.remedy}")
-        version = content.get("format_version")
-        if isinstance(version, int) and version > self.version:
-            raise ValueError(f"{path} has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
+        return self.convert(kind, content, path)
+
+    def check_version(self, content: object, path: Path) -> None:
+        """Of parsed JSON. Every earlier version is accepted."""
+        version = content.get(self.version_key) if isinstance(content, dict) else None
+        if type(version) is not int:
+            raise self.damaged(path, _complaint(self.version_key, version))
+        require_known_version(path, version, self.version)
+
+    def convert(self, kind: type[T], content: object, path: Path) -> T:
+        """Unknown keys are ignored and absent ones read as None, so that a format can gain fields within a version."""
+        self.check_version(content, path)
         try:
-            _convert(int, version, "format_version")
             return _convert(kind, content, "")
         except (ValueError, TypeError, OverflowError) as error:
             raise self.damaged(path, str(error).rstrip(".")) from None
@@ -64,4 +78,8 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
         return value
     if kind is not float and type(value) is kind:
         return value
-    raise ValueError(f"{where} is missing" if value is None else f"{where} cannot be {reprlib.repr(value)}")
+    raise ValueError(_complaint(where, value))
+
+
+def _complaint(where: str, value: object) -> str:
+    return f"{where} is missing" if value is None else f"{where} cannot be {reprlib.repr(value)}"

@@ -99,7 +99,7 @@ def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: N
 
 def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
     """Which tokens the causal pass learns to predict. An image's placeholders are never written."""
-    counted = np.arange(len(example.tokens)) >= example.prompt_length * mask_prompt
+    counted = np.arange(len(example.tokens)) >= (example.prompt_length if mask_prompt else 0)
     for image in example.images:
         counted[image.start : image.stop] = False
     return counted

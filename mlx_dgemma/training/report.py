@@ -22,7 +22,7 @@ def describe_counts(name: str, dataset: Dataset, canvas_length: int) -> list[str
     counts = [
         format_count(len(dataset.replies), "row"),
         format_count(len(examples), "reply", "replies"),
-        *[format_count(images, "image")] * bool(images),
+        *([format_count(images, "image")] if images else []),
         format_count(prompts, "prompt token"),
         f"{format_count(replies, 'reply token')} in {format_count(filled // canvas_length, 'canvas', 'canvases')}",
     ]
@@ -31,7 +31,9 @@ def describe_counts(name: str, dataset: Dataset, canvas_length: int) -> list[str
         f"{name}: {', '.join(counts)}. The longest example has {longest:,} tokens.",
         *(printable(f"  {format_count(rows, 'row')}: {note}") for note, rows in dataset.notes.most_common(_NOTES)),
     ]
-    return lines + [f"  And {len(dataset.notes) - _NOTES:,} more such notes."] * (len(dataset.notes) > _NOTES)
+    if len(dataset.notes) > _NOTES:
+        lines.append(f"  And {len(dataset.notes) - _NOTES:,} more such notes.")
+    return lines
 
 
 def describe_rows(rows: Sequence[Row], dataset: Dataset, tokenizer: Tokenizer, mask_prompt: bool) -> Iterator[str]:

@@ -1,14 +1,38 @@
 """An adapter's files. Commands read them before they import MLX."""
 
 import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.checks import read_json_object
+from ..config.checks import read_json_object, require_choice, require_int, require_number
+from ..config.model import FORMAT_KEY
+from ..system.versioned import Format
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapters.safetensors"
 PEFT_FILE = "adapter_model.safetensors"
+ADAPTER = Format("mlx-dgemma adapter", 1, "Fetch or train the adapter again.")
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    """The model that an adapter was trained on."""
+
+    model: str  # a Hub id, an absolute path, or "demo"
+    revision: str | None  # the commit, on the Hub
+    weights: str  # from `identify_weights`
+
+
+@dataclass(frozen=True)
+class AdapterRecord:
+    """Our part of the config. Other libraries' adapters lack it, and earlier ones of ours lack `base`."""
+
+    base_layers: int | None
+    base: AdapterBase | None
+
+    def as_config(self) -> dict[str, Any]:
+        return {FORMAT_KEY: ADAPTER.stamp | asdict(self)}
 
 
 class AdapterFiles(NamedTuple):
@@ -22,6 +46,24 @@ class AdapterFiles(NamedTuple):
     @property
     def is_peft(self) -> bool:
         return self.weights.name == PEFT_FILE or ("peft_type" in self.config and self.weights.name != WEIGHTS_FILE)
+
+    def read_record(self) -> AdapterRecord:
+        stored = self.config.get(FORMAT_KEY, {})
+        return ADAPTER.convert(
+            AdapterRecord, ADAPTER.stamp | stored if isinstance(stored, dict) else stored, self.config_path
+        )
+
+    def read_rank_and_scale(self) -> tuple[int, float]:
+        """Of an adapter in mlx-lm's format."""
+        try:
+            require_choice("fine_tune_type", self.config.get("fine_tune_type", "lora"), ["lora"])
+            lora = self.config.get("lora_parameters", {})
+            rank = require_int("lora_parameters.rank", lora.get("rank"))
+            return rank, require_number("lora_parameters.scale", lora.get("scale"), allow_zero=True)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"Cannot use {self.config_path}: {error}") from None
+        except AttributeError:
+            raise ValueError(f"{self.config_path} is malformed. {ADAPTER.remedy}") from None
 
 
 def find_adapter(path: str | os.PathLike[str]) -> AdapterFiles:

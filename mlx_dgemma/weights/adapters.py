@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,26 +11,30 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
-from ..config.checks import read_json_object, require_choice, require_int, require_number
-from ..config.model import FORMAT_KEY
-from .adapter_files import CONFIG_FILE, WEIGHTS_FILE, find_adapter  # noqa: F401
-from .checkpoint import VISION_PREFIXES, read_shard_header
+from ..text.terminal import printable
+from .adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterBase, AdapterFiles, AdapterRecord, find_adapter  # noqa: F401
+from .checkpoint import VISION_PREFIXES, Tensor, read_shard_header
 from .factors import SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
+from .identity import identify_weights
 from .layout import Checkpoint
 from .peft_format import read_peft
 
 if TYPE_CHECKING:
-    from .source import Source
-
-ADAPTER_VERSION = 1
+    from .source import WeightSource
 
 _FACTORS = ("lora_a", "lora_b")
+_ONE_PASS = {
+    "causal": "the causal pass (PEFT's encoder), which reads prompts and writes causal tokens. Canvases are denoised",
+    "canvas": "the canvas pass (PEFT's decoder). Prompts are read, and causal tokens are written,",
+}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Adapter:
     file: Path
     updates: Mapping[str, Update]  # by the module that each changes
+    base: AdapterBase | None = None
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -41,6 +46,19 @@ class Adapter:
         assert causal_rank is None
         return scale * (b.T @ a.T)
 
+    def warn_of_another_base(self, tensors: Mapping[str, Tensor]) -> None:
+        if self.base and self.base.weights != identify_weights(tensors):
+            commit = f" at commit {self.base.revision}" if self.base.revision else ""
+            notice = (
+                f"Warning: the adapter in {self.file.parent} was trained on {self.base.model}{commit}, and these are "
+                "other weights than that had. Check its replies, or use the model that it was trained on."
+            )
+            log.warning(printable(notice))
+
+    def warn_of_one_pass(self) -> None:
+        if len(passes := {name for path, update in self.updates.items() for name in _passes(path, update)}) == 1:
+            log.warning(f"The adapter in {self.file.parent} changes only {_ONE_PASS[passes.pop()]} without it.")
+
     def require_fusable(self) -> None:
         if count := sum(update.causal_rank is not None for update in self.updates.values()):
             raise ValueError(
@@ -50,37 +68,57 @@ class Adapter:
             )
 
 
+def _passes(path: str, update: Update) -> list[str]:
+    """Those that an update changes. The vision tower runs before both."""
+    if path.startswith(VISION_PREFIXES):
+        return []
+    if ".self_conditioning." in path:
+        return ["canvas"]
+    if (rank := update.causal_rank) is None:
+        return ["causal", "canvas"]
+    return [name for name, part in (("causal", update.b[:rank]), ("canvas", update.b[rank:])) if part.any()]
+
+
 def as_updates(factors: Mapping[str, mx.array], scale: float) -> dict[str, Update]:
     """`factors` has `PATH.lora_a` and `PATH.lora_b` for each projection to adapt."""
     paths = sorted({name.rpartition(".")[0] for name in factors})
     return {path: Update(factors[f"{path}.lora_a"], factors[f"{path}.lora_b"], scale) for path in paths}
 
 
-def adaptable(checkpoint: Checkpoint | Source) -> dict[str, tuple[int, int]]:
+def adaptable(checkpoint: Checkpoint | WeightSource) -> dict[str, tuple[int, int]]:
     """The (in, out) sizes of what we train: attention, dense MLP, router and self-conditioning."""
     return {
         path: size for path, size in projection_sizes(checkpoint.config).items() if not path.startswith(VISION_PREFIXES)
     }
 
 
-def adapter_config(checkpoint: Checkpoint, rank: int, scale: float) -> dict[str, Any]:
+def adapter_config(checkpoint: Checkpoint, rank: int, scale: float, base: AdapterBase | None = None) -> dict[str, Any]:
     return {
         "fine_tune_type": "lora",
         "num_layers": len(checkpoint.config.text.layers),
         "lora_parameters": {"rank": rank, "scale": scale, "dropout": 0.0, "keys": list(adaptable(checkpoint))},
-        FORMAT_KEY: {"format_version": ADAPTER_VERSION, "base_layers": len(checkpoint.config.text.layers)},
+        **AdapterRecord(len(checkpoint.config.text.layers), base).as_config(),
     }
 
 
-def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint | Source) -> Adapter:
-    """Ours or PEFT's, checked against the checkpoint's config."""
+def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint | WeightSource) -> Adapter:
+    """Ours or PEFT's, checked against the config. For a checkpoint that is to run, it warns of what may surprise."""
     files = find_adapter(path)
-    file = files.weights
-    return Adapter(file, read_peft(file, checkpoint.config) if files.is_peft else _read_ours(file, checkpoint))
+    if files.is_peft:
+        adapter = Adapter(files.weights, read_peft(files, checkpoint.config))
+    else:
+        record = files.read_record()
+        adapter = Adapter(files.weights, _read_ours(files, record.base_layers, checkpoint), record.base)
+    if isinstance(checkpoint, Checkpoint):
+        adapter.warn_of_another_base(checkpoint.tensors)
+        adapter.warn_of_one_pass()
+    return adapter
 
 
-def _read_ours(file: Path, checkpoint: Checkpoint | Source) -> dict[str, Update]:
-    rank, scale, base_layers = _read_settings(file.with_name(CONFIG_FILE))
+def _read_ours(
+    files: AdapterFiles, base_layers: int | None, checkpoint: Checkpoint | WeightSource
+) -> dict[str, Update]:
+    file, (rank, scale) = files.weights, files.read_rank_and_scale()
     if base_layers not in (None, layers := len(checkpoint.config.text.layers)):
         raise ValueError(
             f"{file.parent} is for a model of {base_layers} layers, and this has {layers}. {SHAPES_REMEDY}"
@@ -98,20 +136,3 @@ def _read_ours(file: Path, checkpoint: Checkpoint | Source) -> dict[str, Update]
     if missing := sorted(needed - tensors.keys()):
         raise ValueError(f"{file} lacks {missing[0]}. Fetch or train the adapter again.")
     return as_updates(read_factors(file, list(tensors)), scale)
-
-
-def _read_settings(path: Path) -> tuple[int, float, int | None]:
-    config = read_json_object(path)
-    try:
-        ours = config.get(FORMAT_KEY, {})
-        if (version := require_int("format_version", ours.get("format_version", ADAPTER_VERSION))) > ADAPTER_VERSION:
-            raise ValueError(f"it has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
-        require_choice("fine_tune_type", config.get("fine_tune_type", "lora"), ["lora"])
-        lora = config.get("lora_parameters", {})
-        rank = require_int("lora_parameters.rank", lora.get("rank"))
-        scale = require_number("lora_parameters.scale", lora.get("scale"), allow_zero=True)
-        return rank, scale, ours.get("base_layers")
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"Cannot use {path}: {error}") from None
-    except AttributeError:
-        raise ValueError(f"{path} is malformed. Fetch or train the adapter again.") from None

@@ -13,7 +13,7 @@ from ..config.model import FORMAT_KEY, read_config
 from ..system.device import choose_dtype, memory_budget
 from ..text.terminal import printable
 from . import report
-from .adapter_files import CONFIG_FILE, PEFT_FILE
+from .adapter_files import CONFIG_FILE, PEFT_FILE, find_adapter
 from .adapters import Adapter, read_adapter
 from .foreign.safetensors_source import SafetensorsSource
 from .foreign.unreadable import refuse_unreadable
@@ -23,7 +23,7 @@ from .location import Location, foreign_format
 from .peft_format import is_export, write_peft
 from .plan import Plan, Wishes, make_plan
 from .quantization import make_scheme
-from .source import NativeSource, Source
+from .source import NativeSource, WeightSource
 from .staging import staged_folder
 from .writing import is_written_by_conversion, write_conversion
 
@@ -83,6 +83,8 @@ def convert(
         if local is not location:
             source, plan, adapter = _prepare(local, wishes, adapter_path)
         _require_disk_space(local, plan, destination)
+        if adapter and adapter.base:
+            adapter.warn_of_another_base({} if local.is_gguf else local.read_headers())
         try:
             errors = write_conversion(source, plan, adapter, folder)
         except OSError as error:
@@ -100,7 +102,7 @@ def convert(
     return Path(mlx_path).expanduser()
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location) -> WeightSource:
     if location.is_gguf:
         if find_spec("gguf") is None:
             raise OSError(
@@ -134,7 +136,9 @@ def _read_wishes(
     )
 
 
-def _prepare(location: Location, wishes: Wishes, adapter_path: StrPath | None) -> tuple[Source, Plan, Adapter | None]:
+def _prepare(
+    location: Location, wishes: Wishes, adapter_path: StrPath | None
+) -> tuple[WeightSource, Plan, Adapter | None]:
     source = open_source(location)
     adapter = None if adapter_path is None else read_adapter(adapter_path, source)
     if adapter:
@@ -161,7 +165,7 @@ def _rehearse(location: Location, destination: Path, wishes: Wishes, adapter_pat
 
 
 def _export_to_peft(adapter: Adapter, destination: Path, force: bool) -> None:
-    if adapter.file.name == PEFT_FILE:
+    if find_adapter(adapter.file).is_peft:
         raise ValueError(f"{adapter.file.parent} is in PEFT's format already. Use it as it is.")
     with staged_folder(destination, partial(_check_replaceable, destination, force, to_peft=True)) as folder:
         write_peft(adapter.updates, folder)

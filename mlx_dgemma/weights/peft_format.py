@@ -1,7 +1,8 @@
 """LoRA adapters as the `peft` library saves them for the model in `transformers`.
 
 There the causal pass (the encoder) and the canvas pass (the decoder) are two trees of modules that share their weights,
-and each tree has updates of its own.
+and each tree has updates of its own. NVIDIA's NeMo writes the same files for its own model, whose one stack of layers
+serves both passes.
 """
 
 import json
@@ -15,16 +16,19 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import safetensors
 
-from ..config.checks import read_json_object, require_bool, require_choice, require_int, require_number
+from ..config.checks import require_bool, require_choice, require_int, require_number
 from ..config.model import FORMAT_KEY, ModelConfig
-from .adapter_files import CONFIG_FILE, PEFT_FILE
+from ..system.versioned import Format
+from .adapter_files import CONFIG_FILE, PEFT_FILE, AdapterFiles
 from .checkpoint import VISION_PREFIXES, read_shard_header
 from .factors import SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
 
-EXPORT_VERSION = 1
+EXPORT = Format("mlx-dgemma PEFT export", 1, "Export it again.")
 
 _PREFIX = "base_model.model."
-_FACTOR = re.compile(rf"(?:{re.escape(_PREFIX)})?(.+)\.lora_([AB])\.weight")
+# A state dict that is saved as it stands has the adapter's name in it, and the wrappers of compiling and checkpointing.
+_FACTOR = re.compile(rf"(?:{re.escape(_PREFIX)})?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _CAUSAL, _CANVAS = "model.encoder.language_model.layers.", "model.decoder.layers."
 # Any other option is refused if it is set, so that one from a later `peft` is never passed over.
 _KNOWN_OPTIONS = {
@@ -37,7 +41,7 @@ _KNOWN_OPTIONS = {
     *("eva_config", "corda_config", "loftq_config", "lora_ga_config", "astra_config"),
 }
 # The others, such as PiSSA, also change the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class _Settings(NamedTuple):
@@ -53,13 +57,14 @@ class _Settings(NamedTuple):
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def read_peft(file: Path, config: ModelConfig) -> dict[str, Update]:
+def read_peft(files: AdapterFiles, config: ModelConfig) -> dict[str, Update]:
     """By the paths of our tree."""
-    settings, sizes = _read_settings(file.with_name(CONFIG_FILE)), projection_sizes(config)
+    settings, file, sizes = _read_settings(files), files.weights, projection_sizes(config)
     names: dict[str, dict[str, str]] = defaultdict(dict)
     for tensor in read_shard_header(file):
-        found = _FACTOR.fullmatch(tensor.stored_name)
-        path, factor = found.groups() if found else ("", "")
+        found = _FACTOR.fullmatch(_WRAPPERS.sub("", tensor.stored_name))
+        module, factor = found.groups() if found else ("", "")
+        path = _paths_of(module)[0]
         if path.startswith(VISION_PREFIXES) and config.vision is None:
             continue  # a text-only model is never shown an image
         if (size := sizes.get(path.replace(_CAUSAL, _CANVAS))) is None:
@@ -67,24 +72,41 @@ def read_peft(file: Path, config: ModelConfig) -> dict[str, Update]:
                 f"{file} holds {tensor.stored_name}, which is no LoRA factor of this model's attention, dense MLP, "
                 f"router, self-conditioning or vision tower. Only those can be adapted. {SHAPES_REMEDY}"
             )
-        rank, _ = settings.rank_and_scale(path)
+        rank, _ = settings.rank_and_scale(module)
         check_factor(tensor, (rank, size[0]) if factor == "A" else (size[1], rank), rank)
-        names[path][factor] = tensor.stored_name
-    if lone := next((path for path in sorted(names) if len(names[path]) < 2), None):
+        if names[module].setdefault(factor, tensor.stored_name) != tensor.stored_name:
+            raise _two_updates(file, path)
+    if lone := next((module for module in sorted(names) if len(names[module]) < 2), None):
         raise ValueError(f"{file} has only one of the two factors of {lone}. Fetch or train the adapter again.")
 
     arrays = read_factors(file, [name for pair in names.values() for name in pair.values()])
-    theirs = {
-        path: Update(arrays[pair["A"]].T, arrays[pair["B"]].T, settings.rank_and_scale(path)[1])
-        for path, pair in names.items()
-        if arrays[pair["B"]].any()  # else it was never trained, as the tower's are by text
-    }
+    theirs: dict[str, Update] = {}
+    for module, pair in names.items():
+        update = Update(arrays[pair["A"]].T, arrays[pair["B"]].T, settings.rank_and_scale(module)[1])
+        if not (update.a.any() and update.b.any()):
+            continue  # it was never trained, as the tower's are by text
+        for path in _paths_of(module):
+            if theirs.setdefault(path, update) is not update:
+                raise _two_updates(file, path)
     updates = {}
     for path in sorted({path.replace(_CAUSAL, _CANVAS) for path in theirs}):
         passes = theirs.get(path.replace(_CANVAS, _CAUSAL)), theirs.get(path)
         updates[path] = Update.for_each_pass(*passes) if path.startswith(_CANVAS) else theirs[path]
     mx.eval([update[:2] for update in updates.values()])  # lazy arrays cannot cross threads
     return updates
+
+
+def _paths_of(module: str) -> list[str]:
+    """What a module stands for in the model of `transformers`, from which the head may be left out."""
+    inner = module.removeprefix("model.")
+    if inner.startswith("layers."):
+        in_stack = inner.removeprefix("layers.").replace(".moe.gate.", ".router.")
+        return [_CAUSAL + in_stack, _CANVAS + in_stack]
+    return [f"model.decoder.{inner}" if inner.startswith("self_conditioning.") else f"model.{inner}"]
+
+
+def _two_updates(file: Path, path: str) -> ValueError:
+    return ValueError(f"{file} holds two updates of {path}. Save one adapter to a folder.")
 
 
 def write_peft(updates: Mapping[str, Update], folder: Path) -> None:
@@ -107,7 +129,7 @@ def write_peft(updates: Mapping[str, Update], folder: Path) -> None:
     }
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     # The version is kept here, since `peft` warns of keys in the config that it does not know.
-    metadata = {"format": "pt", FORMAT_KEY: json.dumps({"format_version": EXPORT_VERSION})}
+    metadata = {"format": "pt", FORMAT_KEY: json.dumps(EXPORT.stamp)}
     try:
         mx.save_safetensors(str(folder / PEFT_FILE), arrays, metadata)
         read_shard_header(folder / PEFT_FILE)
@@ -124,13 +146,20 @@ def is_export(folder: Path) -> bool:
         return False
 
 
-def _read_settings(path: Path) -> _Settings:
-    config = read_json_object(path)
+def read_largest_rank_and_scale(files: AdapterFiles) -> tuple[int, float]:
+    settings = _read_settings(files)
+    return max([settings.rank, *settings.ranks.values()]), settings.rank_and_scale("")[1]
+
+
+def _read_settings(files: AdapterFiles) -> _Settings:
+    config = files.config
     try:
         require_choice("peft_type", config.get("peft_type"), ["LORA"])
         unknown = [key for key, value in config.items() if key not in _KNOWN_OPTIONS and value]
-        unknown += ["bias"] * (config.get("bias", "none") != "none")
-        unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+        if config.get("bias") not in (None, "none"):
+            unknown.append("bias")
+        if str(config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+            unknown.append("init_lora_weights")
         if unknown:
             options = ", ".join(f"{key}={json.dumps(config[key])[:80]}" for key in unknown)
             raise ValueError(f"mlx-dgemma does not compute PEFT's {options}. Train a plain LoRA adapter, without that.")
@@ -145,7 +174,7 @@ def _read_settings(path: Path) -> _Settings:
             },
         )
     except (ValueError, TypeError) as error:
-        raise ValueError(f"Cannot use {path}: {error}") from None
+        raise ValueError(f"Cannot use {files.config_path}: {error}") from None
 
 
 def _patterns(config: Mapping[str, Any], name: str) -> list[tuple[re.Pattern[str], object]]:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..config.model import ModelConfig
 from .layout import build_trees, cast, parameters_of, plain_shapes
 from .quantization import EIGHT_BITS, Scheme, fit_scheme, wanted_scheme
-from .source import Source
+from .source import WeightSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Plan:
     notes: list[str]  # where the result differs from the source, or from what was asked
 
 
-def make_plan(source: Source, wishes: Wishes, fused: Collection[str] = ()) -> Plan:
+def make_plan(source: WeightSource, wishes: Wishes, fused: Collection[str] = ()) -> Plan:
     """`fused` are the modules that an adapter changes."""
     config, shapes = source.config, plain_shapes(source.config)
     dtype = wishes.dtype or (mx.bfloat16 if wishes.dequantize else source.dtype)
@@ -69,7 +69,7 @@ def _recipe(config: ModelConfig, experts: Scheme) -> dict[str, Scheme]:
 
 
 def _choose_schemes(
-    source: Source, wishes: Wishes, fused: Collection[str], shapes: Mapping[str, tuple[int, ...]]
+    source: WeightSource, wishes: Wishes, fused: Collection[str], shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[str, Scheme], list[str]]:
     stored = source.schemes
     if wishes.experts is None:

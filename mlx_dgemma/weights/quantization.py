@@ -34,7 +34,9 @@ class Scheme(NamedTuple):
     @property
     def parts(self) -> tuple[str, ...]:
         """The suffixes of a quantized module's tensor names."""
-        return ("weight", "scales", *["biases"] * (self.mode == "affine"), *[GLOBAL_SCALES] * self.has_global_scales)
+        if self.mode == "affine":
+            return "weight", "scales", "biases"
+        return ("weight", "scales", GLOBAL_SCALES) if self.has_global_scales else ("weight", "scales")
 
 
 EIGHT_BITS = Scheme(64, 8, "affine")

@@ -70,7 +70,9 @@ def describe_parts(plan: Plan, errors: Mapping[str, float] | None = None) -> str
     for name in plan.sizes:
         of_text = next((part for infix, part in _PARTS.items() if infix in name), _REST)
         parts[_TOWER if name.startswith(VISION_PREFIXES) else of_text].append(name)
-    rows = [["", "Size", "Bits per weight", *["Largest error added"] * (errors is not None)]]
+    rows = [["", "Size", "Bits per weight"]]
+    if errors is not None:
+        rows[0].append("Largest error added")
     for part, names in (parts | {"All": list(plan.sizes)}).items():
         if names:
             size, weights = sum(plan.sizes[name] for name in names), sum(math.prod(plan.shapes[name]) for name in names)

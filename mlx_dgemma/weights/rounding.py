@@ -12,7 +12,7 @@ from .codes import decode
 from .layout import cast
 from .plan import Plan
 from .quantization import GLOBAL_SCALES, Scheme
-from .source import Slab, Source
+from .source import Slab, WeightSource
 
 
 class Converted(NamedTuple):
@@ -20,7 +20,7 @@ class Converted(NamedTuple):
     error: float  # the norm of what was added, over the norm of the source's tensor
 
 
-def convert_tensor(source: Source, plan: Plan, adapter: Adapter | None, name: str) -> Converted:
+def convert_tensor(source: WeightSource, plan: Plan, adapter: Adapter | None, name: str) -> Converted:
     """Works on one slab of rows at a time, so that only the result is in memory whole."""
     path, shape = name.removesuffix(".weight"), plan.shapes[name]
     scheme = plan.schemes.get(path)

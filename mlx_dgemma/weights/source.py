@@ -32,7 +32,7 @@ class Slab(NamedTuple):
     packed: Callable[[], dict[str, mx.array]] = dict  # in the source's scheme, by last name, without global scales
 
 
-class Source(ABC):
+class WeightSource(ABC):
     """Making one reads headers only, and checks every tensor's name, shape and type."""
 
     description: str
@@ -57,7 +57,7 @@ class Source(ABC):
         raise NotImplementedError(f"{self.description} has no global scales.")
 
 
-class NativeSource(Source):
+class NativeSource(WeightSource):
     """A checkpoint that `load` opens too."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

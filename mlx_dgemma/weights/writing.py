@@ -20,7 +20,7 @@ from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
 from .plan import Plan
 from .quantization import as_settings
 from .rounding import convert_tensor
-from .source import Source
+from .source import WeightSource
 
 SHARD_BYTES = 2_000_000_000
 
@@ -30,7 +30,7 @@ def is_written_by_conversion(name: str) -> bool:
     return is_shard or name in ("config.json", INDEX_FILE, *SIDE_FILES)
 
 
-def write_conversion(source: Source, plan: Plan, adapter: Adapter | None, folder: Path) -> dict[str, float]:
+def write_conversion(source: WeightSource, plan: Plan, adapter: Adapter | None, folder: Path) -> dict[str, float]:
     """Returns the relative error that each tensor gained."""
     for name, content in source.side_files().items():
         (folder / name).write_bytes(content)
@@ -67,14 +67,16 @@ def save_shard(file: Path, arrays: dict[str, mx.array], library: str) -> None:
         raise OSError(errno.ENOSPC, f"{file.name} was cut short, as on a full disk") from None
 
 
-def _add_tensor(shard: dict[str, mx.array], source: Source, plan: Plan, adapter: Adapter | None, name: str) -> float:
+def _add_tensor(
+    shard: dict[str, mx.array], source: WeightSource, plan: Plan, adapter: Adapter | None, name: str
+) -> float:
     arrays, error = convert_tensor(source, plan, adapter, name)
     has_no_suffix = plan.for_transformers and ".experts." in name
     shard |= {name.removesuffix(".weight"): arrays[name]} if has_no_suffix else arrays
     return error
 
 
-def _converted_config(source: Source, plan: Plan) -> dict[str, Any]:
+def _converted_config(source: WeightSource, plan: Plan) -> dict[str, Any]:
     config = with_hub_spelling(copy.deepcopy(source.raw_config), source.config.text)
     if source.config.vision is None:
         config.pop("vision_config", None)

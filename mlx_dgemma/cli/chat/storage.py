@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...config.checks import read_json_object, require_bool, require_int
+from ...config.checks import read_json_object, require_bool
 from ...system.files import replacing
+from ...system.versioned import Format
 from ...text.messages import require_text
 from .conversation import Conversation, Message
 
-FORMAT = "mlx-dgemma-chat"
-VERSION = 1
+CHAT = Format("mlx-dgemma-chat", 1, "Load another copy of it.", version_key="version")
 MAX_BYTES = 2_000_000_000
 _OWN_FIELDS = ("format", "version", "thinking", "messages")
 
@@ -22,7 +22,7 @@ def save(conversation: Conversation, path: Path) -> None:
     if path.is_file() and (path not in conversation.files or conversation.files[path] != _digest(path)):
         cause = "has been changed by something else" if path in conversation.files else "already exists"
         raise FileExistsError(f"{path} {cause}, so nothing was saved. Choose another name, or delete that file.")
-    saved = {"format": FORMAT, "version": VERSION, "thinking": conversation.thinking, "messages": conversation.messages}
+    saved = {"format": CHAT.name, **CHAT.stamp, "thinking": conversation.thinking, "messages": conversation.messages}
     text = json.dumps(saved | conversation.carried, ensure_ascii=False, indent=2) + "\n"
     content = text.encode(errors="backslashreplace")  # half a surrogate pair in a carried field becomes its JSON escape
     if len(content) > MAX_BYTES:
@@ -41,17 +41,16 @@ def load(path: Path) -> Conversation:
         raise ValueError(f"{path} is larger than {MAX_BYTES // 10**9} GB, so it is not a saved conversation.")
     files = {path.resolve(): _digest(path)}
     saved = read_json_object(path)
-    if saved.get("format") != FORMAT:
+    if saved.get("format") != CHAT.name:
         raise ValueError(f"{path} is not a conversation that /save wrote. To ask about a file, use /file.")
+    CHAT.check_version(saved, path)
     try:
-        if (version := require_int("version", saved.get("version"))) <= VERSION:
-            system, turns = _read_messages(saved.get("messages"))
-            thinking = require_bool("thinking", saved.get("thinking", False))
-            carried = {name: value for name, value in saved.items() if name not in _OWN_FIELDS}
-            return Conversation(system=system, thinking=thinking, turns=turns, files=files, carried=carried)
+        system, turns = _read_messages(saved.get("messages"))
+        thinking = require_bool("thinking", saved.get("thinking", False))
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
-    raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}. Upgrade mlx-dgemma.")
+    carried = {name: value for name, value in saved.items() if name not in _OWN_FIELDS}
+    return Conversation(system=system, thinking=thinking, turns=turns, files=files, carried=carried)
 
 
 def _digest(path: Path) -> bytes:

@@ -27,12 +27,12 @@ _SCALARS = {
 }
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[Tensor]  # with their dimensions in numpy's order, and ggml's names as types
 
 
-def read_header(file: BinaryIO, path: Path, size: int, architectures: tuple[str, ...]) -> Header:
+def read_header(file: BinaryIO, path: Path, size: int, architectures: tuple[str, ...]) -> GgufHeader:
     """`size` is the file's. Later parts of a split model name no architecture; any but `architectures` is refused."""
     reader = _Reader(file, path, size)
     if size < len(MAGIC) or reader.take(len(MAGIC)) != MAGIC:
@@ -57,7 +57,7 @@ def read_header(file: BinaryIO, path: Path, size: int, architectures: tuple[str,
             raise reader.damage(f"{tensor.stored_name} overlaps another tensor")
         if (end := tensor.offset + tensor.nbytes) > size:
             raise reader.damage(f"{tensor.stored_name} would end at byte {end:,} of {size:,}")
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 class _Reader:

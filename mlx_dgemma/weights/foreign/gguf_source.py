@@ -15,7 +15,7 @@ from ...system.device import choose_dtype
 from ..checkpoint import FLOAT_TYPES, Tensor
 from ..layout import check_names, check_tensor, plain_shapes
 from ..location import Location
-from ..source import Slab, Source, read_bytes, require_scales, row_ranges
+from ..source import Slab, WeightSource, read_bytes, require_scales, row_ranges
 from . import gguf_blocks as blocks
 from .gguf_header import read_header, unknown_block_type
 from .gguf_metadata import ARCHITECTURES, Metadata
@@ -54,10 +54,11 @@ def gguf_name(name: str) -> str:
     if not in_layer:
         return _OUTSIDE_LAYERS[name.removeprefix("model.decoder.")]
     index, _, rest = rest.partition(".")
-    return f"blk.{index}.{'enc_' * stack.startswith('model.encoder')}{_IN_A_LAYER[rest]}"
+    prefix = "enc_" if stack.startswith("model.encoder") else ""
+    return f"blk.{index}.{prefix}{_IN_A_LAYER[rest]}"
 
 
-class GgufSource(Source):
+class GgufSource(WeightSource):
     def __init__(self, location: Location) -> None:
         self._path = location.folder / location.weights[0]
         values, stored = _read_parts(location)

@@ -10,7 +10,7 @@ from ...config.checks import read_json_object
 from ..checkpoint import FLOAT_TYPES, Tensor
 from ..layout import check_names, plain_shapes, read_config_for
 from ..quantization import Scheme
-from ..source import Slab, Source, commonest_dtype, read_side_files
+from ..source import Slab, WeightSource, commonest_dtype, read_side_files
 from .fp8 import Fp8Matrix
 from .matrix import Matrix, MissingTensorError
 from .nvfp4 import Nvfp4Matrix
@@ -19,7 +19,7 @@ from .nvfp4 import Nvfp4Matrix
 DROPPED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
 
-class SafetensorsSource(Source):
+class SafetensorsSource(WeightSource):
     def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         self._folder = folder
         self.config = read_config_for(folder, tensors)
