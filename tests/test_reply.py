@@ -138,6 +138,21 @@ def test_one_token_at_a_time_gives_the_same_parts_in_the_same_order(pair, pieces
     assert single.in_thought == whole.in_thought
 
 
+@pytest.mark.parametrize("end", ["", "1 b:2}<tool_call|>"], ids=["cut off", "malformed"])
+def test_a_call_that_comes_back_as_text_is_not_searched_for_stop_strings(pair, end):
+    parser = ReplyParser(pair.tokenizer, np.array([2]), ["f", ".c"])
+    parts = parser.feed(pair.tokenizer.encode("So.<|tool_call>call:f{a:" + end), last=True)
+    assert (parts.text, parser.stopped) == ("So.call:f{a:" + end.removesuffix("<tool_call|>"), False)
+
+
+def test_without_tools_a_call_is_text_and_streams_as_text(pair):
+    parser = ReplyParser(pair.tokenizer, np.array([2]), ["!"], has_tools=False)
+    parts = parser.feed(pair.tokenizer.encode(f"<|channel>thought\nhm<|tool_call>call:f{{a:{Q}b"))
+    assert parts.ordered == [Thought("hm"), Text('call:f{a:"b')]
+    assert parser.feed(pair.tokenizer.encode(f"{Q}}}<tool_call|>.!?"), last=True).ordered == [Text('"}.')]
+    assert (parser.call_count, parser.stop_string) == (0, "!")
+
+
 def test_parts_keep_their_order(pair):
     reply = "Saving.<|tool_call>call:f{}<tool_call|>And.<|channel>thought\nhm<channel|>Done."
     parts = ReplyParser(pair.tokenizer, np.array([2]), [".."]).feed(pair.tokenizer.encode(reply), last=True)

@@ -149,6 +149,19 @@ def test_with_strict_tools_a_turn_that_ends_in_a_thought_still_gets_its_answer(p
     assert (reply.reasoning, reply.text, reply.retried) == ("Hm", "Done.", True)
 
 
+@pytest.mark.parametrize("decoding", ["diffusion", "causal"])
+@pytest.mark.parametrize(("max_tokens", "reason"), [(12, "length"), (60, "tool_calls")])
+def test_a_stop_string_never_cuts_a_required_call(pair, monkeypatch, decoding, max_tokens, reason):
+    script_replies(monkeypatch, pair, said := call("f{on:false}") + END)
+    options = guessing(decoding, said) | {"tool_choice": "required", "stop": "f", "max_tokens": max_tokens}
+    reply = complete(pair.model, pair.tokenizer, "Go", tools=[tool("f", FLAG)], **options)
+    assert reply.finish_reason == reason
+    if reason == "length":
+        assert reply.text.startswith("call:f{")
+    else:
+        assert [each.arguments for each in reply.tool_calls] == [{"on": False}]
+
+
 def test_no_call_is_made_where_none_is_wanted(pair, monkeypatch):
     script_replies(monkeypatch, pair, "Hi" + BAD + END)
     reply = complete(pair.model, pair.tokenizer, "Go", tools=[tool()], tool_choice="none", max_tokens=6, seed=0)

@@ -76,12 +76,17 @@ def merge_parts(parts: Iterable[Part]) -> list[Part]:
 
 
 class ReplyParser:
-    def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str] = ()) -> None:
+    """Without `has_tools` nobody is there to answer a call, so one that the model writes anyway is text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str] = (), *, has_tools: bool = True
+    ) -> None:
         self.stop_string: str | None = None  # the one that ended the reply
         self.call_count = 0
         self.reasoning_tokens = 0  # with their markers; a thought without its opening one counts once it is closed
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
+        self._has_tools = has_tools
         self._prompt_digest = hashlib.sha256(prompt.tobytes()).digest()
         self._new: list[Part] = []
         self._state = _State.START
@@ -140,7 +145,7 @@ class ReplyParser:
         if marker == markers.THOUGHT:
             self._enter(_State.HEADER)
         elif marker == markers.CALL:
-            self._enter(_State.CALL)
+            self._enter(_State.CALL if self._has_tools else _State.TEXT)
         elif marker == markers.THOUGHT_END:
             self._close_thought()
         elif marker == markers.CALL_END and self._state is _State.CALL:
@@ -209,13 +214,15 @@ class ReplyParser:
 
     def _finish_call(self, text: str, closed: bool) -> None:
         if (call := parse_call(text, closed)) is None:
-            self._emit_text(text)
+            # Not searched for stop strings: a call that max_tokens cut would pass for a finished reply.
+            if text:
+                self._emit(Text(text.replace(QUOTE, '"')))
             return
         # From the prompt, so that ids differ between turns and a seed still fixes the whole reply.
         digest = hashlib.sha256(self._prompt_digest + str(self.call_count).encode()).hexdigest()
         self._emit(ToolCall(id=f"call_{digest[:24]}", name=call[0], arguments=call[1]))
 
-    def _emit(self, part: Thought | ToolCall) -> None:
+    def _emit(self, part: Part) -> None:
         self._emit_text("", last=True)  # text keeps its place, so no stop string spans a thought or a call
         if not self.stopped:
             self._new.append(part)
