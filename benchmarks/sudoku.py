@@ -21,9 +21,8 @@ import mlx_dgemma  # before MLX, for OpenBLAS
 # isort: split
 import mlx.core as mx
 
-from examples.sudoku.make_data import HELD_OUT_ROWS, OPEN_GIVENS, held_out_puzzles
-from mlx_dgemma.cli.demo.puzzles import CELLS, SIDE
-from mlx_dgemma.cli.demo.sudoku import Grid, as_text, make_open_puzzle, read_reply, solves
+from examples.sudoku.make_data import HELD_OUT_ROWS, OPEN_GIVENS, held_out_puzzles, make_open_puzzle
+from mlx_dgemma.cli.demo.sudoku import CELLS, SIDE, Grid, as_text, read_reply, solves
 from mlx_dgemma.config.model import TextConfig
 from mlx_dgemma.model.segments import CausalSegment, Segment
 from mlx_dgemma.model.transformer import Network

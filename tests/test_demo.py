@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from benchmarks import sudoku as benchmark
+from examples.sudoku.make_data import make_open_puzzle, make_puzzle
 from mlx_dgemma.cli import main
 from mlx_dgemma.cli.demo.board import Board
 from mlx_dgemma.cli.demo.puzzles import read_puzzle
-from mlx_dgemma.cli.demo.sudoku import as_text, make_open_puzzle, make_puzzle, read_reply, solves
+from mlx_dgemma.cli.demo.sudoku import as_text, read_reply, solves
 from mlx_dgemma.weights.hub import DEMO_FOLDER
 
 from .checkpoints import rewrite_tensors

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 import mlx_dgemma
+from examples.sudoku.make_data import as_text, make_puzzle
 from mlx_dgemma import complete
-from mlx_dgemma.cli.demo.sudoku import as_text, make_puzzle
 from mlx_dgemma.model.kernels.kernel import Kernel
 
 from . import scribe

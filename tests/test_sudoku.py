@@ -1,5 +1,6 @@
 """The puzzle maker, and the commands in examples/sudoku."""
 
+import json
 import random
 from itertools import islice, product
 from pathlib import Path
@@ -8,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from examples.sudoku import make_data, score
-from mlx_dgemma.cli.demo.sudoku import has_one_solution, make_open_puzzle, make_puzzle, solutions, solves
+from examples.sudoku.make_data import has_one_solution, make_open_puzzle, make_puzzle, solutions
+from mlx_dgemma.cli.demo import sudoku as demo
 from mlx_dgemma.config.model import read_config
-from mlx_dgemma.training.rows import read_rows
 from mlx_dgemma.weights.hub import DEMO_FOLDER
 
 TINY = Path(make_data.__file__).parent / "tiny"
@@ -24,6 +25,16 @@ def obeys_the_rules(grid, side):
         for top, left in product(range(0, side, height), range(0, side, 3))
     ]
     return all(sorted(unit) == list(range(1, side + 1)) for unit in [*rows, *zip(*rows, strict=True), *boxes])
+
+
+def solves(reply, puzzle):
+    verdict = score.solves(list(map(str, reply)), list(map(str, puzzle)))
+    assert len(puzzle) != demo.CELLS or demo.solves(reply, puzzle) == verdict
+    return verdict
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def run(command, *arguments):
@@ -50,16 +61,30 @@ def test_the_solver_finds_what_trying_everything_finds():
     grids = [tuple(filling.get(cell, digit) for cell, digit in enumerate(first)) for filling in fillings]
     puzzle = tuple(0 if cell in blanks else digit for cell, digit in enumerate(first))
     valid = {grid for grid in grids if obeys_the_rules(grid, 6)}
-    assert set(solutions(puzzle)) == valid == {first, second} and not has_one_solution(puzzle)
+    assert set(solutions(puzzle)) == set(demo.solutions(puzzle)) == valid == {first, second} and not has_one_solution(
+        puzzle
+    )
     assert {grid for grid in grids if solves(grid, puzzle)} == valid
     assert not any(solves(reply, first) for reply in (second, first[:-1], puzzle))
 
 
+def test_the_demo_makes_the_puzzles_that_the_example_makes():
+    for seed in range(3):
+        assert demo.make_puzzle(random.Random(seed), 14) == make_puzzle(random.Random(seed), 6, 14)[0]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "is empty"), ('\ufeff\r\n{"prompt": "1 2"}', "Line 2 of")])
+def test_a_file_without_puzzles_is_refused_before_the_model_is_loaded(tmp_path, text, cause):
+    (path := tmp_path / "test.jsonl").write_text(text)
+    result = run(score, path, "--model", "missing")
+    assert result.exit_code == 1 and cause in result.stderr
+
+
 def test_the_tiny_models_data_is_made_and_scored(tmp_path):
     assert run(make_data, tmp_path, "--size", 6, "--rows", 300, "--held-out", 3).exit_code == 0
-    train, test = ([row.read() for row in read_rows(tmp_path / f"{name}.jsonl")] for name in ("train", "test"))
+    train, test = (read_rows(tmp_path / f"{name}.jsonl") for name in ("train", "test"))
     assert len(train) == 300 and not {row["completion"] for row in train} & {row["completion"] for row in test}
-    puzzles = [score.read_case(row)[1] for row in read_rows(tmp_path / "train.jsonl")]
+    puzzles = [tuple(map(int, puzzle)) for _, puzzle in score.read_cases(tmp_path / "train.jsonl")]
     assert {36 - puzzle.count(0) for puzzle in puzzles if not has_one_solution(puzzle)} == {14}
     assert run(score, tmp_path / "test.jsonl", "--model", "demo").stdout.startswith("Solved 3 of 3")
     assert "already exists" in run(make_data, tmp_path).stderr
@@ -68,7 +93,7 @@ def test_the_tiny_models_data_is_made_and_scored(tmp_path):
 def test_the_real_models_data_is_81_digits_each_way(pair, tmp_path):
     assert run(make_data, tmp_path, "--rows", 2, "--held-out", 1).exit_code == 0
     for row in read_rows(tmp_path / "train.jsonl"):
-        puzzle, solution = (tuple(map(int, turn["content"].split(" "))) for turn in row.read()["messages"][1:])
+        puzzle, solution = (tuple(map(int, turn["content"].split(" "))) for turn in row["messages"][1:])
         assert len(puzzle) == 81 and list(solutions(puzzle)) == [solution]
     result = run(
         score, tmp_path / "test.jsonl", "--model", pair.folder, "--canvas-length", 256, "--max-denoising-steps", 1

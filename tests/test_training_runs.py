@@ -19,8 +19,8 @@ import pytest
 from click.testing import CliRunner
 
 import mlx_dgemma
+from examples.sudoku.make_data import as_text, make_puzzle
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.demo.sudoku import as_text, make_puzzle
 from mlx_dgemma.training import folder as run_folder
 from mlx_dgemma.training import loop
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from rich.text import Text
 
-from .puzzles import CELLS, SIDE
-from .sudoku import BOX_COLUMNS, Grid
+from .sudoku import BOX_COLUMNS, BOX_ROWS, CELLS, SIDE, Grid
 
 _GIVEN, _GUESS, _ACCEPTED, _CORRECTED, _FRAME = "bold", "bright_black", "green", "bold yellow", "blue"
 
@@ -28,7 +27,7 @@ class Board:
     def draw(self) -> Text:
         lines = [_rule("┌", "┬", "┐")]
         for row in range(SIDE):
-            if row and row % (SIDE // BOX_COLUMNS) == 0:
+            if row and row % BOX_ROWS == 0:
                 lines.append(_rule("├", "┼", "┤"))
             lines.append(self._row(row))
         lines.append(_rule("└", "┴", "┘"))

@@ -11,8 +11,8 @@ from ...config.sampler import SamplerConfig
 from ...text.documents import read_document
 from ...text.terminal import printable
 from ..common import Command, dtype_option, sampler_options
-from .puzzles import CELLS, SIDE, read_puzzle
-from .sudoku import Grid, as_text, make_puzzle, read_reply, solves
+from .puzzles import read_puzzle
+from .sudoku import CELLS, Grid, as_text, make_puzzle, read_reply, solves
 
 DEFAULT_GIVENS = 16
 MIN_GIVENS = 10  # puzzles with fewer are too rare to find while someone waits
@@ -69,12 +69,14 @@ def demo(
             if draft := response.draft:
                 digits = tuple((*read_reply(tokenizer.decode([token])), 0)[0] for token in draft.tokens)
                 board = board.after(digits, draft.accepted)
-                time.sleep(delay * console.is_terminal)
+                if console.is_terminal:
+                    time.sleep(delay)
                 live.update(board.draw(), refresh=True)
     if not console.is_terminal:
         console.line()
     click.echo(printable(reply))
-    summary = f"{board.step} step{'s' * (board.step != 1)}, {len(board.corrected)} of the cells corrected on the way."
+    steps = "1 step" if board.step == 1 else f"{board.step} steps"
+    summary = f"{steps}, {len(board.corrected)} of the cells corrected on the way."
     if not solves(read_reply(reply), grid):
         click.echo(f"Not solved: the model's answer is wrong after {summary}", err=True)
         sys.exit(1)
@@ -84,7 +86,7 @@ def demo(
 def _choose_puzzle(words: tuple[str, ...], givens: int | None, seed: int | None) -> Grid:
     if not words:
         count = require_int("--givens", DEFAULT_GIVENS if givens is None else givens, MIN_GIVENS, CELLS - 1)
-        return make_puzzle(random.Random(seed), SIDE, count)[0]
+        return make_puzzle(random.Random(seed), count)
     if givens is not None:
         raise click.UsageError("--givens is for a fresh puzzle, and you gave one. Leave out one of them.")
     return read_puzzle(read_document(sys.stdin.buffer, "stdin") if words == ("-",) else " ".join(words))

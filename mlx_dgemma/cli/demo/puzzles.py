@@ -2,10 +2,7 @@
 
 import re
 
-from .sudoku import Grid, clashes, solutions
-
-SIDE = 6
-CELLS = SIDE * SIDE
+from .sudoku import CELLS, SIDE, Grid, clashes, solutions
 
 _BLANKS = "0._"
 # What stands between cells in a drawn grid, a list or a CSV file.
