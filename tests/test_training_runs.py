@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -310,7 +311,8 @@ def test_a_failed_write_leaves_the_earlier_checkpoint_whole(command, unbroken, t
     [
         ([], "already holds a run"),
         (["--resume", "--learning-rate", 1e-3], "--learning-rate was 0.01 and is now 0.001"),
-        (["--resume", "--iters", 7, "--seed", 1], "--iters was 6 and is now 7; --seed was 0 and is now 1"),
+        (["--resume", "--iters", 7, "--seed", 1], "resumed: --seed was 0 and is now 1"),
+        (["--resume", "--iters", 5, "--seed", 1], "--iters was 6 and is now 5; --seed was 0 and is now 1"),
         (["--resume", "--data", "other.jsonl"], "the training data differs"),
         (["--resume", "--model", "other"], "the model differs"),
     ],
@@ -333,10 +335,10 @@ def test_a_folder_of_other_files_is_left_alone(command, base):
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(command, earlier, monkeypatch):
-    monkeypatch.setattr(run_folder, "CHECKPOINT_VERSION", 0)
+    monkeypatch.setattr(run_folder, "CHECKPOINT", replace(run_folder.CHECKPOINT, version=0))
     finetune(*command, "--output", earlier, "--resume", error="Upgrade mlx-dgemma")
     os.truncate(earlier / "checkpoint.safetensors", 1000)
-    finetune(*command, "--output", earlier, "--resume", error="is damaged")
+    finetune(*command, "--output", earlier, "--resume", error="is cut off or damaged")
 
 
 @pytest.mark.parametrize(

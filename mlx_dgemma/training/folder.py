@@ -14,6 +14,8 @@ import safetensors
 
 from ..config.model import FORMAT_KEY
 from ..system.files import replacing
+from ..system.versioned import Format
+from ..weights.adapter_files import WEIGHTS_FILE
 from ..weights.checkpoint import read_shard_header
 from .gradients import Arrays
 from .log import Entry, as_lines, as_svg
@@ -21,7 +23,7 @@ from .log import Entry, as_lines, as_svg
 CHECKPOINT_FILE = "checkpoint.safetensors"
 LOG_FILE = "log.jsonl"
 PLOT_FILE = "loss.svg"
-CHECKPOINT_VERSION = 1
+CHECKPOINT = Format("mlx-dgemma training checkpoint", 1, "Train into another folder.")
 
 # What `replacing` leaves behind when its process is killed.
 _LEFTOVER = re.compile(r"\.[0-9a-f]{8}\.[\w.-]+\.(safetensors|json|jsonl|jinja|model|svg)")
@@ -58,6 +60,9 @@ def claimed(folder: Path, resume: bool) -> Iterator[Progress | None]:
 
 
 def require_same_run(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """It may have been given more steps."""
+    if isinstance(steps := earlier.get("--iters"), int) and steps < now["--iters"]:
+        earlier = {**earlier, "--iters": now["--iters"]}
     changes = [
         f"{name} differs" if name.startswith("the ") else f"{name} was {earlier.get(name)} and is now {value}"
         for name, value in now.items()
@@ -66,7 +71,8 @@ def require_same_run(folder: Path, earlier: Mapping[str, Any], now: Mapping[str,
     if changes:
         raise ValueError(
             f"The run in {folder} cannot be resumed: {'; '.join(changes)}. Repeat its command with --resume added, "
-            "or choose another folder with --output."
+            "and a larger --iters to train on. Or choose another folder with --output, and start from this run's "
+            "result with --resume-adapter-file, or with --model after full training."
         )
 
 
@@ -86,7 +92,7 @@ def read_checkpoint(folder: Path, like: Arrays) -> Arrays:
 
 def write_checkpoint(folder: Path, arrays: Arrays, progress: Progress) -> None:
     """One file, so that the weights, the optimizer and the log always belong to the same step."""
-    record = json.dumps({"format_version": CHECKPOINT_VERSION, **progress._asdict()})
+    record = json.dumps(CHECKPOINT.stamp | progress._asdict())
     write_tensors(folder / CHECKPOINT_FILE, arrays, {FORMAT_KEY: record})
 
 
@@ -116,8 +122,9 @@ def inspect_run(folder: Path, resume: bool) -> Progress | None:
     if not names:  # with --resume too: the run was killed before its first checkpoint
         return None
     if CHECKPOINT_FILE not in names:
+        start = f", and start from its adapter with --resume-adapter-file {folder}" if WEIGHTS_FILE in names else ""
         raise FileExistsError(
-            f"{folder} is not empty, and holds no run to resume. Choose another folder with --output."
+            f"{folder} is not empty, and holds no run to resume. Choose another folder with --output{start}."
         )
     if not resume:
         raise FileExistsError(
@@ -135,8 +142,10 @@ def _read_progress(path: Path) -> Progress:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             record = json.loads(file.metadata()[FORMAT_KEY])
-        if (version := record["format_version"]) <= CHECKPOINT_VERSION:
-            return Progress(dict(record["identity"]), int(record["step"]), [Entry(*entry) for entry in record["log"]])
     except (safetensors.SafetensorError, ValueError, TypeError, KeyError):
-        raise ValueError(f"{path} is damaged, or is not from mlx-dgemma. Train into another folder.") from None
-    raise ValueError(f"{path} has format version {version}, from a newer mlx-dgemma. Upgrade mlx-dgemma.")
+        raise CHECKPOINT.damaged(path, "it has no record of a run") from None
+    CHECKPOINT.check_version(record, path)
+    try:
+        return Progress(dict(record["identity"]), int(record["step"]), [Entry(*entry) for entry in record["log"]])
+    except (ValueError, TypeError, KeyError):
+        raise CHECKPOINT.damaged(path, "its record of the run is malformed") from None
