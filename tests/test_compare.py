@@ -273,6 +273,20 @@ def test_on_a_phone_the_verdict_and_its_figures_are_on_the_first_screen(pair, co
             assert box["x"] + box["width"] <= 375 and box["y"] + box["height"] <= 667
 
 
+def test_of_four_models_the_one_that_differs_is_named_and_comes_first(pair, trace, folder, tmp_path, browser):  # noqa: F811
+    edit_json(folder / "generation_config.json", lambda config: config.update(t_min=0.2))
+    copies = [shutil.copytree(pair.folder, tmp_path / name) for name in ("second", "last")]
+    models = [word for each in (pair.folder, copies[0], folder, copies[1]) for word in ("--model", each)]
+    output = run("--trace", trace, *models, "--dtype", "float32", "--html", tmp_path / "page.html", code=1).stdout
+    headline = f"Differs from the reference: {folder} (1 of 4 models)"
+    assert headline in output.splitlines()[-1]
+    with browser.new_page(viewport={"width": 375, "height": 667}) as page:
+        page.goto((tmp_path / "page.html").as_uri())
+        assert page.locator("h1").text_content() == headline
+        assert page.locator("h3").first.text_content() == f"Differs: {folder}"
+        assert page.locator("h3").first.bounding_box()["y"] < 667
+
+
 def test_a_trace_from_the_first_release_replays_and_says_what_it_lacks(tmp_path):
     arguments = ("--trace", SAMPLES / "trace-1.safetensors", "--model", SAMPLES / "format-1", "--dtype")
     report = report_of(tmp_path, *arguments, "float32")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ...system.versioned import Format
+from ...text.tables import one_line
 from ..shared.results import Figures, Setup, summarize
 from ..shared.trace import Header, top_count
 from .checks import CHECKS, CheckResult, Finding, run_checks
@@ -44,7 +45,7 @@ class ModelReport:
 
     @property
     def label(self) -> str:
-        return self.setup.model + " (fast)" * self.is_fast
+        return f"{self.setup.model} (fast)" if self.is_fast else self.setup.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +107,10 @@ def make_model_report(
 def _headline(models: Sequence[ModelReport]) -> tuple[str, str | None]:
     """The verdict, and what an agreement does not rule out."""
     if differing := [model for model in models if not model.agrees]:
-        headline = "Differs from the reference" + f": {len(differing)} of {len(models)} models" * (len(models) > 1)
+        headline = "Differs from the reference"
+        if len(models) > 1:
+            names = one_line(", ".join(model.label for model in differing))
+            headline += f": {names} ({len(differing)} of {len(models)} models)"
         if not all(map(_may_be_rounding, differing)):
             return headline, None
         return headline, (

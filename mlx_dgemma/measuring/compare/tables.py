@@ -75,7 +75,9 @@ def every_step(model: ModelReport) -> Table:
         for canvas in prompt.canvases
         for step in canvas.steps
     ]
-    counts = [["Accepted", "By the reference"], *[["", ""]] * (not model.is_fast)]
+    counts = [["Accepted", "By the reference"]]
+    if not model.is_fast:
+        counts.append(["", ""])  # the row of limits
     counts += [[str(step.accepted), str(step.reference_accepted)] for _, (step,) in rows]
     return [row + more for row, more in zip(_steps_table(model, ["Step"], rows), counts, strict=True)]
 
@@ -89,14 +91,18 @@ def _steps_table(model: ModelReport, heads: list[str], rows: Sequence[tuple[list
         if not values:
             return "-"
         value = worst(check, values)
-        return f"{FAILS} " * (judged and fails(check, value, model.thresholds)) + _format(check, value)
+        figure = _format(check, value)
+        return f"{FAILS} {figure}" if judged and fails(check, value, model.thresholds) else figure
 
-    table = [[*heads, *(_COLUMNS[check] for check in checks), *["Sampler"] * judged]]
+    table = [[*heads, *(_COLUMNS[check] for check in checks)]]
     if judged:
+        table[0].append("Sampler")
         table.append(["Limit", *[""] * len(heads[1:]), *(_limit(check, model) for check in checks), ""])
     for labels, steps in rows:
-        sampler = FAILS if any(any(sampler_findings(step)) for step in steps) else "passes"
-        table.append([*labels, *(cell(check, steps) for check in checks), *[sampler] * judged])
+        row = [*labels, *(cell(check, steps) for check in checks)]
+        if judged:
+            row.append(FAILS if any(any(sampler_findings(step)) for step in steps) else "passes")
+        table.append(row)
     return table
 
 
@@ -120,7 +126,7 @@ def as_text(report: Report) -> str:
         heading = one_line(f"Model: {model.label}") if model.is_fast else f"Model: {describe(model.setup)}"
         blocks.append(f"{heading}\n{layout(per_step(model))}")
     blocks += [layout(free_runs(report)), layout(fidelity(report)), "\n".join(report.notes)]
-    for model in report.models:
+    for model in sorted(report.models, key=lambda model: not model.agrees):  # those that differ end beside the verdict
         if not model.is_fast:
             lines = [f"First layer that diverges: {model.summary.first_divergent_layer or 'none'}"]
             lines += [f"Differs at {finding}." for finding in model.findings]
