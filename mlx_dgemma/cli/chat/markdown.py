@@ -4,21 +4,22 @@ import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
 from ...text.terminal import printable
+from .dialect import ReplyParser
 
-# rich would drop HTML, such as the <T> of List<T>, and link definitions. Here both stay text.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
+_PARSER = ReplyParser()
 # The terminal's own colours and background, so that code is readable in a light window and in a dark one.
 _CODE_THEME = "ansi_light"
 _CODE_CONTEXT_LINES = 20
+_MIN_COLUMN_WIDTH = 6  # a wide character, with its padding and rule
 
 
 class MarkdownStream:
@@ -118,7 +119,7 @@ def _code_lines(fence: Token) -> list[Text]:
     """Not wrapped, indented or framed, so that code can be copied from the screen."""
     language = fence.info.strip().partition(" ")[0]
     code = _highlighted(fence.content.removesuffix("\n") + "\n", language) if fence.content else []
-    return [*([Text(language, "dim")] if language else []), *code]
+    return [*([Text(fence.info.strip(), "dim")] if language else []), *code]
 
 
 @functools.lru_cache(maxsize=4)  # each piece of a long block needs the block before that piece again
@@ -139,9 +140,11 @@ def _prose_lines(console: Console, block: list[Token]) -> list[Text]:
             child.type = "hardbreak"
         elif child.type == "text" and block[0].type == "table_open":
             child.content = child.content.replace("<br>", "\n")
+        elif child.type == "link_open" and "title" in child.attrs:
+            child.attrs["href"] = f'{child.attrs["href"]} "{child.attrs["title"]}"'
     document = _Markdown("", code_theme=_CODE_THEME, hyperlinks=False)  # a link shows where it leads
     document.parsed = block
-    # An entity such as &#x202e; becomes a control character only now.
+    # In a link's address, an entity such as &#x202e; becomes a control character only now.
     lines = [
         Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
         for segments in console.render_lines(document, pad=False)
@@ -153,20 +156,50 @@ def _prose_lines(console: Console, block: list[Token]) -> list[Text]:
 
 
 class _NestedCode(markdown.CodeBlock):
+    @classmethod
+    def create(cls, markdown: markdown.Markdown, token: Token) -> "_NestedCode":
+        return cls(token.info.strip(), _CODE_THEME)
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+        if self.lexer_name:
+            yield Text(self.lexer_name, "dim")
+        language = self.lexer_name.partition(" ")[0] or "text"
+        yield Syntax(str(self.text).rstrip(), language, theme=self.theme, word_wrap=True)
 
 
 class _Item(markdown.ListItem):
+    """It keeps its own number, or its plus. Its indent does not depend on items that have yet to come."""
+
+    marker = "•"
+
+    @classmethod
+    def create(cls, markdown: markdown.Markdown, token: Token) -> "_Item":
+        item = cls()
+        if token.info or token.markup == "+":
+            item.marker = token.info + token.markup
+        return item
+
+    def render_bullet(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        indent = len(self.marker) + 2
+        inside = options.update(width=max(options.max_width - indent, 2))
+        for index, line in enumerate(console.render_lines(self.elements, inside, style=self.style) or [[]]):
+            yield Segment(" " * indent if index else f" {self.marker} ", console.get_style("markdown.item.bullet"))
+            yield from line
+            yield Segment.line()
+
     def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
-        """An item's indent must not depend on items that have yet to come."""
-        return super().render_number(console, options, number, number)
+        return self.render_bullet(console, options)
 
 
 class _Table(markdown.TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
-            for column in table.columns if isinstance(table, Table) else ():
+            assert isinstance(table, Table)
+            if len(table.columns) * _MIN_COLUMN_WIDTH > options.max_width:  # rich would leave columns out
+                columns = ([column.header, *column.cells] for column in table.columns)
+                yield from (Text(" | ".join(map(str, row))) for row in zip(*columns, strict=True))
+                continue
+            for column in table.columns:
                 column.overflow = "fold"  # rich would cut a long word off
             yield table
 
