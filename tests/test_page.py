@@ -4,7 +4,9 @@ import base64
 import hashlib
 import io
 import json
+import random
 import re
+import signal
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +20,7 @@ from mlx_dgemma.cli.chat import storage
 from .browser import browser  # noqa: F401
 from .chat_page import KEY, ChatPage
 from .served import serving, until
+from .written import EMPHASIZED, MARKED_UP, VERBATIM
 
 expect.set_options(timeout=60_000)
 EXPORTED = Path(__file__).parent / "samples/page-1.json"
@@ -94,8 +97,8 @@ def test_the_files_are_served_under_a_strict_policy_and_the_libraries_are_unmodi
     assert "default-src 'none'" in policy and "unsafe" not in policy and "http" not in policy
     assert [server.http.get(path).status_code for path in ("/page/..%2f__init__.py", "/defaults")] == [404, 401]
     listed = files("mlx_dgemma.server.page").joinpath("static/vendor/README.md").read_text()
-    rows = re.findall(r"`(\S+\.mjs)`.* (\w{64}) ", listed)
-    assert len(rows) == 2
+    rows = re.findall(r"`(\S+\.(?:mjs|css))`.* (\w{64}) ", listed)
+    assert len(rows) == 4
     for name, digest in rows:
         assert hashlib.sha256(server.http.get(f"/page/vendor/{name}").content).hexdigest() == digest
 
@@ -163,6 +166,192 @@ def test_markdown_is_rendered_and_no_text_becomes_markup(chat):
     chat.say(arabic)
     blocks = chat.page.locator(".user").last.locator(".plain div").or_(chat.replies.last.locator("p"))
     assert blocks.evaluate_all("all => all.map(each => getComputedStyle(each).direction)") == ["rtl", "rtl", "ltr"]
+
+
+def test_a_reply_keeps_what_only_looks_like_markup(chat):
+    rendered = """async (texts) => {
+        const { markdownIn } = await import("./page/view/markdown.js");
+        return texts.map((text) => {
+            const holder = document.createElement("div");
+            markdownIn(holder)(text);
+            const emphasized = [...holder.querySelectorAll("em, strong, s")].map((each) => each.textContent);
+            return { emphasized, text: holder.textContent };
+        });
+    }"""
+    assert [each["text"] for each in chat.page.evaluate(rendered, VERBATIM)] == VERBATIM
+    assert [each["emphasized"] for each in chat.page.evaluate(rendered, [*EMPHASIZED])] == [*EMPHASIZED.values()]
+    for source, shown in zip(MARKED_UP, chat.page.evaluate(rendered, MARKED_UP), strict=True):
+        assert re.findall(r"\w", shown["text"]) == re.findall(r"\w", source)
+    pieces = [*"*_\\[]()<>|`$&#;!~-+x \n", "**", "$$", "\n\n", "- ", "> ", "|-|-|\n", "|y|y|\n", "```", "z"]
+    choose = random.Random(0).choices
+    mixed = ["".join(choose(pieces, k=20)) for _ in range(300)]
+    for source, shown in zip(mixed, chat.page.evaluate(rendered, mixed), strict=True):
+        assert re.findall("[xyz]", shown["text"]) == re.findall("[xyz]", source), source
+    chat.answer_once({"delta": {"content": '2*3*4 in __init__.py\n\n1. a\n1. b\n7. [c](http://127.0.0.1:9 "Title")'}})
+    chat.say("Hi")
+    expect(chat.replies.locator("p")).to_have_text("2*3*4 in __init__.py")
+    assert chat.replies.locator("li").evaluate_all("all => all.map(each => each.value)") == [1, 1, 7]
+    expect(chat.replies.locator("a")).to_have_attribute("title", "Title")
+
+
+def test_tex_is_typeset_with_nothing_fetched_and_what_cannot_be_stays_as_written(chat):
+    unread = r"$\nonesuch{x}$ $\href{http://127.0.0.1:9}{x}$ $\includegraphics{http://127.0.0.1:9}$ $\eqref{a}$ $5, $6"
+    text = (
+        r"\(x^2\), $a_1*b_2*c$, $50% \pmb{v}$, $f'\mathscr{L}$ and `$code$`",
+        "$$\n\\frac{a}{b}\n- c\n$$",
+        r"- \[ \sqrt{2} \]",
+        "\\begin{align}\na &= 1 \\\\\nb &= 2\n\\end{align}",
+        unread,
+    )
+    chat.answer_once({"delta": {"content": "\n\n".join(text)}})
+    chat.say("Hi")
+    formulas = chat.replies.locator("math")
+    expect(formulas).to_have_count(7)
+    expect(formulas.first.locator("msup")).to_have_text("x2")
+    expect(formulas.nth(2)).to_contain_text(re.compile("50%."))
+    expect(chat.replies.locator("math[display=block]")).to_have_text(["ab\u2212c", "2", "a=1b=2"])
+    numerator, denominator = (each.bounding_box() for each in chat.replies.locator("mfrac > *").all())
+    assert numerator["y"] < denominator["y"]
+    expect(chat.replies.locator("code")).to_have_text("$code$")
+    expect(chat.replies.locator("p").last).to_have_text(unread)
+
+
+def test_a_refused_message_is_not_sent_again_and_its_cause_is_named(chat):
+    error = chat.last.locator(".error")
+    chat.say("x" * 24_000)
+    expect(error).to_contain_text("This message takes the most room")
+    expect(chat.last).to_contain_text("does not see this message")
+    assert storage.load(chat.downloaded("Export")).unanswered
+    assert contents(chat.say("SAY Fine END")) == ["SAY Fine END"]
+    expect(chat.replies.last).to_have_text("Fine")
+    exported = chat.downloaded("Export")
+    assert len(storage.load(exported).turns) == 2
+
+    chat.import_file(exported.read_bytes())
+    expect(chat.listed).to_have_count(2)
+    expect(chat.questions).to_have_count(2)
+    expect(chat.page.locator(".versions button")).to_have_count(0)
+    chat.button("Settings").click()
+    chat.page.get_by_label("System prompt").fill("y" * 24_000)
+    chat.button("Done").click()
+    chat.say("Short")
+    expect(error).to_contain_text("The system prompt takes the most room: shorten it in Settings")
+
+    chat.page.locator("#image-files").set_input_files([picture(), picture()])
+    expect(chat.page.locator("#attachments img")).to_have_count(2)
+    refusal = {"message": "Cannot read the data URL: it is cut off.", "param": "messages[3].content[1]"}
+    chat.fulfill_once(status=400, json={"error": refusal})
+    chat.say("Look")
+    expect(error).to_contain_text("Image 2 of this message was refused. Cannot read it: it is cut off.")
+
+
+def test_an_image_that_cannot_be_used_is_named_at_once(chat):
+    photo = io.BytesIO()
+    Image.radial_gradient("L").save(photo, "JPEG")
+    half = {"name": "half.jpg", "mimeType": "image/jpeg", "buffer": photo.getvalue()[: photo.tell() // 2]}
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"><foreignObject width="9" height="9"/></svg>'
+    chat.page.locator("#image-files").set_input_files(
+        [half, {"name": "a.svg", "mimeType": "image/svg+xml", "buffer": svg}]
+    )
+    expect(chat.notices).to_contain_text(re.compile(r"half.jpg is cut off.*a.svg is an image that.*Save it as JPEG"))
+    expect(chat.page.locator("#attachments img")).to_have_count(0)
+
+
+def test_the_key_goes_into_its_own_box_and_enter_accepts_it(open_tab):
+    chat = open_tab()
+    key = chat.page.get_by_label("API key")
+    expect(key).to_be_focused()
+    chat.page.keyboard.type("no\n")
+    expect(chat.notices).to_contain_text("is wrong")
+    expect(key).to_have_js_property("selectionStart", 0)  # so that typing replaces it
+    chat.page.keyboard.type(f"{KEY}\n")
+    expect(chat.box).to_be_focused()
+    expect(key).to_be_hidden()
+    assert contents(chat.say("SAY In END")) == ["SAY In END"] and len(chat.sent) == 1
+
+
+def test_nothing_moves_under_a_click_on_retry_when_the_key_is_accepted(chat):
+    chat.answer_once({"delta": {"content": "Long\n\n" * 40}})
+    chat.say("One")
+    chat.fulfill_once(status=401)
+    chat.say("SAY Two END")
+    expect(chat.page.get_by_label("API key")).to_be_focused()
+    retry = chat.last.get_by_role("button", name="Retry")
+    expect(retry).to_be_in_viewport(ratio=0.9)
+    place = retry.bounding_box()
+    chat.page.get_by_label("API key").fill(KEY)
+    expect(chat.notices).to_be_empty()
+    chat.page.mouse.click(place["x"] + 9, place["y"] + place["height"] / 2, delay=50)
+    expect(chat.replies.last).to_have_text("Two")
+
+
+def test_images_stay_in_their_conversation_while_another_is_opened(chat):
+    page, previews = chat.page, chat.page.locator("#attachments img")
+    chat.say("SAY One END")
+    page.evaluate("""() => {
+        const [decode, gate] = [createImageBitmap, new Promise((resolve) => (window.goOn = resolve))];
+        window.createImageBitmap = (file) => (file.name === "0.png" ? decode(file) : gate.then(() => decode(file)));
+    }""")
+    page.locator("#image-files").set_input_files([picture(f"{index}.png") for index in range(10)])
+    expect(page.locator("#attaching")).to_have_text("Attaching images: 9 to go")
+    expect(chat.button("Send")).to_be_disabled()
+    chat.button("New chat").click()
+    page.evaluate("goOn()")
+    until(lambda: len(chat.stored("images")) == 10)
+    assert (previews.count(), page.locator("#attaching").text_content()) == (0, "")
+    chat.listed.click()
+    expect(previews).to_have_count(10)
+    expect(chat.button("Send")).to_be_enabled()
+
+
+def test_a_dialog_acts_on_the_conversation_that_it_was_opened_for(chat):
+    page = chat.page
+    chat.say("SAY One END")
+    chat.button("New chat").click()
+    chat.say("SAY Two END")
+    chat.button("Rename").click()
+    page.go_back()
+    expect(chat.replies).to_have_text(["One"])
+    page.get_by_label("Name", exact=True).fill("Chosen")
+    page.keyboard.press("Enter")
+    expect(chat.listed).to_have_text(["Chosen", "SAY One END"])
+    chat.button("Settings").click()
+    page.go_forward()
+    expect(page.get_by_label("System prompt")).to_be_hidden()
+    chat.button("Delete").click()
+    page.go_back()
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    expect(chat.listed).to_have_text(["SAY One END"])
+    expect(chat.replies).to_have_text(["One"])
+
+
+def test_escape_stops_a_reply_from_anywhere_unless_it_closes_something(chat):
+    chat.send("HOLD")
+    for label in ("Settings", "Edit"):
+        chat.button(label).click()
+        chat.page.keyboard.press("Escape")
+    expect(chat.last).to_contain_text("settled")
+    chat.questions.click()
+    chat.page.keyboard.press("Escape")
+    expect(chat.last.locator(".note")).to_have_text("Stopped.")
+
+
+def test_a_server_that_is_stuck_or_frozen_gets_a_hint(chat, server, tmp_path):
+    later = "() => { const now = Date.now; Date.now = () => now() + 60_000 }"
+    (gate := tmp_path / "gate").touch()
+    chat.send(f"WAIT {gate} END SAY Back END")
+    try:
+        expect(chat.last).to_contain_text("Writing")
+        chat.page.evaluate(later)
+        expect(chat.last.locator(".note")).to_contain_text("The model has made no progress for 6")
+        server.process.send_signal(signal.SIGSTOP)
+        hint = chat.last.get_by_text("The server has sent nothing for")
+        until(lambda: chat.page.evaluate(later) or hint.count())
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+        gate.unlink()
+    expect(chat.replies).to_have_text("Back")
+    expect(chat.last.locator(".note")).to_have_count(0)
 
 
 def test_retry_and_edit_keep_what_they_replace(chat):
@@ -367,10 +556,11 @@ def test_an_export_goes_through_the_terminal_and_back_with_its_versions_and_its_
     loaded = storage.load(chat.downloaded("Export"))
     assert loaded.thinking
     changed = loaded.without_last_reply().with_reply("Türkis.", "").with_message("Thanks").with_reply("Welcome.", "")
-    storage.save(replace(changed, system="Be long."), tmp_path / "back.json")
+    storage.save(replace(changed, system="Be long.", thinking=False), tmp_path / "back.json")
 
     chat.import_file((tmp_path / "back.json").read_bytes())
     expect(chat.replies).to_have_text(["Teal.", "Türkis.", "Welcome."])
+    expect(chat.page.get_by_label("Think")).not_to_be_checked()
     expect(chat.page.locator("#shown-system")).to_contain_text("Be long.")
     expect(chat.page.locator(".user img")).to_have_js_property("naturalWidth", 1)
     for older in ("Blaugrün.", "Blau"):
@@ -389,6 +579,13 @@ def test_records_that_cannot_be_read_are_reported_and_kept(chat):
     assert json.loads(chat.downloaded("Download the data").read_text()) == bad == chat.stored("conversations")[:2]
 
 
+WHOLE_LABEL = """(menu) => {
+    const free = document.body.appendChild(menu.cloneNode(true));
+    Object.assign(free.style, { position: "fixed", font: getComputedStyle(menu).font });
+    const needed = free.offsetWidth;
+    free.remove();
+    return menu.offsetWidth >= needed;
+}"""
 FULL_STORES = """
 window.full = true;
 for (const [kind, name] of [[IDBObjectStore, "put"], [Storage, "setItem"]]) {
@@ -442,9 +639,62 @@ def test_two_tabs_follow_each_other_and_overwrite_nothing(chat, open_tab):
     assert sorted(len(each["exchanges"]) for each in chat.stored("conversations")) == [2, 3]
 
 
+def test_two_tabs_lose_no_edit_and_no_draft(chat, open_tab, server):
+    other = open_tab(server.url)
+    for tab, text in ((chat, "mine"), (other, "theirs")):
+        tab.box.press_sequentially(text)
+    until(lambda: {"mine", "theirs"} <= set(chat.page.evaluate("Object.values(localStorage)")))
+    for tab, text in ((chat, "mine"), (other, "theirs")):
+        tab.reload()
+        expect(tab.box).to_have_value(text)
+    chat.say("SAY One END")
+    chat.say("SAY Two END")
+    expect(other.box).to_have_value("theirs")
+
+    other.listed.click()
+    chat.button("Edit").last.click()
+    edited = chat.page.get_by_label("Edited text")
+    edited.fill("SAY Edited END")
+    expect(other.replies).to_have_text(["One", "Two"])
+    other.say("SAY Three END")
+    expect(chat.replies).to_have_text(["One", "Two", "Three"])
+    other.sending(other.button("Retry").first.click)  # it now shows a version without the edited message
+    other.until_ended()
+    expect(chat.page.locator(".versions").first).to_have_text("1 of 2")
+    expect(edited).to_have_value("SAY Edited END")
+    expect(edited).to_be_focused()
+
+    other.page.close()
+    chat.button("New chat").click()
+    expect(chat.box).to_have_value("theirs")
+
+
+def test_a_rename_and_a_deletion_hold_while_another_tab_writes(chat, open_tab):
+    chat.send("HOLD")
+    other = open_tab(chat.page.url)
+    other.button("Rename").click()
+    other.page.get_by_label("Name", exact=True).fill("Named")
+    other.page.keyboard.press("Enter")
+    expect(chat.listed).to_have_text(["Named"])
+    chat.button("Stop").click()
+    expect(other.last).to_contain_text("Stopped.")
+    assert [each["title"] for each in chat.stored("conversations")] == ["Named"]
+
+    chat.send("HOLD again")
+    chat.box.fill("half typed")
+    expect(other.questions).to_have_count(2)
+    other.button("Delete").click()
+    other.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    expect(chat.notices).to_contain_text("Another tab deleted “Named”")
+    expect(chat.box).to_have_value("HOLD again\n\nhalf typed")
+    chat.reload()
+    assert chat.stored("conversations") == [] and chat.listed.count() == other.listed.count() == 0
+
+
 def test_a_phone_and_a_keyboard_reach_everything(chat):
     page = chat.page
-    page.set_viewport_size({"width": 340, "height": 600})
+    page.set_viewport_size({"width": 320, "height": 600})
+    assert page.get_by_label("Decoding").evaluate(WHOLE_LABEL)
     chat.answer_once({"delta": {"content": f"```\n{'x' * 200}\n```\n\n{'|wide' * 30}\n{'|-' * 30}\n\n{'word' * 400}"}})
     chat.say("y" * 200)
     assert page.evaluate("[document.body, scroller].every(each => each.scrollWidth <= innerWidth)")

@@ -1,18 +1,27 @@
 // Calls to the server. Whatever goes wrong is thrown as an Error whose message is for people.
 
 export class KeyError extends Error {}
+/** The server will not take the request as it is. It has the server's `code` and `param`. */
+export class RefusalError extends Error {}
 
+const DEFAULTS_MILLISECONDS = 15_000;
 const NOT_THE_SERVER = "The answer did not come from mlx-dgemma. Check for a proxy or a sign-in page in between.";
 const LOST = "The connection was lost before the reply ended. Check that the server is running, then retry.";
 
 export async function fetchDefaults(key) {
-  const response = await accepted(await call("defaults", key), key);
+  const response = await accepted(
+    await call("defaults", key, { signal: AbortSignal.timeout(DEFAULTS_MILLISECONDS) }),
+    key,
+  );
   const defaults = await response.json().catch(() => null);
   if (!defaults?.model) throw new Error(NOT_THE_SERVER);
   return defaults;
 }
 
-/** Yields the chunks of a chat completion. A full queue is waited for, and reported as the server reports its own. */
+/**
+ * Yields the chunks of a chat completion, and an empty one for each sign of life. A full queue is waited for, and
+ * reported as the server reports its own.
+ */
 export async function* streamChat(body, key, signal) {
   const post = () => call("v1/chat/completions", key, { method: "POST", body, signal });
   let response = await post();
@@ -36,7 +45,8 @@ async function call(path, key, options = {}) {
   const stray = key.match(/[^!-~]/u);
   if (stray) throw new KeyError(`The API key has a character that no key has: "${stray[0]}". Type it again.`);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  return fetch(path, { ...options, headers }).catch(() => {
+  return fetch(path, { ...options, headers }).catch(({ name }) => {
+    if (name === "TimeoutError") throw new Error("The server does not answer. Check its terminal, then retry.");
     throw new Error("The server cannot be reached. Check that it is running, then retry.");
   });
 }
@@ -46,9 +56,11 @@ async function accepted(response, key) {
   if (response.status === 401) {
     throw new KeyError(key ? "This API key is wrong. Enter the server's --api-key." : "This server needs its API key.");
   }
+  const error = await errorOf(response);
+  if (response.status === 400 && error?.message) throw Object.assign(new RefusalError(), error);
   const status = `${response.status} ${response.statusText}`.trim();
   const cause = response.status === 413 ? "The request is too large for it." : "Check that the server is running.";
-  throw new Error((await errorOf(response))?.message ?? `A proxy answered ${status} in the server's place. ${cause}`);
+  throw new Error(error?.message ?? `A proxy answered ${status} in the server's place. ${cause}`);
 }
 
 async function errorOf(response) {
@@ -62,7 +74,10 @@ async function* events(response) {
     if (done) return;
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim());
+    for (const line of lines) {
+      if (line.startsWith("data:")) yield line.slice(5).trim();
+      else if (line.startsWith(":")) yield '{"choices": []}';
+    }
   }
 }
 

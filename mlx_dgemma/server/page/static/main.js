@@ -1,13 +1,22 @@
 // Joins the views to the open conversation, whose id is the address's fragment.
 
-import { addExchange, imagesOf, newConversation, newReply, showVersion, shownExchanges } from "./data/conversation.js";
+import {
+  addExchange,
+  imagesOf,
+  newConversation,
+  newReply,
+  sentExchanges,
+  showVersion,
+  shownExchanges,
+} from "./data/conversation.js";
+import * as drafts from "./data/drafts.js";
 import { fromFile, toFile } from "./data/files.js";
 import * as library from "./data/library.js";
 import { recall, remember } from "./data/preferences.js";
 import { answer, running } from "./replying.js";
 import * as composer from "./view/composer.js";
 import { byId, directionOf, download, element, setIcon } from "./view/dom.js";
-import { ask, dismiss, notify } from "./view/notices.js";
+import { ask, dismiss, freeRoom, notify } from "./view/notices.js";
 import * as settings from "./view/settings.js";
 import * as sidebar from "./view/sidebar.js";
 import * as storage from "./view/storage.js";
@@ -49,7 +58,18 @@ function open() {
     dismiss("missing");
   }
   current = library.conversations.get(id) ?? newConversation(recall("system"));
-  composer.open(isListed() ? id : "new");
+  byId("settings").close(); // its system prompt was another conversation's
+  openDraft();
+  showEnd();
+}
+
+function openDraft() {
+  const conversation = current;
+  composer.open(isListed() ? current.id : "new", () => imagesOf(sentExchanges(conversation)).length);
+}
+
+function showEnd() {
+  freeRoom();
   show();
   transcript.scrollToEnd();
   composer.focus();
@@ -61,6 +81,7 @@ function show() {
   document.title = `${title} · mlx-dgemma`;
   byId("actions").hidden = !isListed();
   byId("system").value = current.system;
+  settings.show(current);
   composer.setRun(running.get(current));
   transcript.show(current, running.get(current), actions);
   showList();
@@ -73,15 +94,17 @@ function showList() {
 /** For a conversation that has just got its id: a new one, or a copy. */
 function takeAddress() {
   history.replaceState(null, "", `#${current.id}`);
-  composer.moveTo(current.id);
+  openDraft();
 }
 
 function send(text, images) {
-  if (!isListed()) {
+  const isNew = !isListed();
+  addExchange(current, current.last, text, images);
+  if (isNew) {
+    library.add(current);
     takeAddress();
     navigator.storage?.persist?.(); // or the browser may drop the store when the disk runs low
   }
-  addExchange(current, current.last, text, images);
   reply();
 }
 
@@ -92,16 +115,20 @@ function reply() {
     if (running.has(conversation)) transcript.showProgress();
     else show();
   });
-  show();
-  transcript.scrollToEnd();
-  composer.focus();
+  showEnd();
 }
 
 async function rename() {
-  const box = element("input", { value: current.title, ariaLabel: "Name", dir: "auto", onfocus: () => box.select() });
+  const conversation = current; // Back works while the dialog is open
+  const box = element("input", {
+    value: conversation.title,
+    ariaLabel: "Name",
+    dir: "auto",
+    onfocus: () => box.select(),
+  });
   if (!(await ask("Rename the conversation", "Rename", box)) || !box.value.trim()) return;
-  current.title = box.value.trim();
-  library.save(current);
+  conversation.title = box.value.trim();
+  library.save(conversation);
   show();
 }
 
@@ -114,12 +141,39 @@ async function remove() {
   } catch (error) {
     return notify("deleting", `The conversation was not deleted: ${storage.causeOf(error)}.`);
   }
-  composer.discard(conversation.id);
-  location.replace("#");
+  drafts.discard(conversation.id);
+  if (conversation === current) location.replace("#");
+}
+
+/** Another tab has changed it. An edit that is open here stays in view, even if that tab shows another version. */
+function showChanged(conversation) {
+  if (conversation !== current) return;
+  const edit = transcript.editsOf(current).findLast(({ isShown }) => isShown);
+  if (edit && !shownExchanges(current).includes(edit.exchange)) showVersion(current, edit.exchange);
+  show();
+}
+
+/** Another tab has deleted it. What was typed here and has not been answered goes to the new chat's message box. */
+function leaveDeleted(conversation) {
+  const run = running.get(conversation);
+  const texts = [run?.exchange, ...transcript.editsOf(conversation)].filter(Boolean).map(({ text }) => text);
+  run?.stop();
+  if (drafts.hasOwn(conversation.id) || texts.length) {
+    drafts.move(conversation.id, "new", texts);
+    notify("deleted", `Another tab deleted “${conversation.title}”. What you typed in it is under New chat.`);
+  }
+  if (conversation === current) open();
+}
+
+function followCopy({ copy, formerId }) {
+  if (drafts.hasOwn(formerId)) drafts.move(formerId, copy.id);
+  if (copy !== current) return;
+  takeAddress();
+  show();
 }
 
 async function exportCurrent() {
-  download(current.title || "New chat", await toFile(current, settings.options().enable_thinking));
+  download(current.title || "New chat", await toFile(current, settings.thinkingOf(current)));
 }
 
 async function importFiles(files) {
@@ -127,7 +181,7 @@ async function importFiles(files) {
   for (const file of files) {
     try {
       const conversation = await fromFile(file);
-      await library.save(conversation);
+      await library.add(conversation);
       location.hash = conversation.id;
     } catch (error) {
       refusals.push(`${file.name} was not imported: ${error.message}.`);
@@ -141,13 +195,18 @@ async function importFiles(files) {
 function setSystemPrompt(text) {
   current.system = text;
   remember("system", text);
-  if (isListed()) library.save(current);
+  library.save(current);
+}
+
+function setThinking(thinking) {
+  if (!current) return; // the page is still starting
+  current.thinking = thinking;
+  library.save(current);
 }
 
 for (const each of document.querySelectorAll("[data-icon]")) setIcon(each, each.dataset.icon, each.ariaLabel);
-settings.start();
-await storage.start(exportCurrent);
-composer.start(send, () => imagesOf(shownExchanges(current)).length);
+await Promise.all([settings.start(composer.focus, setThinking), storage.start(exportCurrent)]);
+composer.start(send);
 
 byId("new").onclick = () => {
   if (isListed()) history.pushState(null, "", "#");
@@ -163,16 +222,9 @@ byId("import-files").onchange = ({ target }) => importFiles([...target.files]).f
 byId("system").oninput = ({ target }) => setSystemPrompt(target.value);
 byId("settings").onclose = show;
 library.events.addEventListener("change", showList);
-library.events.addEventListener("replace", ({ detail: replaced }) => {
-  if (replaced !== current) return;
-  if (isListed()) show();
-  else open();
-});
-library.events.addEventListener("fork", ({ detail: copy }) => {
-  if (copy !== current) return;
-  takeAddress();
-  show();
-});
+library.events.addEventListener("replace", ({ detail }) => showChanged(detail));
+library.events.addEventListener("delete", ({ detail }) => leaveDeleted(detail));
+library.events.addEventListener("fork", ({ detail }) => followCopy(detail));
 addEventListener("hashchange", open);
 addEventListener("pagehide", () => running.forEach((_, conversation) => library.save(conversation)));
 open();

@@ -42,9 +42,13 @@ export function shownExchanges({ exchanges, last }) {
   return shown;
 }
 
-/** Those that the model gets. A refused message would have every later one refused too, so it is left out. */
+/** Whether it failed before the model wrote anything. Sent again, it could make every later message fail too. */
+export function isLeftOut({ reply }) {
+  return reply.ending === "failed" && !reply.text && !reply.thought;
+}
+
 export function sentExchanges(conversation) {
-  return shownExchanges(conversation).filter(({ reply }) => !reply.refused);
+  return shownExchanges(conversation).filter((exchange) => !isLeftOut(exchange));
 }
 
 export function versionsOf(conversation, exchange) {
@@ -66,9 +70,9 @@ export function imagesOf(exchanges) {
 }
 
 /** In OpenAI's shape. `urls` has the images by id, and `answer` gives the messages that stand for a reply. */
-export function toMessages(conversation, urls, answer) {
-  const messages = conversation.system.trim() ? [{ role: "system", content: conversation.system }] : [];
-  for (const { text, images, reply } of sentExchanges(conversation)) {
+export function toMessages(system, exchanges, urls, answer) {
+  const messages = system.trim() ? [{ role: "system", content: system }] : [];
+  for (const { text, images, reply } of exchanges) {
     const parts = images.filter((id) => urls[id]).map((id) => ({ type: "image_url", image_url: { url: urls[id] } }));
     messages.push(
       { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text },

@@ -1,7 +1,16 @@
 // Exported conversations. The format is that of /save in `mlx-dgemma chat`, so either opens the other's files. What only
 // the page has, such as earlier versions of a reply, is under "page". The terminal carries that along unread.
 
-import { addExchange, faultOf, imagesOf, newConversation, newId, sentExchanges, toMessages } from "./conversation.js";
+import {
+  addExchange,
+  faultOf,
+  imagesOf,
+  isLeftOut,
+  newConversation,
+  newId,
+  shownExchanges,
+  toMessages,
+} from "./conversation.js";
 import { addImage, readImages } from "./library.js";
 
 const FORMAT = "mlx-dgemma-chat";
@@ -12,7 +21,10 @@ const answer = ({ text, thought }) => [{ role: "assistant", content: text, ...(t
 
 export async function toFile(conversation, thinking) {
   const images = await readImages(imagesOf(conversation.exchanges));
-  const messages = toMessages(conversation, images, answer);
+  const shown = shownExchanges(conversation);
+  const exchanges = shown.filter((exchange) => !isLeftOut(exchange) || exchange === shown.at(-1));
+  const messages = toMessages(conversation.system, exchanges, images, answer);
+  if (shown.length && isLeftOut(shown.at(-1))) messages.pop(); // the terminal offers /retry for a message with no reply
   return { format: FORMAT, version: VERSION, thinking, messages, page: { conversation, images } };
 }
 
@@ -48,16 +60,21 @@ function check(conversation) {
 function showMessages(conversation, urls, messages) {
   if (!Array.isArray(messages)) throw new Error("it has no list of messages");
   conversation.system = messages[0]?.role === "system" ? messages.shift().content : "";
-  const [known, turns] = [sentExchanges(conversation), readTurns(messages)];
+  const turns = readTurns(messages);
   const isKnown = (turn, exchange) =>
     turn.text === exchange.text &&
     turn.urls.join() === exchange.images.flatMap((id) => urls[id] ?? []).join() &&
-    turn.reply?.text === exchange.reply.text &&
-    turn.reply.thought === exchange.reply.thought;
-  let shared = 0;
-  while (turns[shared] && known[shared] && isKnown(turns[shared], known[shared])) shared++;
-  if (shared < known.length) conversation.last = known[shared].parent;
-  for (const turn of turns.slice(shared)) {
+    (turn.reply?.text ?? "") === exchange.reply.text &&
+    (turn.reply?.thought ?? "") === exchange.reply.thought;
+  for (const exchange of shownExchanges(conversation)) {
+    if (turns.length && isKnown(turns[0], exchange)) {
+      turns.shift();
+    } else if (!isLeftOut(exchange)) {
+      conversation.last = exchange.parent;
+      break;
+    }
+  }
+  for (const turn of turns) {
     const pictures = Object.fromEntries(turn.urls.map((url) => [newId(), url]));
     Object.assign(urls, pictures);
     const exchange = addExchange(conversation, conversation.last, turn.text, Object.keys(pictures));

@@ -16,6 +16,34 @@ export function recall(name) {
   }
 }
 
+/** The rest of each name that begins with `start`. */
+export function namesUnder(start) {
+  const names = [...unsaved.keys()].map((name) => PREFIX + name);
+  try {
+    names.push(...Object.keys(localStorage));
+  } catch {
+    // as in recall
+  }
+  return names.filter((name) => name.startsWith(PREFIX + start)).map((name) => name.slice((PREFIX + start).length));
+}
+
+/** For what outlasts a reload, but belongs to one tab. The page works without it. */
+export function recallInTab(name) {
+  try {
+    return sessionStorage.getItem(PREFIX + name) ?? "";
+  } catch {
+    return "";
+  }
+}
+
+export function rememberInTab(name, value) {
+  try {
+    sessionStorage.setItem(PREFIX + name, value);
+  } catch {
+    // as in recallInTab
+  }
+}
+
 export function remember(name, value) {
   let trouble = null;
   unsaved.set(name, value);

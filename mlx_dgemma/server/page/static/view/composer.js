@@ -1,42 +1,44 @@
-// The message box, with its attachments, Send and Stop. What is half-typed is kept for each conversation.
+// The message box, with its attachments, Send and Stop.
 
 import { KeyError } from "../api.js";
+import * as drafts from "../data/drafts.js";
 import { toDataUrl } from "../data/images.js";
-import { addImage, removeImages } from "../data/library.js";
-import { recall, remember } from "../data/preferences.js";
+import { addImage } from "../data/library.js";
 import { byId, directionOf, setEnabled, submitOnEnter } from "./dom.js";
 import { dismiss, notify } from "./notices.js";
 import * as settings from "./settings.js";
 import { thumbnails } from "./thumbnails.js";
 
 const box = byId("message");
-let name; // under which the draft is kept
-let images = [];
+let draft; // the open conversation's
+let countImages; // how many that conversation has already
 let run; // the reply that is under way
-let attaching = 0;
+let attaching = Promise.resolve(); // files are read one at a time, in the order in which they were given
 
-/** `countImages()` is how many the conversation has already. */
-export function start(onSend, countImages) {
-  const attach = (files) => attachFiles([...files], countImages);
+export function start(onSend) {
   submitOnEnter(box);
-  box.oninput = keep;
+  box.oninput = () => {
+    drafts.change(draft, { text: box.value });
+    showState();
+  };
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
     if (!canSend()) return;
-    const message = [box.value, images];
-    [box.value, images] = ["", []];
-    keep();
-    showImages();
+    const { text, images } = draft;
+    drafts.change(draft, { text: "", images: [] });
+    showDraft();
     dismiss("images");
-    onSend(...message);
+    onSend(text, images);
   };
   byId("stop").onclick = () => run?.stop();
-  byId("composer").onkeydown = (event) => {
-    if (event.key === "Escape" && !event.isComposing) run?.stop();
-  };
+  addEventListener("keydown", (event) => {
+    const isTaken =
+      event.isComposing || event.defaultPrevented || document.querySelector("dialog[open], :popover-open");
+    if (event.key === "Escape" && !isTaken) run?.stop();
+  });
   byId("attach").onclick = () => byId("image-files").click();
   byId("image-files").onchange = ({ target }) => {
-    attach(target.files);
+    attach([...target.files]);
     target.value = "";
   };
   box.onpaste = (event) => {
@@ -44,29 +46,16 @@ export function start(onSend, countImages) {
     const { files, types } = event.clipboardData;
     if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
     event.preventDefault();
-    attach(files);
+    attach([...files]);
   };
-  acceptDrops(attach);
+  acceptDrops();
+  drafts.events.addEventListener("change", ({ detail: changed }) => changed.name === draft?.name && showDraft(changed));
 }
 
-/** Shows the draft that is kept under `draftName`. */
-export function open(draftName) {
-  name = draftName;
-  box.value = recall(`text/${name}`);
-  images = recall(`images/${name}`).split(" ").filter(Boolean);
-  showImages();
-}
-
-/** Keeps what is in the box under another name. */
-export function moveTo(draftName) {
-  forget(name);
-  name = draftName;
-  keep();
-}
-
-export function discard(draftName) {
-  removeImages(recall(`images/${draftName}`).split(" "));
-  forget(draftName);
+/** Shows the draft that is kept under `name`. */
+export function open(name, countItsImages) {
+  countImages = countItsImages;
+  showDraft(drafts.draftFor(name));
 }
 
 export function setRun(current) {
@@ -76,19 +65,21 @@ export function setRun(current) {
 
 /** Not on a touch screen, where the keyboard would cover the conversation. */
 export function focus() {
-  if (!matchMedia("(pointer: coarse)").matches) box.focus();
+  if (!settings.focusKey() && !matchMedia("(pointer: coarse)").matches) box.focus();
 }
 
-const canSend = () => !run && !attaching && Boolean(box.value.trim() || images.length);
+const canSend = () => !run && !draft.waiting && Boolean(draft.text.trim() || draft.images.length);
 
-function forget(draftName) {
-  remember(`text/${draftName}`, "");
-  remember(`images/${draftName}`, "");
-}
-
-function keep() {
-  remember(`text/${name}`, box.value);
-  remember(`images/${name}`, images.join(" "));
+function showDraft(shown = draft) {
+  draft = shown;
+  if (box.value !== draft.text) box.value = draft.text;
+  const remove = (id) => {
+    drafts.removeImage(draft, id);
+    showDraft();
+    focus();
+  };
+  byId("attachments").replaceChildren(...thumbnails(draft.images, remove));
+  byId("attaching").textContent = draft.waiting ? `Attaching images: ${draft.waiting} to go` : "";
   showState();
 }
 
@@ -100,48 +91,41 @@ function showState() {
   box.style.height = `${box.scrollHeight}px`;
 }
 
-function showImages() {
-  const remove = (id) => {
-    images = images.filter((each) => each !== id);
-    removeImages([id]);
-    keep();
-    showImages();
-    focus();
-  };
-  byId("attachments").replaceChildren(...thumbnails(images, remove));
-  showState();
+function attach(files) {
+  const [target, count] = [draft, countImages]; // the user may open another conversation meanwhile
+  target.waiting += files.length;
+  dismiss("images");
+  showDraft();
+  attaching = attaching.then(() => attachFiles(files, target, count));
 }
 
-async function attachFiles(files, countImages) {
+async function attachFiles(files, target, count) {
   const refusals = new Set();
-  attaching++;
-  showState();
+  let connecting;
   for (const file of files) {
     try {
-      const limits = await settings.limits();
-      if (countImages() + images.length >= limits.max_images) throw new Error(settings.describeImageLimit(limits));
-      const id = addImage(await toDataUrl(file, limits.max_pixels));
-      images = [...images, id];
-      keep();
-      showImages();
+      const limits = await (connecting ??= settings.limits());
+      if (count() + target.images.length >= limits.max_images) throw new Error(settings.describeImageLimit(limits));
+      const url = await toDataUrl(file, limits.max_pixels);
+      if (target.isDiscarded) return;
+      drafts.change(target, { images: [...target.images, addImage(url)] });
     } catch (error) {
       if (error instanceof KeyError) settings.askForKey(error);
       refusals.add(error.message);
     }
+    target.waiting--;
+    if (target === draft) showDraft();
   }
-  attaching--;
-  showState();
   if (refusals.size) notify("images", `Not attached. ${[...refusals].join(" ")}`);
-  else dismiss("images");
 }
 
-function acceptDrops(attach) {
+function acceptDrops() {
   for (const type of ["dragover", "dragleave", "drop"]) {
     addEventListener(type, (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
       event.preventDefault(); // or the browser would leave the page for the file
       document.body.classList.toggle("dropping", type === "dragover");
-      if (type === "drop") attach(event.dataTransfer.files);
+      if (type === "drop") attach([...event.dataTransfer.files]);
     });
   }
 }

@@ -2,6 +2,7 @@
 
 import { button, byId, element, iconButton } from "./dom.js";
 
+const asides = byId("asides");
 const shown = new Map();
 
 /** One notice for each `topic`. `actions` are functions by their buttons' labels. */
@@ -13,15 +14,29 @@ export function notify(topic, text, actions = {}) {
     { className: "notice" },
     element("p", { role: "alert" }, text),
     ...Object.entries(actions).map(([label, action]) => button(label, action, "outlined")),
-    iconButton("close", "Dismiss", () => dismiss(topic)),
+    iconButton("close", "Dismiss", () => {
+      dismiss(topic);
+      freeRoom();
+    }),
   );
   shown.set(topic, notice);
   byId("notices").append(notice);
 }
 
 export function dismiss(topic) {
-  shown.get(topic)?.remove();
+  if (!shown.has(topic)) return;
+  holdRoom();
+  shown.get(topic).remove();
   shown.delete(topic);
+}
+
+/** What goes by itself leaves its room until `freeRoom`, or the conversation would move under a click. */
+export function holdRoom() {
+  asides.style.minHeight = `${asides.getBoundingClientRect().height}px`;
+}
+
+export function freeRoom() {
+  asides.style.minHeight = "";
 }
 
 /** Resolves to whether the user chose `action`. */

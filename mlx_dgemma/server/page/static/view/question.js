@@ -44,6 +44,10 @@ function editor(text, images, resend, cancel) {
   ];
   keep(images);
   submitOnEnter(box);
-  box.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && cancel());
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || event.isComposing) return;
+    event.preventDefault(); // or it would stop a reply too
+    cancel();
+  });
   return element("form", { onsubmit }, row, box, element("div", { className: "row" }, ...buttons));
 }

@@ -1,5 +1,6 @@
 // A reply: its thought, its text, the canvas while it is written, and how it ended.
 
+import { isLeftOut } from "../data/conversation.js";
 import { button, copyButton, directionOf, element, iconButton } from "./dom.js";
 import { markdownIn } from "./markdown.js";
 
@@ -30,9 +31,7 @@ export function replyView(reply, retry, switcher) {
     );
     details.hidden = !reply.thought.trim() && !draft.some((part) => part.thought);
     article.ariaBusy = String(Boolean(run));
-    end.replaceChildren(
-      ...(run ? [element("p", { className: "status" }, run.status)] : ending(reply, retry, switcher)),
-    );
+    end.replaceChildren(...(run ? progress(run) : ending(reply, retry, switcher)));
   }
 
   return { article, update };
@@ -53,6 +52,11 @@ function writing(name) {
   return { holder: element("div", {}, settled, canvas), show };
 }
 
+function progress({ status, hint }) {
+  const hints = hint ? [element("p", { className: "note" }, hint)] : [];
+  return [element("p", { className: "status" }, status), ...hints];
+}
+
 function ending(reply, retry, switcher) {
   const isWhole = reply.ending === "finished" && reply.text.trim();
   const again = isWhole ? iconButton("retry", "Retry", retry) : button("Retry", retry, "outlined");
@@ -69,10 +73,12 @@ function ending(reply, retry, switcher) {
   return [...errors, ...notesOn(reply).map((note) => element("p", { className: "note" }, note)), tools];
 }
 
-function notesOn({ ending, text, thought, statistics }) {
+function notesOn(reply) {
+  const { ending, text, thought, statistics } = reply;
   const silence = thought.trim() ? "The model thought, but gave no answer." : "The model said nothing.";
   return [
     ENDINGS[ending],
+    isLeftOut({ reply }) && "The model does not see this message unless you retry or edit it.",
     ending === "finished" && !text.trim() && silence,
     statistics?.converged === false &&
       "A canvas did not converge within the limit on steps, so the text may be flawed.",

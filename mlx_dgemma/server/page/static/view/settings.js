@@ -3,14 +3,25 @@
 import { KeyError, fetchDefaults } from "../api.js";
 import { recall, remember } from "../data/preferences.js";
 import { byId } from "./dom.js";
-import { dismiss, notify } from "./notices.js";
+import { dismiss, freeRoom, holdRoom, notify } from "./notices.js";
 
-const [keyBox, think, decoding] = ["key", "think", "decoding"].map(byId);
+const [keyRow, keyBox, think, decoding] = ["key-row", "key", "think", "decoding"].map(byId);
 let defaults;
 let acceptedKey;
+let conversation = {}; // the open one
 
 export const key = () => keyBox.value.trim();
-export const options = () => ({ enable_thinking: think.checked, decoding: decoding.value });
+export const chosenDecoding = () => decoding.value;
+
+/** The conversation's own setting, or else the user's last choice, or else the server's default. */
+export function thinkingOf({ thinking }) {
+  return thinking ?? (recall("think") ? recall("think") === "on" : Boolean(defaults?.think));
+}
+
+export function show(opened) {
+  conversation = opened;
+  showOptions();
+}
 
 export async function limits() {
   return defaults ?? connect();
@@ -20,17 +31,37 @@ export function describeImageLimit({ max_images }) {
   return max_images ? `The server takes up to ${max_images} images in a conversation.` : "This model reads no images.";
 }
 
-export function askForKey(error) {
+export function askForKey(error, takesFocus = true) {
   acceptedKey = undefined;
-  byId("key-row").hidden = false;
+  keyRow.hidden = false;
   notify("key", error.message);
+  if (takesFocus) focusKey();
 }
 
-export function start() {
+/** Returns whether a key is being asked for. Typed anywhere else, it would become a message. */
+export function focusKey() {
+  const isAsked = !keyRow.hidden && acceptedKey !== key();
+  if (isAsked) keyBox.focus();
+  return isAsked;
+}
+
+/** Resolves once it is known whether the server needs a key, or after a moment. */
+export function start(onKeyEntered, onThink) {
   keyBox.value = recall("key");
   keyBox.oninput = check;
   keyBox.onblur = hideAcceptedKey;
-  think.onchange = () => remember("think", think.checked ? "on" : "off");
+  keyRow.onsubmit = async (event) => {
+    event.preventDefault();
+    await check();
+    if (acceptedKey !== key()) return keyBox.select();
+    keyRow.hidden = true;
+    freeRoom();
+    onKeyEntered();
+  };
+  think.onchange = () => {
+    remember("think", think.checked ? "on" : "off");
+    onThink(think.checked);
+  };
   decoding.onchange = () => remember("decoding", decoding.value);
   byId("open-settings").onclick = () => {
     byId("forget-key").hidden = !recall("key");
@@ -43,13 +74,13 @@ export function start() {
   };
   addEventListener("pageshow", (event) => event.persisted && check()); // the server may have been started anew
   showOptions();
-  check();
+  return Promise.race([check(), new Promise((resolve) => setTimeout(resolve, 2000))]);
 }
 
 /** Any failure but the key's is left for the first message, which offers Retry. */
 function check() {
   const tried = key();
-  connect().catch((error) => error instanceof KeyError && tried === key() && askForKey(error));
+  return connect().catch((error) => error instanceof KeyError && tried === key() && askForKey(error, keyRow.hidden));
 }
 
 async function connect() {
@@ -68,12 +99,13 @@ async function connect() {
 }
 
 function hideAcceptedKey() {
-  if (acceptedKey === key() && document.activeElement !== keyBox) byId("key-row").hidden = true;
+  if (keyRow.hidden || acceptedKey !== key() || document.activeElement === keyBox) return;
+  holdRoom();
+  keyRow.hidden = true;
 }
 
-/** The user's own choice, or else the server's default. */
 function showOptions() {
-  think.checked = recall("think") ? recall("think") === "on" : Boolean(defaults?.think);
+  think.checked = thinkingOf(conversation);
   decoding.value = recall("decoding");
   if (!decoding.value) decoding.value = defaults?.decoding ?? "diffusion";
 }

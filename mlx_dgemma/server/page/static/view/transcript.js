@@ -7,7 +7,7 @@ import { questionView } from "./question.js";
 import { replyView } from "./reply.js";
 
 const [scroller, transcript] = [byId("scroller"), byId("transcript")];
-const views = new WeakMap(); // by reply
+const views = new WeakMap(); // by exchange
 let showLive; // updates the reply that is under way
 let awaitingFrame = false;
 let follows = true; // the end stays in view, until the reader scrolls up
@@ -28,12 +28,21 @@ export function show(conversation, run, actions) {
   byId("shown-system").lastElementChild.replaceWith(plainText(conversation.system));
   for (const view of wanted) view.reply.update(view.exchange === run?.exchange ? run : undefined);
   const articles = wanted.flatMap((view) => [view.question, view.reply.article]);
-  const differs = articles.findIndex((article, index) => article !== transcript.children[index]);
-  const kept = differs < 0 ? articles.length : differs;
-  [...transcript.children].slice(kept).forEach((article) => article.remove());
-  transcript.append(...articles.slice(kept));
+  // One that stays is not moved, which would take the focus from it.
+  for (const article of [...transcript.children]) if (!articles.includes(article)) article.remove();
+  for (const [index, article] of articles.entries()) {
+    if (article !== transcript.children[index]) transcript.insertBefore(article, transcript.children[index] ?? null);
+  }
   for (const button of transcript.querySelectorAll(".when-idle")) setEnabled(button, !run);
   follow();
+}
+
+/** The conversation's half-made edits, each as { exchange, text, isShown }. */
+export function editsOf({ exchanges }) {
+  return exchanges.flatMap((exchange) => {
+    const box = views.get(exchange)?.question.querySelector("textarea");
+    return box ? [{ exchange, text: box.value, isShown: box.isConnected }] : [];
+  });
 }
 
 /** Once a frame at most, however fast the chunks come. */
@@ -57,20 +66,23 @@ function follow() {
 }
 
 function viewOf(conversation, exchange, actions) {
-  if (!views.has(exchange.reply)) {
+  if (!views.has(exchange)) {
     const switcher = element("span", { className: "versions" });
     const question = questionView(exchange, (text, images) => actions.resend(exchange, text, images));
-    const reply = replyView(exchange.reply, () => actions.retry(exchange), switcher);
-    views.set(exchange.reply, { exchange, question, reply, switcher });
+    views.set(exchange, { exchange, question, switcher });
   }
-  const view = views.get(exchange.reply);
+  const view = views.get(exchange);
+  if (view.shownReply !== exchange.reply) {
+    view.shownReply = exchange.reply;
+    view.reply = replyView(exchange.reply, () => actions.retry(exchange), view.switcher);
+  }
   const versions = versionsOf(conversation, exchange);
   const place = versions.indexOf(exchange);
   const step = (icon, label, other) => {
     const made = iconButton(icon, label, () => {
       if (!other) return;
       actions.showVersion(other);
-      views.get(other.reply)?.switcher.querySelector(`[title="${label}"]`)?.focus();
+      views.get(other)?.switcher.querySelector(`[title="${label}"]`)?.focus();
     });
     return other ? Object.assign(made, { className: "when-idle" }) : setEnabled(made, false);
   };
