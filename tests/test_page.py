@@ -219,7 +219,7 @@ def test_tex_is_typeset_with_nothing_fetched_and_what_cannot_be_stays_as_written
 def test_a_refused_message_is_not_sent_again_and_its_cause_is_named(chat):
     error = chat.last.locator(".error")
     chat.say("x" * 24_000)
-    expect(error).to_contain_text("This message takes the most room")
+    expect(error).to_contain_text(re.compile(r"4,096.*\. This message takes the most room"))
     expect(chat.last).to_contain_text("does not see this message")
     assert storage.load(chat.downloaded("Export")).unanswered
     assert contents(chat.say("SAY Fine END")) == ["SAY Fine END"]

@@ -5,7 +5,8 @@ import { RefusalError } from "./api.js";
 /** `messages` are those of the request, if it was made. */
 export function explain(error, messages) {
   if (!(error instanceof RefusalError)) return error.message;
-  if (error.code === "context_length_exceeded") return `${error.message.split(/(?<=\.) /)[0]} ${shortening(messages)}`;
+  if (error.code === "context_length_exceeded")
+    return `${error.message.replace(/ Shorten it[^.]*\./, "")} ${shortening(messages)}`;
   if (error.message.includes("enable_thinking"))
     return "This model's chat template cannot think. Turn off Think, and retry.";
   const [, message, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
