@@ -149,10 +149,9 @@ def test_completions(server, pair, stream):
 
 def test_the_one_model(server, pair):
     (card,) = server.client.models.list()
-    assert card.id == str(pair.folder) == server.client.models.retrieve(card.id).id
+    assert card.id == pair.folder.name == server.client.models.retrieve(card.id).id
     assert server.chat(HELLO, model="demo").model == card.id  # a name that `load` would take
-    with pytest.raises(openai.NotFoundError, match="only model"):
-        server.client.models.retrieve("other")
+    assert server.client.models.retrieve("any/other") == card
 
 
 def test_what_has_no_effect_is_named_in_a_header_and_once_in_the_log(server, pair):
@@ -164,7 +163,7 @@ def test_what_has_no_effect_is_named_in_a_header_and_once_in_the_log(server, pai
         names = {"model", "a%0D%0Ab%3A%20%1B%E4%B8%96", *unasked} - {"logit_bias"}
         assert set(reply.headers["x-ignored-parameters"].split(", ")) == names
     assert server.log.read_text().count("presence_penalty") == 1
-    assert "x-ignored-parameters" not in create(model=str(pair.folder), messages=HELLO, seed=1).headers
+    assert "x-ignored-parameters" not in create(model=pair.folder.name, messages=HELLO, seed=1).headers
 
 
 def test_drafts_are_opt_in(server):
@@ -235,6 +234,16 @@ def nested(depth):
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "no schema. Add one"),
         ({"response_format": {"type": "json_object"}, "json_schema": {"type": "null"}}, "Send one of them"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {}}, "Send one of them"),
+        ({"response_format": {"schema": {}, "json_schema": {"schema": {}}}}, "Send one of them"),
+        ({"response_format": {"type": "text", "schema": {}}}, "Set its type to json_schema"),
+        ({"response_format": {"type": "json_object", "json_schema": {"type": "null"}}}, "no schema. Add one"),
+        ({"response_format": {"properties": {}}}, "no schema. Add one"),
+        ({"json_schema": ""}, "json_schema: Input should be a valid dictionary"),
+        ({"regex": ""}, "regex is empty"),
+        ({"guided_json": {}}, "guided_json is not supported"),
+        ({"format": "json"}, "format is not supported"),
+        ({"web_search_options": {}}, "fetches nothing"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema"),
         ({"guided_choice": ["a"]}, "Send json_schema or regex"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -251,11 +260,10 @@ def nested(depth):
         ({"messages": [{"role": "robot", "content": "hi"}]}, r"messages\[0\].role"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, r"content\[0\].type"),
-        ({"messages": [{"role": "tool", "content": "5"}]}, "must follow"),
         ({"messages": with_images("http://127.0.0.1:1/a.png")}, "fetches no URL"),
         ({"messages": with_images("data:image/png;base64,AAAA")}, "not an image"),
         ({"messages": with_images(*[data_url()] * 33)}, "limit is 32"),
-        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "context holds 4,096"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "exceeds the context window.*context holds 4,096"),
         ({"tools": [{"function": {"name": "a", "parameters": nested(70)}}]}, "64 levels"),
         ({"n": 17}, "n: Input should be less"),
         ({"max_tokens": 0}, "max_tokens must be"),
@@ -297,8 +305,6 @@ def test_no_request_reads_a_file(server, tmp_path):
         (b'{"messages": "\xff"}', "not JSON in UTF-8"),
         (b"[" * 100_000, "64 levels"),
         (b'{"messages": [' + b"1," * 500_000 + b"1]}", "500,000 values"),
-        (b'{"\\ud83c": 1, "messages": [{"role": "user", "content": "hi"}]}', "unicode"),
-        (b'{"messages": [{"role": "user", "content": "\\ud83c"}]}', "Unicode"),
         (b'{"messages": [{"role": "user", "content": "hi"}], "t_max": NaN}', "t_max"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

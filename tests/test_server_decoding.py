@@ -38,6 +38,7 @@ def test_a_prediction_changes_the_cost_and_not_the_reply(server, pair):
         ({"temperature": 1, "top_k": -1, "top_p": 0, "prediction": "a"}, "temperature, top_p, top_k, prediction"),
         ({"decoding": "causal", "top_k": -1, "top_p": 0, "t_min": 0.2, "t_max": 1}, "t_max"),
         ({"decoding": "causal", "temperature": 1, "t_min": 0.2}, "t_min"),
+        ({"decoding": "causal", "t_min": 1, "t_max": 2}, "t_max"),
         ({"decoding": "auto", "temperature": 1, "t_max": 1}, None),
     ],
 )
@@ -49,6 +50,7 @@ def test_what_a_decoding_does_not_take_is_reported(server, fields, ignored):
 @pytest.mark.parametrize("decoding", ["diffusion", "causal"])
 def test_logprobs_in_a_chat(server, pair, decoding):
     own = complete(*pair[2:], "hi", max_tokens=6, seed=1, logprobs=2, decoding=decoding).logprobs
+    own = [each for each in own if each.token not in pair.tokenizer.marker_names]
     asked = {"max_tokens": 6, "seed": 1, "logprobs": True, "top_logprobs": 2, "extra_body": {"decoding": decoding}}
     whole = server.strict_client.chat.completions.create(model="any", messages=HI, **asked).choices[0].logprobs.content
     chunks = [chunk.choices[0].logprobs for chunk in server.chat(HI, stream=True, **asked)]
@@ -58,8 +60,9 @@ def test_logprobs_in_a_chat(server, pair, decoding):
         assert values == pytest.approx([value for t in own for value in (t.logprob, *dict(t.top).values())], abs=1e-4)
 
 
-def test_the_bytes_of_a_characters_tokens_spell_it(server):
-    (choice,) = server.chat("hi", logprobs=True, extra_body={"decoding": "causal", "regex": "世"}).choices
+@pytest.mark.parametrize("seed", range(12))  # with some, the reply opens with an empty thought
+def test_the_bytes_of_a_characters_tokens_spell_it(server, seed):
+    (choice,) = server.chat("hi", seed=seed, logprobs=True, extra_body={"decoding": "causal", "regex": "世"}).choices
     assert [token.bytes for token in choice.logprobs.content] == [[byte] for byte in "世".encode()]
 
 

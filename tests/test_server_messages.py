@@ -96,7 +96,7 @@ def test_a_last_assistant_message_is_continued(server):
 
 
 def test_the_one_model(server, pair):
-    assert [card.id for card in server.anthropic.models.list()] == [str(pair.folder)]
+    assert [card.id for card in server.anthropic.models.list()] == [pair.folder.name]
 
 
 def test_a_failure_has_anthropics_shape(send):
@@ -126,3 +126,9 @@ def test_a_400_says_what_to_do(server, changes, words):
     with pytest.raises(anthropic.BadRequestError, match=words) as refusal:
         server.anthropic.messages.create(**HELLO, stream=True, extra_body=changes)
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "invalid_request_error")
+
+
+def test_a_reply_that_fills_the_context_says_so(server):
+    messages = [{"role": "user", "content": "x" * 4000 + f" SAY {'y' * 60} END"}]
+    message = server.anthropic.messages.create(**HELLO | {"messages": messages})
+    assert message.stop_reason == "model_context_window_exceeded" and 0 < message.usage.output_tokens < 60

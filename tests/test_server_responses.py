@@ -133,7 +133,7 @@ def test_a_failure_ends_the_stream_with_an_error(server):
     [
         ({"previous_response_id": "resp_1"}, "stores nothing. Send the whole conversation"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-        ({"input": [{"type": "function_call_output", "output": "5"}]}, r"input\[0\].call_id: Field required"),
+        ({"input": [{"type": "function_call", "call_id": "5"}]}, r"input\[0\].name: Field required"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, r"input\[0\].content\[0\]: .*input_file"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a.png"}]}]}, "reads no file"),
         ({"tools": [{"type": "web_search"}]}, "runs no tool itself"),

@@ -30,6 +30,7 @@ class _PrintableFormatter(logging.Formatter):
 @click.command(cls=Command)
 @model_options
 @shard_option
+@click.option("--model-name", help="The name that apps show. [default: the last part of --model]")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", envvar="MLX_DGEMMA_API_KEY", help="Require this key. [default: $MLX_DGEMMA_API_KEY]")
@@ -58,6 +59,7 @@ def serve(
     revision: str | None,
     dtype: str | None,
     shard: bool,
+    model_name: str | None,
     host: str,
     port: int,
     api_key: str | None,
@@ -74,7 +76,7 @@ def serve(
     decoding: str | None,
     **causal_options: float | None,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a chat page. The flags for decoding set the defaults for requests."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. The flags for decoding set requests' defaults."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise OSError("serve needs the 'server' extra. In mlx_dgemma's folder, run: pip install '.[server]'")
     from ..config.checks import require_number
@@ -91,7 +93,7 @@ def serve(
     if prompt_cache_file and not cache_bytes:
         raise click.UsageError("--prompt-cache-gb 0 leaves nothing for --prompt-cache-file to keep. Use one of them.")
     settings = Settings(
-        model_name=model_path,
+        model_name=_read_name(model_name, model_path),
         host=host,
         api_key=api_key,
         allowed_hosts=_read_hosts(allowed_hosts),
@@ -117,13 +119,26 @@ def serve(
 
         _log_to_stderr()
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        ready = printable(
-            f"Serving {model_path}\nChat page: {address}\nOpenAI base URL: {address}/v1\nAnthropic base URL: {address}"
-        )
+        urls = {"Chat page": address, "OpenAI base URL": f"{address}/v1"}
+        urls |= {"Anthropic base URL": address, "Ollama base URL": address}
+        lines = [f"Serving {model_path} as {settings.model_name}", *(f"{name}: {url}" for name, url in urls.items())]
+        ready = printable("\n".join(lines))
         served = Served(model, tokenizer, settings)
         if shard:  # by way of an exception, so that the other ranks are let go
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.save)
+
+
+def _read_name(given: str | None, model_path: str) -> str:
+    """By default never a path, which is long and tells every client the user's name."""
+    if given is not None:
+        if not given.strip() or not given.isprintable():
+            raise click.UsageError("--model-name must be printable text, and not empty. Choose another.")
+        return given.strip()
+    path = Path(os.path.normpath(Path(model_path).expanduser().absolute()))
+    if path.parent.name == "snapshots":  # in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return path.parents[1].name.rpartition("--")[2]
+    return path.name.removesuffix(".gguf") or "dgemma"
 
 
 def _split(values: tuple[str, ...]) -> list[str]:

@@ -1,7 +1,6 @@
-"""The routes."""
+"""The app: the protocols' routes and the page, behind the guard."""
 
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,45 +10,29 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import __version__
 from . import page
 from .errors import ApiError, json_response
 from .guard import Guard
 from .handler import IGNORED_HEADER, Handler
-from .protocols import PROTOCOLS, TOKEN_COUNTS, Protocol
-from .settings import Served
+from .protocols import ROUTES, errors_for_client
+from .routes import Lookup, Protocol, Route, TokenCount
+from .writer import StreamWriter
 
 _SCHEMAS = "#/components/schemas/"
 # Declaring "4XX" also keeps FastAPI's 422 out of the schema.
 _FAILURES: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in the protocol's shape"}}
-_STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def make_app(handler: Handler) -> FastAPI:
-    settings, card = handler.served.settings, _model_card(handler.served)
+def make_app(handler: Handler, routes: Sequence[Route] = ROUTES) -> FastAPI:
+    settings = handler.served.settings
     # FastAPI's own documentation pages load scripts from elsewhere.
     app = FastAPI(title="mlx-dgemma", version=__version__, docs_url=None, redoc_url=None, responses=_FAILURES)
-
-    async def count_tokens(protocol: Protocol, request: Request) -> Response:
-        count = {"input_tokens": await handler.count_tokens(protocol, request)}
-        return json_response(count | {"object": "response.input_tokens"} if "responses" in request.url.path else count)
-
-    for path, protocol in PROTOCOLS.items():
-        _add_post(app, path, protocol, handler.generate, responses=_STREAMS)
-    for path, protocol in TOKEN_COUNTS.items():
-        _add_post(app, path, protocol, count_tokens)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-        return json_response({"object": "list", "data": [card], **paging})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        if name != settings.model_name:
-            raise ApiError(404, f"The only model here is {settings.model_name!r}.", code="model_not_found")
-        return json_response(card)
+    for route in routes:
+        _add_route(app, route, handler)
 
     @app.get("/health")
     async def health() -> Response:
@@ -58,10 +41,11 @@ def make_app(handler: Handler) -> FastAPI:
         return json_response({"status": "ok", **handler.worker.counts(), **queue, **memory})
 
     app.include_router(page.router(settings, handler.served.model.config))
-    app.openapi = partial(_with_bodies, app.openapi)  # type: ignore[method-assign]
-    for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
+    app.openapi = partial(_with_bodies, app.openapi, routes)  # type: ignore[method-assign]
+    for kind in (HTTPException, Exception):
+        app.add_exception_handler(kind, partial(_error_response, routes))
     app.add_middleware(Guard, settings)
+    app.add_middleware(_ErrorResponses, routes)
     if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
@@ -74,40 +58,61 @@ def make_app(handler: Handler) -> FastAPI:
     return app
 
 
-def _add_post(
-    app: FastAPI, path: str, protocol: Protocol, answer: Callable[[Protocol, Request], Awaitable[Response]], **more: Any
-) -> None:
+def _add_route(app: FastAPI, route: Route, handler: Handler) -> None:
     """The handler reads the body. FastAPI would parse it on the event loop, and keep it until the reply ends."""
+    described: dict[str, Any] = {"name": route.path.removeprefix("/v1").strip("/").replace("/", "_")}
+    answer: Callable[[Request], Awaitable[Response]]
+    if isinstance(route, Lookup):
+        answer = partial(handler.look_up, route)
+        described |= {"methods": list(route.methods), "include_in_schema": route.is_documented}
+        names = compile_path(route.path)[2]
+        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        described["openapi_extra"] = {"parameters": parameters}
+    else:
+        if isinstance(route, TokenCount):
+            answer, body = partial(handler.count_tokens, route), route.protocol.body
+        else:
+            answer, body = partial(handler.generate, route), route.body
+            if issubclass(route.writer, StreamWriter):
+                described["responses"] = {200: {"content": {route.writer.MEDIA_TYPE: {}}}}
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
+        described |= {"methods": ["POST"], "openapi_extra": {"requestBody": {"required": True, "content": content}}}
 
-    async def route(request: Request) -> Response:
-        return await answer(protocol, request)
+    async def endpoint(request: Request) -> Response:
+        return await answer(request)
 
-    content = {"application/json": {"schema": {"$ref": _SCHEMAS + protocol.body.__name__}}}
-    name = path.removeprefix("/v1/").replace("/", "_")
-    app.post(path, name=name, openapi_extra={"requestBody": {"required": True, "content": content}}, **more)(route)
+    app.add_api_route(route.path, endpoint, **described)
 
 
-def _with_bodies(routes_schema: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    bodies: Any = [(protocol.body, "validation") for protocol in PROTOCOLS.values()]
+def _with_bodies(routes_schema: Callable[[], dict[str, Any]], routes: Sequence[Route]) -> dict[str, Any]:
+    bodies: Any = [(route.body, "validation") for route in routes if isinstance(route, Protocol)]
     _, definitions = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")
     return routes_schema() | {"components": {"schemas": definitions["$defs"]}}
 
 
-def _model_card(served: Served) -> dict[str, Any]:
-    """With OpenAI's fields and Anthropic's."""
-    name, length = served.settings.model_name, served.model.config.text.max_position_embeddings
-    now = datetime.now(UTC).replace(microsecond=0)
-    openai = {"object": "model", "created": int(now.timestamp()), "owned_by": "mlx-dgemma", "context_length": length}
-    anthropic = {"type": "model", "created_at": now.isoformat(), "display_name": name, "max_input_tokens": length}
-    return {"id": name, **openai, **anthropic, "lifecycle": "active"}
+class _ErrorResponses:
+    """Answers the `ApiError`s of the guard and of the routes."""
+
+    def __init__(self, app: ASGIApp, routes: Sequence[Route]) -> None:
+        self._app, self._routes = app, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except ApiError as error:
+            response = await _error_response(self._routes, Request(scope), error)
+            await response(scope, receive, send)
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(routes: Sequence[Route], request: Request, error: Exception) -> Response:
+    """In the shape that the request's route declares."""
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        routes = f"The routes are POST {', '.join(PROTOCOLS)}, and GET /v1/models and /health."
-        missing = f"There is no {request.method} {request.scope['path']}. {routes}"
+        posts = ", ".join(route.path for route in routes if isinstance(route, Protocol))
+        missing = f"There is no {request.method} {path}. The routes are POST {posts}, and GET /v1/models and /health."
         message = missing if error.status_code in (404, 405) else error.detail
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
-    return error.response(request.scope)
+    declared = next((route.errors for route in routes if compile_path(route.path)[0].match(path)), None)
+    return (declared or errors_for_client(request.headers))(error)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.sampler import SamplerConfig
 from ..engine.options import CAUSAL_OPTIONS, unused_in_diffusion
-from .fields import Body, GenerationBody, Prediction
+from .fields import Body, GenerationBody, PredictedOutput
 from .settings import Settings
 
 _SAMPLER_FIELDS = {field.name for field in fields(SamplerConfig)}
@@ -19,7 +19,7 @@ def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, A
     """The library's options, and the fields without effect. Clients send those unasked, so they are not refused."""
     decoding = body.decoding or settings.decoding
     given = body.model_dump(include=set(CAUSAL_OPTIONS), exclude_none=True)
-    if isinstance(body.prediction, Prediction):
+    if isinstance(body.prediction, PredictedOutput):
         content = body.prediction.content
         given["prediction"] = content if isinstance(content, str) else "".join(part.text for part in content)
     if given.get("top_k") == -1:  # off, in vLLM
@@ -27,13 +27,17 @@ def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, A
     if given.get("top_p") == 0 and decoding != "diffusion":  # the likeliest token alone
         given |= {"top_p": None, "top_k": 1}
     options, own_sampler = {**settings.causal_options, **given}, sampler_fields(body)
-    sampler, ignored = replace(settings.sampler, **own_sampler), []
+    ignored = []
+    if decoding == "causal":  # of the sampler's fields only t_min applies, as the default temperature
+        sampler = SamplerConfig()
+        if options.get("temperature") is None:
+            options["temperature"] = own_sampler.pop("t_min", settings.sampler.t_min)
+        ignored = [name for name, value in own_sampler.items() if value != getattr(sampler, name)]
+    else:
+        sampler = replace(settings.sampler, **own_sampler)
     if decoding == "diffusion":
         ignored = unused_in_diffusion(given)
         options |= dict.fromkeys(unused_in_diffusion(options))
-    elif decoding == "causal":
-        sampler = SamplerConfig(t_min=sampler.t_min if options.get("temperature") is None else None)
-        ignored = [name for name, value in own_sampler.items() if value != getattr(sampler, name)]
     if options.get("speculate") is False and options.pop("prediction", None):
         ignored.append("prediction")
     return options | {"decoding": decoding, "sampler": sampler}, ignored

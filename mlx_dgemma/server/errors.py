@@ -1,16 +1,10 @@
-"""Every failure, in the shape that its client reads."""
+"""Failures, whatever the protocol. Each protocol gives them the shape that its clients read."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import Scope
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
-_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
 _MAX_MESSAGE = 1000  # a message can quote the request
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
@@ -30,19 +24,17 @@ class ApiError(Exception):
             message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 2 :]}"
         self.status, self.message, self.param, self.code, self.headers = status, message, param, code, headers
 
-    def for_openai(self) -> dict[str, Any]:
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def for_anthropic(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # Anthropic's errors have no code. Its agents compact their conversation when they see these words.
-        message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + self.message
-        return {"type": "error", "error": {"type": kind, "message": message}}
+class InvalidBodyError(ApiError):
+    """The body is not what the route declares. `kind` is pydantic's name for the fault."""
 
-    def response(self, scope: Scope) -> Response:
-        anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
-        return json_response(self.for_anthropic() if anthropic else self.for_openai(), self.status, self.headers)
+    def __init__(self, reason: str, kind: str, location: Sequence[str | int] = ()) -> None:
+        param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in location).lstrip(".")
+        super().__init__(400, f"{param}: {reason}" if param else reason, param=param or None)
+        self.reason, self.kind, self.location = reason, kind, tuple(location)
+
+
+ErrorShape = Callable[[ApiError], Response]
 
 
 def unsupported(name: str, reason: str) -> ApiError:
@@ -50,5 +42,4 @@ def unsupported(name: str, reason: str) -> ApiError:
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII: a request's JSON can hold lone surrogates, which UTF-8 cannot."""
     return Response(json.dumps(content), status, headers, "application/json")

@@ -40,13 +40,12 @@ class Guard:
         self._app, self._settings = app, settings
         self._on_network = not is_loopback(settings.host)
         own = socket.gethostname().lower().removesuffix(".local")
-        self._names = {settings.host.lower(), *settings.allowed_hosts, *(own, f"{own}.local") * self._on_network}
+        self._names = {settings.host.lower(), *settings.allowed_hosts}
+        if self._on_network:
+            self._names |= {own, f"{own}.local"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            self.check(scope["path"], Headers(scope=scope))
-        except ApiError as error:
-            return await error.response(scope)(scope, receive, send)
+        self.check(scope["path"], Headers(scope=scope))
         await self._app(scope, receive, send)
 
     def check(self, path: str, headers: Headers) -> None:
@@ -58,7 +57,7 @@ class Guard:
             raise ApiError(403, f"Pages from {origin!r} may not call this server. To let them, use --allowed-origins.")
         if (key := self._settings.api_key) and path not in _OPEN_PATHS and not page.is_open(path):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            sent = (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+            sent = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
             if not any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in sent):
                 ways = "Authorization: Bearer KEY, or as x-api-key: KEY"
                 message = f"The API key is missing or wrong. Send the server's --api-key as {ways}"

@@ -15,21 +15,24 @@ from starlette.responses import Response, StreamingResponse
 
 from ..engine.prompt_cache import PromptCache
 from ..text.prompt import PromptTooLongError
-from .api_request import ApiRequest, Json
-from .engine_requests import count_prompt_tokens, make_engine_requests, read_image_part
+from .api_request import ApiRequest
+from .engine_requests import count_prompt_tokens, make_engine_requests
 from .errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response
+from .fields import Json
 from .jobs import Job, Jobs
-from .protocols import Protocol
+from .routes import Lookup, Protocol, TokenCount
 from .settings import Served
 from .upload import Upload
 from .worker import Worker
-from .writer import Writer
+from .writer import StreamWriter, Writer
 
 T = TypeVar("T")
 
 IGNORED_HEADER = "X-Ignored-Parameters"
-KEEP_ALIVE_SECONDS = 5.0
-_KEEP_ALIVE = ": keep-alive\n\n"
+KEEP_ALIVE_SECONDS = 4.0
+# An upload holds memory that others need, so it is cut off if it takes longer than this for its next few bytes.
+UPLOAD_IDLE_SECONDS = 10.0
+_UPLOAD_PROGRESS_BYTES = 10_000
 # Clients choose the names of ignored fields, so the header and the log cap their number and length.
 _MAX_NAMES, _MAX_NAME_LENGTH, _MAX_LOGGED = 40, 64, 1000
 _LARGE_BODY_MEMORY = 500_000  # about 600 short messages, or a photo
@@ -49,28 +52,39 @@ class Handler:
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
     async def generate(self, protocol: Protocol, http: HttpRequest) -> Response:
-        async with self._receiving(http) as (job, upload):
-            request, writer = await self._in_thread(job, upload, self._read, protocol, upload)
+        async with self._receiving(protocol, http) as (job, upload):
+            read = await self._in_thread(job, upload, self._read, protocol, upload)
+            if isinstance(read, dict):
+                return json_response(read)
+            request, writer = read
             self.jobs.admit(job, request.num_engine_requests)  # before the prompt is built, so that a refusal is quick
             await self._read_images(job, upload, request)
             progress = partial(self.worker.tell_progress, job)
             build = partial(make_engine_requests, request, self.served, self.prompt_cache, progress)
             requests = await self._in_thread(job, upload, build)
-        headers = self._report_ignored(request.ignored, requests[0].prompt.notices)
+        headers = self._report_ignored(request.all_ignored, requests[0].prompt.notices)
         self.worker.submit(job, requests, tell_waiting=request.drafts)
-        opening = writer.start(len(requests[0].prompt.tokens))
-        if request.stream:
+        opening = writer.start([each.prompt for each in requests])
+        if request.stream and isinstance(writer, StreamWriter):
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_stream(job, writer, opening), headers=headers, media_type="text/event-stream")
+            return StreamingResponse(_stream(job, writer, opening), headers=headers, media_type=writer.MEDIA_TYPE)
         while update := await job.next():
             writer.add(*update)
         return json_response(writer.full_response(), headers=headers)
 
-    async def count_tokens(self, protocol: Protocol, http: HttpRequest) -> int:
-        async with self._receiving(http) as (job, upload):
-            request, _ = await self._in_thread(job, upload, self._read, protocol, upload)
+    async def count_tokens(self, route: TokenCount, http: HttpRequest) -> Response:
+        async with self._receiving(route.protocol, http) as (job, upload):
+            read = await self._in_thread(job, upload, self._read, route.protocol, upload)
+            if isinstance(read, dict):
+                return json_response(read)
+            request, _ = read
             await self._read_images(job, upload, request)
-            return await self._in_thread(job, upload, count_prompt_tokens, request, self.served)
+            count = await self._in_thread(job, upload, count_prompt_tokens, request, self.served)
+        headers = self._report_ignored(request.all_ignored, ())
+        return json_response({"input_tokens": count, **route.other_fields}, headers=headers)
+
+    async def look_up(self, route: Lookup, http: HttpRequest) -> Response:
+        return json_response(route.answer(self.served))
 
     async def stop(self) -> None:
         """Answers every client at once, and then waits for the pass that is running."""
@@ -78,8 +92,8 @@ class Handler:
         await self.worker.stop()
 
     @asynccontextmanager
-    async def _receiving(self, http: HttpRequest) -> AsyncIterator[tuple[Job, Upload]]:
-        upload, job = Upload(http.headers), self.jobs.open()
+    async def _receiving(self, protocol: Protocol, http: HttpRequest) -> AsyncIterator[tuple[Job, Upload]]:
+        upload, job = Upload(http.headers, protocol.needs_content_type), self.jobs.open()
         try:
             await job.unless_failed(self._receive(job, upload, http))
         except BaseException:
@@ -95,10 +109,18 @@ class Handler:
             raise ApiError(400, str(error)) from None
 
     async def _receive(self, job: Job, upload: Upload, http: HttpRequest) -> None:
+        loop, counted = asyncio.get_running_loop(), 0
         try:
-            async for chunk in http.stream():
-                upload.add(chunk)
-                self._reserve_memory(job, upload.memory)
+            async with asyncio.timeout(UPLOAD_IDLE_SECONDS) as idle:
+                async for chunk in http.stream():
+                    upload.add(chunk)
+                    self._reserve_memory(job, upload.memory)
+                    if upload.size >= counted + _UPLOAD_PROGRESS_BYTES:
+                        counted = upload.size
+                        idle.reschedule(loop.time() + UPLOAD_IDLE_SECONDS)
+        except TimeoutError:
+            message = f"The body stopped arriving after {upload.size:,} bytes. Send the request again."
+            raise ApiError(408, message, headers={"Connection": "close"}) from None
         except ClientDisconnect:
             raise ApiError(499, "The client left.") from None
 
@@ -124,27 +146,30 @@ class Handler:
         threads = self._large_pool if upload.memory > _LARGE_BODY_MEMORY else self._small_pool
         return await job.unless_failed(asyncio.wrap_future(threads.submit(work, *arguments)))
 
-    def _read(self, protocol: Protocol, upload: Upload) -> tuple[ApiRequest, Writer]:
+    def _read(self, protocol: Protocol, upload: Upload) -> tuple[ApiRequest, Writer] | Json:
         body = upload.parse(protocol.body)
         request = protocol.read(body, self.served)
-        return request, protocol.writer(body, request, self.served)
+        return request if isinstance(request, dict) else (request, protocol.writer(body, request, self.served))
 
     async def _read_images(self, job: Job, upload: Upload, request: ApiRequest) -> None:
         """One by one, so that the work ends when the client leaves. A small file can take long to decode."""
         held = upload.parsed_memory
-        for part in request.images:
-            decoding = self._image_pool.submit(read_image_part, part, request, self.served)
-            await job.unless_failed(asyncio.wrap_future(decoding))
-            held += part["image"].levels.nbytes
+        for picture in request.pictures:
+            decoding = self._image_pool.submit(
+                picture.decode, self.served.model.config, request.options["image_tokens"]
+            )
+            held += await job.unless_failed(asyncio.wrap_future(decoding))
             self._reserve_memory(job, held)
         self._reserve_memory(job, held)
 
     def _report_ignored(self, ignored: Sequence[str], notices: Sequence[str]) -> dict[str, str]:
         """The header that names the ignored fields. Each is also logged, once."""
-        ignored = [*ignored, *["tools.parameters"] * bool(notices)]
+        ignored = list(dict.fromkeys([*ignored, "tools.parameters"] if notices else ignored))
         names = [quote(name, "", errors="replace")[:_MAX_NAME_LENGTH] for name in ignored[:_MAX_NAMES] if name]
         if new := self._not_yet_logged(names):
-            hint = " In diffusion only a temperature of 0 applies: see t_max and t_min." * ("temperature" in new)
+            hint = ""
+            if any(name.endswith("temperature") for name in new):
+                hint = " In diffusion only a temperature of 0 applies: see t_max and t_min."
             log.warning("Accepted without effect, here and from now on: %s.%s", ", ".join(new), hint)
         for notice in self._not_yet_logged([notice[:300] for notice in notices[:_MAX_NAMES]]):
             log.warning("%s", notice)
@@ -156,23 +181,22 @@ class Handler:
         return new
 
 
-async def _stream(job: Job, writer: Writer, opening: list[Json]) -> AsyncIterator[str]:
-    def encoded(events: list[Json]) -> str:
-        """With no events, as after a canvas of padding, a comment keeps the stream alive."""
-        return "".join(map(writer.encode, events)) or _KEEP_ALIVE
-
-    yield encoded(opening)
+async def _stream(job: Job, writer: StreamWriter, opening: list[Json]) -> AsyncIterator[str]:
+    """Updates that give no event, as during a long tool call, do not put off the keep-alive."""
+    loop = asyncio.get_running_loop()
+    events, deadline, is_over = opening, loop.time() + KEEP_ALIVE_SECONDS, False
     while True:
+        if events:
+            yield "".join(map(writer.encode, events))
+            deadline = loop.time() + KEEP_ALIVE_SECONDS
+        if is_over:
+            return
         try:
-            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+            async with asyncio.timeout_at(deadline):
                 update = await job.next()
         except TimeoutError:
-            yield encoded(writer.keep_alive())
-            continue
+            events = writer.keep_alive()
         except ApiError as error:
-            yield encoded(writer.fail(error))
-            return
-        if update is None:
-            yield encoded(writer.finish())
-            return
-        yield encoded(writer.add(*update))
+            events, is_over = writer.fail(error), True
+        else:
+            events, is_over = (writer.finish(), True) if update is None else (writer.add(*update), False)

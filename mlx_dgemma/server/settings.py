@@ -1,7 +1,8 @@
 """What the server's flags set, and the fixed limits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config.sampler import SamplerConfig
@@ -13,7 +14,8 @@ if TYPE_CHECKING:  # --help reads this module
 MAX_BODY_BYTES = 64_000_000
 MAX_NESTING = 64
 MAX_VALUES = 500_000  # in a body; about twice the token ids that a context holds
-MAX_IMAGES = 32
+MAX_COUNTED_TOKENS = 1_000_000  # about four times the real context
+MAX_IMAGES = 32  # in a prompt
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_CHOICES = 16
@@ -40,9 +42,14 @@ class Settings:
     decoding: str
     causal_options: Mapping[str, Any]  # temperature, top_p and the like
     sampler: SamplerConfig
+    started: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 
 
 class Served(NamedTuple):
     model: "Engine"
     tokenizer: "Tokenizer"
     settings: Settings
+
+    @property
+    def context_length(self) -> int:
+        return self.model.config.text.max_position_embeddings

@@ -2,26 +2,30 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
-from .errors import ApiError
-from .fields import Body
+from .errors import ApiError, InvalidBodyError
+from .fields import ApiModel, is_nested_deeper, with_whole_characters
 from .settings import MAX_BODY_BYTES, MAX_NESTING, MAX_VALUES
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=ApiModel)
 
-_NO_OBJECT = "The body must be a JSON object, sent with the header Content-Type: application/json."
+_NO_OBJECT = "The body must be a JSON object."
+_NO_TYPE = "The body must be a JSON object, sent with the header Content-Type: application/json."
 _TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
 _BYTES_PER_VALUE = 300  # an estimate, with the dict or pydantic model that holds it
 
 
 class Upload:
-    def __init__(self, headers: Mapping[str, str]) -> None:
+    def __init__(self, headers: Mapping[str, str], needs_content_type: bool = True) -> None:
         _check_size(int(headers.get("content-length", 0)))
         self.size = self.values = 0
-        self._is_json = headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json"))
+        content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        # A web page may post other types without asking first, and its browser always adds an Origin.
+        may_be_untyped = not needs_content_type and "origin" not in headers
+        self._is_json = may_be_untyped or content_type.endswith(("/json", "+json"))
         self._content = bytearray()
         self._in_string, self._open_escape = False, b""
 
@@ -45,17 +49,21 @@ class Upload:
     def parse(self, kind: type[AnyBody]) -> AnyBody:
         """Can be called once: it frees the raw bytes."""
         content, self._content = self._content, bytearray()
-        if not (content and self._is_json):
-            raise ApiError(400, _NO_OBJECT)
+        if not self._is_json:
+            raise InvalidBodyError(_NO_TYPE, "model_attributes_type")
+        if not content:
+            raise InvalidBodyError(_NO_OBJECT, "missing")
         try:
             given = json.loads(content.decode("utf-8-sig"))
         except RecursionError:
             raise ApiError(400, _TOO_DEEP) from None
         except ValueError as error:
-            raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
+            raise InvalidBodyError(f"The body is not JSON in UTF-8: {error}.", "json_invalid") from None
         if not isinstance(given, dict):
-            raise ApiError(400, _NO_OBJECT)
-        _check_nesting(given)
+            raise InvalidBodyError(_NO_OBJECT, "model_attributes_type")
+        if is_nested_deeper(given, MAX_NESTING):
+            raise ApiError(400, _TOO_DEEP)
+        given = with_whole_characters(given)
         try:
             return kind.model_validate(given)
         except ValidationError as error:
@@ -64,7 +72,7 @@ class Upload:
     def _count_values(self, chunk: bytes) -> None:
         """Counts commas and opening brackets outside strings, since each value follows one. Nothing is parsed."""
         unescaped = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._open_escape = b"\\" * unescaped.endswith(b"\\")
+        self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
         pieces = unescaped.split(b'"')
         outside = b"".join(pieces[self._in_string :: 2])
         self._in_string ^= len(pieces) % 2 == 0
@@ -76,24 +84,15 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 10**6} MB. Send fewer or smaller images.")
 
 
-def _check_nesting(given: object) -> None:
-    level: list[Any] = [given]
-    for _ in range(MAX_NESTING):
-        nested = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in nested for item in items if isinstance(item, dict | list)]
-    if level:
-        raise ApiError(400, _TOO_DEEP)
-
-
 def _explain(error: ValidationError, given: object) -> ApiError:
     # A union gives an error for each of its types. The deepest one is from the type that the client meant.
     problem = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-    path = ""
+    location = []
     for depth, key in enumerate(problem["loc"], 1):  # `loc` also holds the names of a union's types
         found = isinstance(given, list) if isinstance(key, int) else isinstance(given, dict) and key in given
         if found or (problem["type"] == "missing" and depth == len(problem["loc"])):
-            path += f"[{key}]" if isinstance(key, int) else f".{key}"
+            location.append(key)
         if found:
             given = given[key]  # type: ignore[index]
-    param, message = path.lstrip("."), problem["msg"].replace(" after validation", "").rstrip(".")
-    return ApiError(400, f"{param}: {message}." if param else f"{message}.", param=param or None)
+    reason = problem["msg"].replace(" after validation", "").rstrip(".")
+    return InvalidBodyError(f"{reason}.", problem["type"], location)

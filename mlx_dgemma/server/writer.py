@@ -5,15 +5,18 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..engine.responses import GenerationResponse
-from ..text.reply import Part, Text, merge_parts
+from ..text.prompt import Prompt
+from ..text.reply import Part, ReplyParser, Text, merge_parts
 from ..text.tool_calls import ToolCall
-from .api_request import ApiRequest, Json
+from .api_request import ApiRequest
 from .errors import ApiError
+from .fields import Json
 from .jobs import Update
 from .settings import Served
+from .spelling import Speller, SpeltToken
 
 
 class Usage(NamedTuple):
@@ -24,42 +27,38 @@ class Usage(NamedTuple):
 
 
 class Writer(ABC):
-    """Call `start`, then `add` for each update. A stream sends the events that they and `finish` return.
+    """Call `start`, then `add` for each update, and then `full_response`. Only a stream sends their events."""
 
-    Without streaming, the events are dropped and `full_response` is sent.
-    """
-
-    def __init__(self, request: ApiRequest, served: Served) -> None:
+    def __init__(self, body: Any, request: ApiRequest, served: Served) -> None:
         self.request, self.served = request, served
         self.responses: list[list[GenerationResponse]] = [[] for _ in range(request.num_choices)]
+        self.spelt: list[list[SpeltToken]] = [[] for _ in range(request.num_choices)]  # if logprobs are asked for
+        self._spellers: list[Speller] = []
 
-    @abstractmethod
-    def start(self, prompt_tokens: int) -> list[Json]: ...
+    def start(self, prompts: Sequence[Prompt]) -> list[Json]:
+        """`prompts` has one for each engine request."""
+        if self.request.generates and self.request.options.get("logprobs") is not None:
+            tokenizer = self.served.tokenizer
+            parsers = (ReplyParser(tokenizer, prompt.tokens) for prompt in prompts[: self.request.num_choices])
+            self._spellers = [Speller(tokenizer, parser) for parser in parsers]
+        return self.opening(len(prompts[0].tokens))
 
-    @abstractmethod
-    def full_response(self) -> Json: ...
+    def opening(self, prompt_tokens: int) -> list[Json]:
+        return []
 
     def add(self, index: int, update: Update) -> list[Json]:
         assert isinstance(update, GenerationResponse)
         response = update if self.request.options.get("tools") else _with_calls_as_text(update)
+        spelt = self._spellers[index].feed(response) if self._spellers else []
         self.responses[index].append(response)
-        return self.write(index, response)
+        self.spelt[index] += spelt
+        return self.write(index, response, spelt)
 
-    def write(self, index: int, response: GenerationResponse) -> list[Json]:
+    def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         return []
 
-    def finish(self) -> list[Json]:
-        return []
-
-    def fail(self, error: ApiError) -> list[Json]:
-        return [error.for_openai()]
-
-    def keep_alive(self) -> list[Json]:
-        """Events for clients whose timeout an SSE comment does not reset."""
-        return []
-
-    def encode(self, event: Json) -> str:
-        return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+    @abstractmethod
+    def full_response(self) -> Json: ...
 
     def usage(self) -> Usage:
         """A prompt counts once, whatever `n` is."""
@@ -72,15 +71,45 @@ class Writer(ABC):
         )
 
 
-class BlockWriter(Writer):
+class StreamWriter(Writer):
+    """For a protocol that can stream. A stream ends with `finish` or `fail`, in place of `full_response`."""
+
+    MEDIA_TYPE: str
+
+    @abstractmethod
+    def encode(self, event: Json) -> str: ...
+
+    @abstractmethod
+    def keep_alive(self) -> list[Json]:
+        """At least one event, for a stream that has been silent. It must do no harm at any point of the reply."""
+
+    @abstractmethod
+    def finish(self) -> list[Json]: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> list[Json]: ...
+
+
+class BlockWriter(StreamWriter):
     """For protocols whose reply is a list of blocks, each of which a stream opens, fills and closes before the next."""
 
-    def __init__(self, request: ApiRequest, served: Served) -> None:
-        super().__init__(request, served)
+    MEDIA_TYPE = "text/event-stream"
+
+    def __init__(self, body: Any, request: ApiRequest, served: Served) -> None:
+        super().__init__(body, request, served)
         self.blocks: list[Json] = []  # those that are closed
         self._open: list[Part] = []
 
-    def write(self, index: int, response: GenerationResponse) -> list[Json]:
+    def encode(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+    def empty_delta(self) -> list[Json]:
+        """For the text or the thought that is open, if there is one."""
+        if self._open and not isinstance(self._open[0], ToolCall):
+            return list(self.fill_block(replace(self._open[0], text="")))
+        return []
+
+    def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         events: list[Json] = []
         for part in response._ordered:
             if self._open and type(part) is not type(self._open[0]):

@@ -1,30 +1,23 @@
-"""One module for each API. Each reads its body into an `ApiRequest`, and writes the reply's parts in its own shapes."""
+"""One module for each API. Each reads its body into an `ApiRequest`, and owns its reply's framing and its errors."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
-from ..api_request import ApiRequest
-from ..fields import Body
-from ..settings import Served
-from ..writer import Writer
-from . import chat, completions, infill, messages, responses
+from ..errors import ErrorShape
+from ..routes import Route
+from . import chat, completions, infill, messages, models, ollama, ollama_models, openai, responses
+
+ROUTES: list[Route] = [
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *responses.ROUTES,
+    *messages.ROUTES,
+    *infill.ROUTES,
+    *models.ROUTES,
+    *ollama.ROUTES,
+    *ollama_models.ROUTES,  # after Ollama's others, since its last takes every path that is left
+]
 
 
-class Protocol(NamedTuple):
-    body: type[Body]
-    read: Callable[[Any, Served], ApiRequest]
-    writer: Callable[[Any, ApiRequest, Served], Writer]
-
-
-PROTOCOLS = {
-    "/v1/chat/completions": Protocol(chat.ChatBody, chat.read, chat.ChatWriter),
-    "/v1/completions": Protocol(completions.CompletionBody, completions.read, completions.CompletionWriter),
-    "/v1/responses": Protocol(responses.ResponsesBody, responses.read, responses.ResponsesWriter),
-    "/v1/messages": Protocol(messages.MessagesBody, messages.read, messages.MessagesWriter),
-    "/v1/infill": Protocol(infill.InfillBody, infill.read, infill.InfillWriter),
-}
-# These take a protocol's body, and answer only with the length of its prompt.
-TOKEN_COUNTS = {
-    "/v1/responses/input_tokens": PROTOCOLS["/v1/responses"],
-    "/v1/messages/count_tokens": PROTOCOLS["/v1/messages"],
-}
+def errors_for_client(headers: Mapping[str, str]) -> ErrorShape:
+    """For a route that is no one protocol's."""
+    return messages.error_response if "anthropic-version" in headers else openai.error_response

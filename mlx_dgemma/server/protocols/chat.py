@@ -5,16 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
+from ...sampling.logprobs import MAX_TOP_LOGPROBS
 from ...text.reply import Part, Parts
 from ...text.tool_calls import ToolCall
-from ...text.vocabularies import fallback_byte
-from ..api_request import OLD_TOOLS, ApiRequest, Json, first_not_none, function_tool, image_part, text_part
-from ..errors import ApiError, unsupported
-from ..fields import ApiModel, FailFastList
+from ..api_request import ApiRequest, first_not_none, function_tool
+from ..content import ContentPart, StandIn, file_parts, image_part, left_out, other_parts
+from ..errors import ApiError, InvalidBodyError, unsupported
+from ..fields import ApiModel, FailFastList, Json, OtherItem, TaggedOrOther
+from ..routes import Protocol, Route
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..spelling import SpeltToken, token_json
+from ..transcript import Transcript
 from ..writer import arguments_json
 from .choices import ChoicesBody, ChoicesWriter, non_empty, read_choices
+from .openai import error_response
+from .responses_input import CUSTOM_PARAMETER, InputRefusal
 
 
 class ImageUrl(ApiModel):
@@ -22,35 +27,59 @@ class ImageUrl(ApiModel):
     detail: str | None = None
 
 
-class ChatPart(ApiModel):
-    type: Literal["text", "image_url", "refusal"]
-    text: str | None = None
-    refusal: str | None = None
+class ChatText(ApiModel):
+    type: Literal["text"]
+    text: str
+
+
+class ChatImage(ApiModel):
+    type: Literal["image_url"]
     image_url: ImageUrl | str | None = None
 
 
+class AttachedFile(ApiModel):
+    filename: str | None = None
+    file_data: str | None = Field(None, description="A PDF or a text file, in base64 or as a data URL.")
+
+
+class ChatFile(ApiModel):
+    type: Literal["file"]
+    file: AttachedFile
+
+
+ChatPart = ChatText | ChatImage | ChatFile | InputRefusal | OtherItem
+
+
 class CalledFunction(ApiModel):
+    name: str | None = None
+    arguments: Any = None
+
+
+class CalledCustomTool(ApiModel):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    input: str = ""
 
 
-class Call(ApiModel):
+class ChatCall(ApiModel):
     id: str | None = None
-    function: CalledFunction
+    type: str | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
 
 class ChatMessage(ApiModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | FailFastList[ChatPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | FailFastList[TaggedOrOther[ChatPart]] | None = None
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: FailFastList[Call] | None = None
+    tool_calls: FailFastList[ChatCall] | None = None
+    function_call: CalledFunction | None = Field(None, description="The old form of tool_calls.")
     tool_call_id: str | None = None
 
 
-class Function(ApiModel):
+class OfferedFunction(ApiModel):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -59,7 +88,7 @@ class Function(ApiModel):
 
 class ChatTool(ApiModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: OfferedFunction
 
 
 class TemplateOptions(ApiModel):
@@ -90,47 +119,89 @@ def read(body: ChatBody, served: Served) -> ApiRequest:
         raise unsupported("add_generation_prompt", "false needs continue_final_message. Or use /v1/completions")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
-    functions = [tool.function for tool in body.tools or ()]
     by_template = body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking
-    by_effort = None if body.reasoning_effort is None else body.reasoning_effort != "none"
+    by_effort = body.reasoning_effort != "none" if body.reasoning_effort else None
     options = {
         "enable_thinking": first_not_none(body.enable_thinking, by_template, by_effort, served.settings.think),
-        "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+        "tools": read_tools(body.tools),
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "continue_final_message": body.continue_final_message,
         "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
     }
-    messages, no_effect = read_messages(body.messages)
-    return read_choices(body, served.settings, [messages], options, no_effect)
+    return read_choices(body, served.settings, read_messages(body.messages), options)
 
 
-def read_messages(messages: list[ChatMessage]) -> tuple[list[Json], Json]:
-    """The library's messages, and which of their fields have no effect."""
-    parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
-    no_effect = {
-        "image_url.detail": any(getattr(part.image_url, "detail", None) not in (None, "auto") for part in parts),
-        "messages.name": any(message.name and message.role != "tool" for message in messages),
-    }
-    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)], no_effect
+def read_tools(tools: list[ChatTool] | None) -> list[Json]:
+    functions = (tool.function for tool in tools or ())
+    return [function_tool(each.name, each.description, each.parameters, each.strict) for each in functions]
 
 
-def _message(path: str, message: ChatMessage) -> Json:
-    """Only declared fields are passed on: the library would open a part's `path`, for one, as a file."""
-    if message.extra("function_call"):
-        raise unsupported(f"{path}.function_call", OLD_TOOLS)
-    read = message.model_dump(include=set(ChatMessage.model_fields) - {"content", "refusal"}, exclude_none=True)
-    if not isinstance(message.content, list):
-        return read | {
-            "content": first_not_none(message.content, message.refusal, "" if message.role == "tool" else None)
-        }
-    return read | {"content": [_part(f"{path}.content[{index}]", part) for index, part in enumerate(message.content)]}
+def read_messages(messages: list[ChatMessage]) -> Transcript:
+    transcript = Transcript("messages")
+    for index, message in enumerate(messages):
+        content = _content(transcript, index, message)
+        if message.role in ("tool", "function"):
+            parts: list[ContentPart] = [content] if isinstance(content, str) else content
+            transcript.add_result(message.tool_call_id, parts, message.name)
+        else:
+            transcript.add_message(message.role, content)
+            if message.name:
+                transcript.report("name")
+        calls = message.tool_calls
+        if message.function_call and not calls:
+            calls = [ChatCall(function=message.function_call)]
+        elif message.function_call:
+            transcript.report("function_call")
+        add_calls(transcript, message.role, message.reasoning or message.reasoning_content, calls)
+    return transcript
 
 
-def _part(path: str, part: ChatPart) -> Json:
-    if part.type == "image_url":
-        return image_part(path, part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url)
-    return text_part(part.text if part.type == "text" else part.refusal)
+def add_calls(transcript: Transcript, role: str, thought: str | None, calls: list[ChatCall] | None) -> None:
+    """Adds a message's thought and calls, which only an assistant's can have."""
+    if role != "assistant":
+        for name in non_empty(reasoning=thought, tool_calls=calls):
+            transcript.report(name)
+        return
+    transcript.add_thought(thought or "")
+    for call in calls or ():
+        if call.custom:
+            transcript.add_call(call.id, call.custom.name, {CUSTOM_PARAMETER: call.custom.input})
+        else:
+            function = call.function or CalledFunction()
+            transcript.add_call(call.id, function.name or "", function.arguments)
+
+
+def _content(transcript: Transcript, index: int, message: ChatMessage) -> str | list[ContentPart]:
+    if isinstance(message.content, str) and not message.refusal:
+        return message.content
+    parts: list[ContentPart] = []
+    if isinstance(message.content, list):
+        for place, part in enumerate(message.content):
+            parts += _parts(transcript, f"messages[{index}].content[{place}]", part)
+    elif message.content is not None:
+        parts.append(message.content)
+    elif message.role == "user":
+        parts.append(
+            StandIn("content", "", InvalidBodyError("Field required.", "missing", ("messages", index, "content")))
+        )
+    if message.extra("audio"):
+        parts.append(left_out("audio", "the model reads only text and images."))
+    return [*parts, message.refusal] if message.refusal else parts
+
+
+def _parts(transcript: Transcript, path: str, part: ChatPart) -> list[ContentPart]:
+    if isinstance(part, ChatText | InputRefusal):
+        return [part.text if isinstance(part, ChatText) else part.refusal]
+    if isinstance(part, ChatFile):
+        return file_parts(path, "file", part.file.filename, part.file.file_data)
+    if isinstance(part, OtherItem):
+        return other_parts(path, part)
+    if not isinstance(part.image_url, ImageUrl):
+        return [image_part(path, part.image_url)]
+    if part.image_url.detail not in (None, "auto"):
+        transcript.report("detail")
+    return [image_part(path, part.image_url.url)]
 
 
 class ChatWriter(ChoicesWriter):
@@ -140,7 +211,7 @@ class ChatWriter(ChoicesWriter):
         super().__init__(body, request, served)
         self._sent_calls: Counter[int] = Counter()
 
-    def start(self, prompt_tokens: int) -> list[Json]:
+    def opening(self, prompt_tokens: int) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}}
         return [self.chunk(index, opening) for index in range(self.request.num_choices)]
 
@@ -156,18 +227,14 @@ class ChatWriter(ChoicesWriter):
         message = {"role": "assistant", "content": whole.text or (None if calls else "")}
         return {"message": message | non_empty(reasoning_content=whole.reasoning, tool_calls=calls)}
 
-    def logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json:
-        content = [
-            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*other) for other in each.top]}
-            for each in tokens
-        ]
-        return {"content": content, "refusal": None}
-
-    def _token(self, token: int, logprob: float) -> Json:
-        text = self.token_text(token)
-        byte = fallback_byte(self.served.tokenizer.vocabulary.piece(token))
-        return {"token": text, "logprob": logprob, "bytes": list(byte or text.encode())}
+    def logprobs(self, index: int, spelt: list[SpeltToken]) -> Json:
+        return {"content": [token_json(each, self.served.tokenizer) for each in spelt], "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_json(call)}}
+
+
+ROUTES: list[Route] = [
+    Protocol(path="/v1/chat/completions", errors=error_response, body=ChatBody, read=read, writer=ChatWriter)
+]

@@ -3,24 +3,28 @@
 import json
 import time
 from abc import abstractmethod
-from functools import cached_property
 from typing import Any
 
 from pydantic import Field
 
 from ...engine.options import as_tuple
 from ...engine.responses import Draft, GenerationResponse, join
-from ...sampling.logprobs import TokenLogprob
 from ...text.drafts import read_draft
 from ...text.reply import Part
-from ..api_request import ApiRequest, Json, first_not_none, format_schema, make_request
+from ..api_request import ApiRequest, first_not_none, make_request
+from ..constraints import read_formats
 from ..errors import ApiError
-from ..fields import ApiModel, Format, GenerationBody, Stop, Stops, TokenLimit
+from ..fields import ApiModel, GenerationBody, Json, ResponseFormat, Stop, Stops, TokenLimit
 from ..jobs import Progress, Update
 from ..settings import MAX_CHOICES, Served, Settings
-from ..writer import Writer, new_id
+from ..spelling import SpeltToken
+from ..transcript import Transcript
+from ..writer import StreamWriter, new_id
+from .openai import error_body
 
-_DONE: Json = {}  # stands for a stream's closing `[DONE]`
+# These stand for a stream's closing `[DONE]`, and for a comment.
+_DONE: Json = {}
+_KEEP_ALIVE: Json = {}
 _STATISTICS = (
     *("canvases", "converged", "retried", "causal_passes", "speculated_tokens", "repairs"),
     *("prompt_tps", "generation_tps"),
@@ -37,14 +41,14 @@ class ChoicesBody(GenerationBody):
     stop: Stop | Stops | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-    response_format: Format | None = None
+    response_format: ResponseFormat | None = None
     drafts: bool | None = Field(None, description="In a stream, also send progress, and the canvas after each step.")
 
 
 def read_choices(
-    body: ChoicesBody, settings: Settings, prompts: list[Any], options: Json, no_effect: Json, **others: Any
+    body: ChoicesBody, settings: Settings, source: Transcript | list[Any], options: Json, **others: Any
 ) -> ApiRequest:
-    if len(prompts) * (body.n or 1) > MAX_CHOICES:
+    if isinstance(source, list) and len(source) * (body.n or 1) > MAX_CHOICES:
         raise ApiError(400, f"The prompts times n make more than {MAX_CHOICES} choices. Send fewer.", param="prompt")
     if body.drafts and not body.stream:
         raise ApiError(400, "drafts are sent only in a stream. Set stream to true.", param="drafts")
@@ -53,19 +57,20 @@ def read_choices(
     options = options | {
         "max_tokens": first_not_none(body.max_tokens, body.max_completion_tokens),
         "stop": as_tuple(body.stop),
-        "json_schema": format_schema("response_format", body.response_format),
     }
+    schema = read_formats({"response_format": body.response_format})
     others |= {"n": body.n or 1, "drafts": bool(body.drafts)}
-    return make_request(body, settings, prompts, options, no_effect, **others)
+    return make_request(body, settings, source, options, {}, schema, **others)
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(StreamWriter):
+    MEDIA_TYPE = "text/event-stream"
     ID_PREFIX: str
     WHOLE: str
     CHUNK: str
 
     def __init__(self, body: ChoicesBody, request: ApiRequest, served: Served) -> None:
-        super().__init__(request, served)
+        super().__init__(body, request, served)
         self._common_fields = {
             "id": new_id(self.ID_PREFIX),
             "created": int(time.time()),
@@ -80,7 +85,7 @@ class ChoicesWriter(Writer):
     def content(self, index: int, parts: list[Part]) -> Json: ...
 
     @abstractmethod
-    def logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json: ...
+    def logprobs(self, index: int, spelt: list[SpeltToken]) -> Json: ...
 
     def add(self, index: int, update: Update) -> list[Json]:
         if isinstance(update, Progress):
@@ -89,13 +94,13 @@ class ChoicesWriter(Writer):
             return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft, update._in_thought)})]
         return super().add(index, update)
 
-    def write(self, index: int, response: GenerationResponse) -> list[Json]:
+    def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         if not self.request.stream:
             return []
         deltas = [self.delta(index, [part]) for part in response._ordered]
-        if response.logprobs:  # also while their text is held back
+        if spelt:
             deltas = deltas or [self.delta(index, [])]
-            deltas[-1]["logprobs"] = self.logprobs(index, response.logprobs)
+            deltas[-1]["logprobs"] = self.logprobs(index, spelt)
         chunks = [self.chunk(index, delta) for delta in deltas]
         if response.finish_reason:  # in a chunk of its own: some clients read nothing else from that one
             chunks.append(self.chunk(index, self.delta(index, []) | _finish_fields(response)))
@@ -108,26 +113,25 @@ class ChoicesWriter(Writer):
     def full_response(self) -> Json:
         choices = []
         for index, reply in enumerate(map(join, self.responses)):
-            logprobs = None if self.request.options["logprobs"] is None else self.logprobs(index, reply.logprobs)
+            logprobs = None if self.request.options["logprobs"] is None else self.logprobs(index, self.spelt[index])
             choices.append(
                 _choice(index, self.content(index, reply._ordered) | _finish_fields(reply) | {"logprobs": logprobs})
             )
         return self._common_fields | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
+    def fail(self, error: ApiError) -> list[Json]:
+        return [error_body(error)]
+
+    def keep_alive(self) -> list[Json]:
+        return [_KEEP_ALIVE]
+
     def encode(self, event: Json) -> str:
+        if event is _KEEP_ALIVE:
+            return ": keep-alive\n\n"
         return f"data: {'[DONE]' if event is _DONE else json.dumps(event)}\n\n"
 
     def chunk(self, index: int, content: Json) -> Json:
         return self._common_fields | {"object": self.CHUNK, "choices": [_choice(index, content)]}
-
-    def token_text(self, token: int) -> str:
-        tokenizer = self.served.tokenizer
-        return tokenizer.marker_names.get(token) or tokenizer.decode_after(self._decode_context, [token])
-
-    @cached_property
-    def _decode_context(self) -> list[int]:
-        """Any token to decode after, so that a decoder keeps a leading space."""
-        return self.served.tokenizer.encode_text("a")
 
     def _draft(self, draft: Draft, in_thought: bool) -> Json:
         tokenizer = self.served.tokenizer

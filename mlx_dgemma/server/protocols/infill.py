@@ -6,13 +6,15 @@ from pydantic import ConfigDict, Field
 
 from ...engine.infilling import Infill
 from ...text.slots import Slot
-from ..api_request import ApiRequest, Json, make_request
+from ..api_request import ApiRequest, make_request
 from ..errors import unsupported
-from ..fields import ApiModel, Body, FailFastList
+from ..fields import ApiModel, Body, FailFastList, Json
 from ..jobs import Update
+from ..routes import Protocol, Route
 from ..settings import MAX_TEMPLATE_PARTS, Served
 from ..writer import Writer, new_id
 from .chat import ChatMessages, read_messages
+from .openai import error_response
 
 
 class TemplateSlot(ApiModel):
@@ -37,16 +39,15 @@ def read(body: InfillBody, served: Served) -> ApiRequest:
     if body.extra("stream"):
         raise unsupported("stream", "a template's slots are filled together. Leave it out")
     template = [part if isinstance(part, str) else Slot(**part.model_dump()) for part in body.template]
-    messages, no_effect = read_messages(body.messages)
-    return make_request(body, served.settings, [messages], {}, no_effect, template=template)
+    return make_request(body, served.settings, read_messages(body.messages), {}, {}, template=template)
 
 
 class InfillWriter(Writer):
     def __init__(self, body: InfillBody, request: ApiRequest, served: Served) -> None:
-        super().__init__(request, served)
+        super().__init__(body, request, served)
         self._response: Json = {"id": new_id("infill-"), "object": "infill", "model": served.settings.model_name}
 
-    def start(self, prompt_tokens: int) -> list[Json]:
+    def opening(self, prompt_tokens: int) -> list[Json]:
         self._response["usage"] = {"prompt_tokens": prompt_tokens}
         return []
 
@@ -59,3 +60,8 @@ class InfillWriter(Writer):
 
     def full_response(self) -> Json:
         return self._response
+
+
+ROUTES: list[Route] = [
+    Protocol(path="/v1/infill", errors=error_response, body=InfillBody, read=read, writer=InfillWriter)
+]

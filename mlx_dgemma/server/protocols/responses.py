@@ -9,12 +9,15 @@ from pydantic import ConfigDict, Field
 
 from ...text.reply import Part, Text, Thought
 from ...text.tool_calls import ToolCall
-from ..api_request import ApiRequest, Json, format_schema, function_tool, make_request, named_tool
+from ..api_request import ApiRequest, function_tool, make_request, named_tool
+from ..constraints import read_formats
 from ..errors import ApiError, unsupported
-from ..fields import ApiModel, FailFastList, Format, GenerationBody, Tagged, TokenLimit
+from ..fields import ApiModel, FailFastList, GenerationBody, Json, ResponseFormat, Tagged, TokenLimit
+from ..routes import Protocol, Route, TokenCount
 from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import BlockWriter, arguments_json, new_id
-from .responses_input import CUSTOM_PARAMETER, Item, full_name, read_input
+from .openai import error_body, error_response
+from .responses_input import CUSTOM_PARAMETER, Item, ResponsesTool, ToolsItem, full_name, read_input
 
 _CUSTOM_SCHEMA = {
     "type": "object",
@@ -24,27 +27,12 @@ _CUSTOM_SCHEMA = {
 _ID_PREFIXES = {Text: "msg_", Thought: "rs_", ToolCall: "fc_"}
 
 
-class CustomFormat(ApiModel):
-    syntax: str | None = None
-    definition: str | None = None
-
-
-class ResponsesTool(ApiModel):
-    type: str = Field(examples=["function", "custom", "namespace"])
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    format: CustomFormat | None = None
-    tools: "FailFastList[ResponsesTool] | None" = Field(None, description="Those of a namespace.")
-
-
-class Reasoning(ApiModel):
+class ReasoningOptions(ApiModel):
     effort: str | None = Field(None, description="none turns thinking off, and any other value on.")
 
 
 class TextOptions(ApiModel):
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class ChosenTool(ApiModel):
@@ -72,7 +60,7 @@ class ResponsesBody(GenerationBody):
     tool_choice: ToolChoice = None
     text: TextOptions | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningOptions | None = None
     include: FailFastList[str] | None = None
     store: bool | None = Field(None, description="Nothing is stored.")
     metadata: dict[str, str] | None = Field(None, description="Comes back in the response.")
@@ -88,6 +76,7 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         raise unsupported("prompt", "this server stores no prompts. Send the text as instructions")
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "only /v1/chat/completions and /v1/completions give logprobs")
+    _check_tools(body.tools or [])
     offered = _tools_by_name(body)
     effort = body.reasoning and body.reasoning.effort
     options = {
@@ -95,28 +84,55 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         "tools": [_function(name, tool) for name, (_, tool) in offered.items()],
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
-        "json_schema": format_schema("text.format", body.text.format if body.text else None),
         "enable_thinking": effort != "none" if effort else served.settings.think,
     }
-    messages, no_effect = read_input(body.instructions, body.input)
-    no_effect |= {f"tools.{name}": True for _, tool in offered.values() for name in tool.model_extra or ()}
-    no_effect["tools.format"] = any(tool.format and tool.format.definition for _, tool in offered.values())
-    no_effect |= {"store": body.store, "include": body.include}
-    return make_request(body, served.settings, [messages], options, no_effect)
+    transcript = read_input(body.instructions, body.input)
+    for tool in _all_tools(body):
+        if tool.type == "namespace" and tool.description:
+            transcript.add_instruction(f"About the tools whose names start with `{tool.name}.`: {tool.description}")
+    if not all(_is_usable(tool) for outer in _all_tools(body) for _, tool in _flattened(outer)):
+        transcript.report("tools")
+    no_effect = {
+        "tools.format": any(tool.format and tool.format.definition for _, tool in offered.values()),
+        "store": body.store,
+        "include": body.include,
+    }
+    schema = read_formats({"text.format": body.text.format if body.text else None})
+    return make_request(body, served.settings, transcript, options, no_effect, schema)
+
+
+def _all_tools(body: ResponsesBody) -> list[ResponsesTool]:
+    """Those that its input has added, and then its own, which take the place of any with the same name."""
+    items = [] if isinstance(body.input, str) else body.input
+    added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+    return [*added, *(body.tools or ())]
+
+
+def _flattened(outer: ResponsesTool) -> list[_NamespacedTool]:
+    if outer.type == "namespace":
+        return [_NamespacedTool(outer.name, tool) for tool in outer.tools or ()]
+    return [_NamespacedTool(None, outer)]
+
+
+def _is_usable(tool: ResponsesTool) -> bool:
+    return tool.type in ("function", "custom") and bool(tool.name) and isinstance(tool.parameters, dict | None)
+
+
+def _check_tools(tools: list[ResponsesTool]) -> None:
+    for index, outer in enumerate(tools):
+        for _, tool in _flattened(outer):
+            if tool.type not in ("function", "custom"):
+                reason = f"the server runs no tool itself, such as {tool.type}. Turn it off in the client"
+                raise unsupported(f"tools[{index}].type", reason)
+            if not _is_usable(tool):
+                message = f"tools[{index}] needs a name beside its type, and an object as its parameters."
+                raise ApiError(400, message, param=f"tools[{index}]")
 
 
 def _tools_by_name(body: ResponsesBody) -> dict[str, _NamespacedTool]:
     """The tools, with namespaces flattened, by the names that the model sees."""
-    offered = {}
-    for index, outer in enumerate(body.tools or ()):
-        namespace = outer.name if outer.type == "namespace" else None
-        for tool in [outer] if namespace is None else outer.tools or ():
-            if tool.type not in ("function", "custom"):
-                reason = f"the server runs no tool itself, such as {tool.type}. Turn it off in the client"
-                raise unsupported(f"tools[{index}].type", reason)
-            if not tool.name:
-                raise ApiError(400, f"tools[{index}] needs a name, beside its type.", param=f"tools[{index}].name")
-            offered[full_name(namespace, tool.name)] = _NamespacedTool(namespace, tool)
+    usable = (each for outer in _all_tools(body) for each in _flattened(outer) if _is_usable(each.tool))
+    offered = {full_name(each.namespace, each.tool.name): each for each in usable}
     if len(offered) > MAX_TOOLS:
         raise ApiError(400, f"There are {len(offered)} tools, and the limit is {MAX_TOOLS}. Send fewer.", param="tools")
     return offered
@@ -140,7 +156,7 @@ def _function(name: str, tool: ResponsesTool) -> Json:
 
 class ResponsesWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, request: ApiRequest, served: Served) -> None:
-        super().__init__(request, served)
+        super().__init__(body, request, served)
         self._tools_by_name = _tools_by_name(body)
         self._sequence_numbers = itertools.count()
         self._item_id = ""
@@ -158,7 +174,7 @@ class ResponsesWriter(BlockWriter):
             "incomplete_details": None,
         } | body.model_dump(include=echoed, exclude_unset=True, exclude_none=True)
 
-    def start(self, prompt_tokens: int) -> list[Json]:
+    def opening(self, prompt_tokens: int) -> list[Json]:
         return [{"type": "response.created", "response": self._response("in_progress")}, *self.keep_alive()]
 
     def open_block(self, first: Part) -> Iterator[Json]:
@@ -199,10 +215,11 @@ class ResponsesWriter(BlockWriter):
     def fail(self, error: ApiError) -> list[Json]:
         cause = {"code": "server_error", "message": error.message}
         failed = {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
-        return [{"type": "error", "param": None} | cause | error.for_openai(), failed]
+        return [{"type": "error", "param": None} | cause | error_body(error), failed]
 
     def keep_alive(self) -> list[Json]:
-        return [] if self._item_id else [{"type": "response.in_progress", "response": self._response("in_progress")}]
+        in_progress = {"type": "response.in_progress", "response": self._response("in_progress")}
+        return self.empty_delta() or [in_progress]
 
     def encode(self, event: Json) -> str:
         return super().encode(event | {"sequence_number": next(self._sequence_numbers)})
@@ -246,3 +263,10 @@ def _text_fields(part: Part) -> Json:
     if isinstance(part, ToolCall):
         return {}
     return {"content_index": 0, "logprobs": []} if isinstance(part, Text) else {"content_index": 0}
+
+
+_PROTOCOL = Protocol(path="/v1/responses", errors=error_response, body=ResponsesBody, read=read, writer=ResponsesWriter)
+ROUTES: list[Route] = [
+    _PROTOCOL,
+    TokenCount(path="/v1/responses/input_tokens", protocol=_PROTOCOL, other_fields={"object": "response.input_tokens"}),
+]
