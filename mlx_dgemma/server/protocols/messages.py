@@ -171,7 +171,7 @@ class MessagesWriter(BlockWriter):
             return {"stop_reason": "stop_sequence", "stop_sequence": last._stop_string}
         limit = first_not_none(self.request.options["max_tokens"], DEFAULT_MAX_TOKENS)
         is_within_limit = limit == -1 or last._positions < limit
-        if last.finish_reason == "length" and last._stop_string is None and is_within_limit:
+        if last.finish_reason == "length" and is_within_limit:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[str(last.finish_reason)], "stop_sequence": None}
 
