@@ -83,7 +83,10 @@ def test_the_same_words_in_a_thought_or_a_call_are_not_taken_for_the_text(pair, 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_on_openais_routes(server, stream):
-    said, asked = f"SAY {THOUGHT}a世b{CALL}cde END", {"stop": "de", "stream": stream, "extra_body": {"decoding": "causal"}}
+    said, asked = (
+        f"SAY {THOUGHT}a世b{CALL}cde END",
+        {"stop": "de", "stream": stream, "extra_body": {"decoding": "causal"}},
+    )
     reply = server.chat(said, logprobs=True, tools=[WEATHER], **asked)
     chunks = [chunk.choices[0].logprobs for chunk in (reply if stream else [reply])]
     assert [each.token for chunk in chunks if chunk for each in chunk.content] == ["a", "", "", "世", "b", "c"]
