@@ -1,7 +1,7 @@
 """What whole replies cost in each decoding: their passes, counted, at the estimated prices of an M2 Max.
 
 The real requests, scheduler, speculation and auto run. Only the model is replaced, by one that writes a given text and
-settles each canvas in a given number of steps. A commit is priced as a pass of its rows; the prompt's prefill is not.
+settles each canvas in a given number of steps. A commit's rows count in the pass that they share; the prefill does not.
 """
 
 import random
@@ -12,7 +12,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import click
 import numpy as np
@@ -20,14 +19,15 @@ import numpy as np
 from mlx_dgemma import complete, load
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.config.tuning import M2_MAX_PRICES
-from mlx_dgemma.engine import scheduler
-from mlx_dgemma.engine.context import Context
+from mlx_dgemma.engine.engine import Engine
+from mlx_dgemma.engine.runner import Runner
+from mlx_dgemma.engine.work import Outcome, Work
 from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling.canvas import Canvas, Prediction
 from mlx_dgemma.sampling.causal import CausalResult, CausalStep
-from mlx_dgemma.sampling.passes import AnyStep, Result
 from mlx_dgemma.sampling.step import CanvasState
 from mlx_dgemma.text.tables import layout
+from mlx_dgemma.weights.loading import Weights
 
 # Mean entropy by step, over 250 real canvases (github.com/jonahbernard/diffgemma-probing), then one that converges.
 ENTROPIES = (4.0, 3.56, 3.0, 2.4, 1.8, 1.26, 0.84, 0.54, 0.34, 0.21, 0.12, 0.076, 0.049, 0.034, 0.025, 0.018, 0.004)
@@ -41,19 +41,35 @@ class Cost(NamedTuple):
     passes: int
 
 
-class Length(NamedTuple):
-    """All of a cache that a request looks at."""
+class Writing(Runner):
+    """Stands in for the network, and notes each pass's latency. Its caches have a length and nothing else."""
 
-    length: int
+    def __init__(self, text: list[int], steps: int) -> None:
+        self._text, self._steps = text, steps
+        self.latencies: list[float] = []
+
+    def run(self, network: Network, works: Sequence[Work]) -> list[Outcome]:
+        (work,) = works
+        start, results = work.cache.length + len(work.tokens), []
+        length = start
+        if work.causal_step:
+            results = [_write(work.causal_step, self._text[start:])]
+            length += len(results[0].tokens) - 1
+        elif work.steps:
+            results = [_settle(work.steps[0], self._text[start:], self._steps)]
+        if work.steps or work.cache.length >= len(work.prompt.tokens):
+            self.latencies.append(M2_MAX_PRICES.of(work.rows))
+        checkpoints = {each: replace(work.cache, length=each) for each in work.checkpoints}
+        return [Outcome(replace(work.cache, length=length), results, checkpoints)]
 
 
 class Simulation:
     def __init__(self) -> None:
-        self.model, self.tokenizer = load("demo")
-        config = self.model.config
-        text = replace(config.text, vocab_size=VOCAB, max_position_embeddings=VOCAB)
-        self.model.config = replace(config, text=text, sampler=SamplerSettings(), end_tokens=(END,))
-        self.model.prices = M2_MAX_PRICES
+        demo, self.tokenizer = load("demo")
+        text = replace(demo.config.text, vocab_size=VOCAB, max_position_embeddings=VOCAB)
+        config = replace(demo.config, text=text, sampler=SamplerSettings(), end_tokens=(END,))
+        self.model = Engine(Weights(Network(config)), self.tokenizer, M2_MAX_PRICES)
+        self.model.prefills_apart = True
         words: dict[str, int] = defaultdict(count(FIRST_WORD).__next__)
         # A token is a word with the space before it, a run of white space, or another character.
         self.encode = lambda text: [words[word] for word in re.findall(r" ?[^\W\d_]+|\s+|.", text)]
@@ -62,43 +78,25 @@ class Simulation:
 
     def cost(self, reply: Sequence[int], steps: int = 5, prompt: Sequence[int] = PROMPT, **options: Any) -> Cost:
         """Of `reply` and the end token after it."""
-        text, prices = [*prompt, *reply, *[END] * 512], []
-
-        def run_pass(model: Network, batch: Sequence[AnyStep]) -> list[Result]:
-            (step,) = batch
-            prices.append(model.prices.of(step.rows))
-            return [_write(step, text) if isinstance(step, CausalStep) else _settle(step, text, steps)]
-
-        def commit(context: Context, tokens: np.ndarray, others: Any) -> None:
-            prices.append(self.model.prices.of(len(tokens)))
-            context.cache = Length(context.cache.length + len(tokens))
-
-        def prefill(context: Context, others: Any) -> int:
-            context.cache = Length(context.cache.length + context.unread_tokens)
-            return 0
-
-        with (
-            mock.patch.object(scheduler, "run_pass", run_pass),
-            mock.patch.multiple(Context, commit=commit, prefill_some=prefill, reserve=lambda *_: None),
-        ):
-            response = complete(self.model, self.tokenizer, prompt, max_tokens=-1, seed=0, **options)
+        self.model.runner = runner = Writing([*prompt, *reply, *[END] * 512], steps)
+        response = complete(self.model, self.tokenizer, prompt, max_tokens=-1, seed=0, **options)
         if response.tokens != list(reply):
             raise SystemExit("The request did not write the given reply.")
-        return Cost(sum(prices), len(prices))
+        return Cost(sum(runner.latencies), len(runner.latencies))
 
 
 def _write(step: CausalStep, text: list[int]) -> CausalResult:
-    start, kept = step.cache.length + len(step.known), 0
-    while kept < len(step.guess) and step.guess[kept] == text[start + kept]:
+    kept = 0
+    while kept < len(step.guess) and step.guess[kept] == text[kept]:
         kept += 1
-    return CausalResult(text[start : start + kept + 1], None, Length(start + kept))
+    return CausalResult(text[: kept + 1], None)
 
 
 def _settle(step: Any, text: list[int], steps: int) -> CanvasState:
     """The entropy follows the real canvases' curve, stretched to `steps`. Until the end, a third is wrong."""
     done, width = step.state.canvas.steps + 1, step.rows
     entropy = np.exp(np.interp(done, np.linspace(1, steps, len(ENTROPIES)), np.log(ENTROPIES)))
-    tokens = np.array(text[step.cache.length :][:width])
+    tokens = np.array(text[:width])
     if done < steps:
         tokens = np.where(np.random.default_rng(done).random(width) < 1 / 3, VOCAB - 1, tokens)
     prediction = Prediction(tokens, tokens, np.full(width, entropy))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_dgemma.config.sampler import SamplerConfig, SamplerSettings
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
-from mlx_dgemma.sampling.fast import FrozenRows, choose_rows
+from mlx_dgemma.sampling.fast import FrozenRows, choose_rows, reply_length
 
 from .launches import cost
 from .shapes import REAL_TEXT, lazy_model, raw_config
@@ -34,7 +34,9 @@ def replay(entropies: list[np.ndarray], length: int, fast: bool) -> list[np.ndar
         new = Prediction(tokens, tokens, entropy)
         prediction = Prediction(*np.where(computed, new, canvas.prediction or new))
         frozen = FrozenRows((), np.where(computed, canvas.tokens, frozen.tokens if frozen else 0)) if fast else None
-        canvas = advance(canvas, prediction, noise, settings, [END])
+        canvas = advance(
+            canvas, prediction, noise, settings, reply_length(prediction, settings, [END]) if fast else None
+        )
         steps.append(np.flatnonzero(computed))
     return steps
 

@@ -16,11 +16,10 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_dgemma
-from mlx_dgemma.engine.prefill import commit
+from mlx_dgemma.engine.prefill import commit, run_step
 from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 from mlx_dgemma.sampling.canvas import Canvas, draw_noise, draw_tokens
-from mlx_dgemma.sampling.passes import run_pass
-from mlx_dgemma.sampling.step import CanvasState, Step
+from mlx_dgemma.sampling.step import CanvasState, DenoisingStep
 
 from .shapes import REAL_TEXT, filler_cache, peak_resident_gb, raw_config, run_apart, write_random_checkpoint
 
@@ -35,9 +34,14 @@ def measure(folder: str, context: int, prefilled: int, cap_gb: float) -> None:
         print(f"{phase:8} {peaks}, after {time.perf_counter() - began:.0f} s", flush=True)
         mx.reset_peak_memory()
 
-    model, _ = mlx_dgemma.load(folder, dtype="float16")
+    engine, _ = mlx_dgemma.load(folder, dtype="float16")
+    model = engine.network
     text, settings = model.config.text, model.config.sampler
-    parts = model.weight_bytes(), cache_bytes(text, model.dtype, context), workspace_bytes(text, model.dtype, 256)
+    parts = (
+        engine.weights.held_bytes(),
+        cache_bytes(text, model.dtype, context),
+        workspace_bytes(text, model.dtype, 256),
+    )
     print(
         "computed {:.2f} GB: weights {:.2f}, cache {:.2f}, workspace {:.2f}".format(
             *(n / 1e9 for n in (sum(parts), *parts))
@@ -54,7 +58,8 @@ def measure(folder: str, context: int, prefilled: int, cap_gb: float) -> None:
     report("prefill")
     state = CanvasState(Canvas(draw_tokens(random, 256, text.vocab_size)))
     for step in (1, 2):
-        (state,) = run_pass(model, [Step(cache, state, draw_noise(random, 256, text.vocab_size), settings)])
+        _, state = run_step(model, cache, DenoisingStep(state, draw_noise(random, 256, text.vocab_size), settings))
+        mx.eval(state.conditioning)
         report(f"step {step}")
 
 

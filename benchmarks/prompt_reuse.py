@@ -74,7 +74,10 @@ def main(template: str | None = None) -> None:
                 reply = mlx_dgemma.complete(model, tokenizer, chat, prompt_cache=cache, max_tokens=1, **options)
                 missed.append(max((shared_length(ids, each) for each in earlier), default=0) - reply.cached_tokens)
                 earlier.append(ids)
-            print(f"{name}: {missed[1:]} from the second prompt on, and {len(cache._snapshots)} snapshots", flush=True)
+            print(
+                f"{name}: {missed[1:]} from the second prompt on, and {len(cache.snapshots.copy())} snapshots",
+                flush=True,
+            )
             met &= (missed[1] <= SECOND_TARGET or name == "long questions") and max(missed[2:]) <= LATER_TARGET
     if not met:
         sys.exit("A target was missed.")

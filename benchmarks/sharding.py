@@ -13,7 +13,6 @@ import numpy as np
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import estimated_prices
 from mlx_dgemma.distributed.ranks import Ranks
-from mlx_dgemma.distributed.rows import Rows
 from mlx_dgemma.distributed.shares import Share
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
 from mlx_dgemma.model.transformer import Network
@@ -37,7 +36,7 @@ class CountingRanks(Ranks):
     """One of several, whose exchanges are nodes of the graph."""
 
     def __init__(self, index: int, count: int) -> None:
-        super().__init__()
+        super().__init__(mx.distributed.init())
         self.index, self.count = index, count
         self.summed = self.gathered = self.exchanges = 0
 
@@ -82,7 +81,7 @@ def rank_model(raw: dict, ranks: Ranks) -> Network:
     config = parse_config(raw)
     schemes = recipe_schemes(config, FOUR_BITS)
     share = Share(config.text, {path: each.group_size for path, each in schemes.items()}, ranks.index, ranks.count)
-    whole, model = Network(config), Network(replace(config, text=share.config), mx.float16, ranks=ranks)
+    whole, model = Network(config), Network(replace(config, text=share.config), mx.float16, ranks)
     for each in (whole, model):
         quantize_tree(each, schemes)
     for name, array in parameters_of(whole).items():
@@ -96,16 +95,16 @@ def rank_model(raw: dict, ranks: Ranks) -> Network:
 def count_rank(raw: dict, index: int, count: int, needed: np.ndarray) -> Counts:
     """`needed` has each step's candidates by row."""
     model = rank_model(raw, ranks := CountingRanks(index, count))
-    text, share, phases = model.config.text, Rows(ranks, WIDTH), [0.0]
+    text, share, phases = model.config.text, ranks.share_rows(WIDTH), [0.0]
     for launch in launches(step_graph(model, CONTEXT)):
         phases[-1] += launch.flop / 1e9
         phases += [0.0] * (launch.name == "Exchange")
     phases.append(np.mean([cost(sampler_graph(model, share.own(each))).gflop for each in needed]))
-    share.gather([mx.zeros(share.count)] * 4)  # as `finish_step` does: the prediction, and then the conditioning
+    share.gather([mx.zeros(share.count)] * 4)  # as a `Reading` does: the prediction, and then the conditioning
     share.gather(mx.zeros((share.count, text.hidden_size), model.dtype))
     step = ranks.traffic()
     token_gb = cost(token_graph(model, CONTEXT)).weights
-    Rows(ranks, 1).gather(mx.zeros(1))
+    ranks.share_rows(1).gather(mx.zeros(1))
     weights = array_bytes(model.parameters())
     memory = weights + cache_bytes(text, model.dtype, 4096) + workspace_bytes(text, model.dtype, WIDTH)
     return Counts(weights, memory, np.array(phases), step, token_gb, ranks.traffic())

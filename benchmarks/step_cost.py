@@ -14,7 +14,7 @@ from typing import Any
 import click
 import numpy as np
 
-from mlx_dgemma.model.memory import MAX_CANDIDATES, cache_bytes, workspace_bytes
+from mlx_dgemma.model.memory import MAX_CANDIDATES, array_bytes, cache_bytes, workspace_bytes
 from mlx_dgemma.model.transformer import Network
 
 from .graph import Graph
@@ -157,7 +157,11 @@ def contexts() -> None:
         )
     text = model.config.text
     for context in (4096, 262_144):
-        parts = model.weight_bytes(), cache_bytes(text, model.dtype, context), workspace_bytes(text, model.dtype, WIDTH)
+        parts = (
+            array_bytes(model.parameters()),
+            cache_bytes(text, model.dtype, context),
+            workspace_bytes(text, model.dtype, WIDTH),
+        )
         sizes = (size / 1e9 for size in (sum(parts), *parts))
         print("memory at {}: {:.2f} GB = weights {:.2f} + cache {:.2f} + workspace {:.2f}".format(context, *sizes))
 

@@ -8,7 +8,6 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from mlx_dgemma.distributed.rows import Rows
 from mlx_dgemma.model.attention import Attention
 from mlx_dgemma.model.cache import Cache
 from mlx_dgemma.model.feed_forward import MLP, Experts, Router
@@ -51,7 +50,7 @@ def step_graph(model: Network, context: int, rows: int = 256, conditioned: bool 
     def run(tokens: mx.array, signal: mx.array) -> Any:
         embedded = [model.embed_canvas(tokens[each], signal[each] if conditioned else None) for each in range(canvases)]
         hidden = model.forward(mx.concatenate(embedded), [kind(cache, rows) for cache in caches]).hidden
-        return [model.head(Rows(model.ranks, rows).own(each)) for each in mx.split(hidden, canvases)]
+        return [model.head(model.group.share_rows(rows).own(each)) for each in mx.split(hidden, canvases)]
 
     signal = mx.zeros((canvases, rows, model.config.text.hidden_size), model.dtype)
     return on_metal(run, mx.zeros((canvases, rows), mx.int32), signal, weights=model, caches=[*caches, earlier])

@@ -24,6 +24,8 @@ import mlx.core as mx
 from examples.sudoku.make_data import HELD_OUT_ROWS, OPEN_GIVENS, held_out_puzzles, make_open_puzzle
 from mlx_dgemma.cli.demo.sudoku import CELLS, SIDE, Grid, as_text, read_reply, solves
 from mlx_dgemma.config.model import TextConfig
+from mlx_dgemma.engine.engine import Engine
+from mlx_dgemma.engine.runner import Runner
 from mlx_dgemma.model.segments import CausalSegment, Segment
 from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.text.tokenizer import Tokenizer
@@ -31,19 +33,19 @@ from mlx_dgemma.text.tokenizer import Tokenizer
 HALF = CELLS // 2
 
 
-def denoise(model: Network, tokenizer: Tokenizer, puzzle: Grid, seed: int, **sampler: Any) -> Grid:
+def denoise(model: Engine, tokenizer: Tokenizer, puzzle: Grid, seed: int, **sampler: Any) -> Grid:
     config = mlx_dgemma.SamplerConfig(**sampler)
     return read_reply(
         mlx_dgemma.generate(model, tokenizer, as_text(puzzle), seed=seed, sampler=config, max_tokens=CELLS)
     )
 
 
-def left_to_right(model: Network, tokenizer: Tokenizer, puzzle: Grid, seed: int) -> Grid:
+def left_to_right(model: Engine, tokenizer: Tokenizer, puzzle: Grid, seed: int) -> Grid:
     options: dict[str, Any] = {"decoding": "causal", "temperature": 0, "speculate": False, "max_tokens": CELLS}
     return read_reply(mlx_dgemma.generate(model, tokenizer, as_text(puzzle), **options))
 
 
-def fill_first_half(model: Network, tokenizer: Tokenizer, puzzle: Grid, solution: Grid, seed: int) -> Grid:
+def fill_first_half(model: Engine, tokenizer: Tokenizer, puzzle: Grid, solution: Grid, seed: int) -> Grid:
     template = [mlx_dgemma.Slot(max_tokens=HALF), " " + as_text(solution[HALF:])]
     return read_reply(mlx_dgemma.infill(model, tokenizer, as_text(puzzle), template, seed=seed).slots[0].text)
 
@@ -60,23 +62,29 @@ def operations(config: TextConfig, rows: int, keys: int, causal: bool) -> int:
     return 2 * (rows * per_row + (1 if causal else rows) * hidden * config.vocab_size)
 
 
+class _InTurn(Runner):
+    queues_ahead = False  # a pass that is queued ahead may be dropped
+
+
 @contextmanager
 def counting() -> Iterator[Counter[str]]:
     totals: Counter[str] = Counter()
     forward = Network.forward
 
     def counted(model: Network, x: mx.array, segments: Sequence[Segment]) -> Any:
-        (segment,) = segments
-        causal = isinstance(segment, CausalSegment)
-        keys = segment.cache.length + (segment.width if causal else model.config.sampler.canvas_length)
-        totals.update(passes=1, rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
+        totals.update(passes=1)
+        for segment in segments:
+            causal = isinstance(segment, CausalSegment)
+            keys = segment.start + (segment.width if causal else model.config.sampler.canvas_length)
+            totals.update(rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
         return forward(model, x, segments)
 
     with mock.patch.object(Network, "forward", counted):
         yield totals
 
 
-def compare_decoders(model: Network, tokenizer: Tokenizer, puzzles: Sequence[Grid]) -> None:
+def compare_decoders(model: Engine, tokenizer: Tokenizer, puzzles: Sequence[Grid]) -> None:
+    model.runner = _InTurn()
     decoders: dict[str, Callable[..., Grid]] = {
         "One pass": partial(denoise, max_denoising_steps=1),
         "Full denoising": denoise,
@@ -91,7 +99,7 @@ def compare_decoders(model: Network, tokenizer: Tokenizer, puzzles: Sequence[Gri
         print(f"| {name} | {solved} | {passes - 1:.2f} | {rows:.0f} | {flop / 1e6:.1f} |", flush=True)
 
 
-def measure_steering(model: Network, tokenizer: Tokenizer, count: int) -> None:
+def measure_steering(model: Engine, tokenizer: Tokenizer, count: int) -> None:
     shuffler = random.Random("steering")
     totals: Counter[str] = Counter()
     for seed in range(count):

@@ -32,40 +32,35 @@ __all__ = [
 _cpu.preload_openblas()
 
 if _TYPE_CHECKING:
-    from .api import complete, generate, stream_generate
+    from .api import batch_generate, canvas_logits, complete, generate, infill, load, score, stream_generate
     from .config.sampler import SamplerConfig
-    from .engine.batching import BatchResponse, batch_generate
-    from .engine.infilling import Infill, infill
-    from .engine.logits import canvas_logits
     from .engine.prompt_cache import PromptCache
-    from .engine.responses import Draft, GenerationResponse
-    from .engine.scoring import Score, score
+    from .engine.responses import BatchResponse, Draft, GenerationResponse, Infill, Score
     from .sampling.logprobs import TokenLogprob
     from .text.slots import Slot
     from .text.tool_calls import ToolCall
     from .weights.conversion import convert
-    from .weights.loading import load
 
 # Imported on first use, so that `--help` is instant and the package imports where MLX is absent.
 _HOMES = {
-    "BatchResponse": "engine.batching",
+    "BatchResponse": "engine.responses",
     "Draft": "engine.responses",
     "GenerationResponse": "engine.responses",
-    "Infill": "engine.infilling",
+    "Infill": "engine.responses",
     "PromptCache": "engine.prompt_cache",
     "SamplerConfig": "config.sampler",
-    "Score": "engine.scoring",
+    "Score": "engine.responses",
     "Slot": "text.slots",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tool_calls",
-    "batch_generate": "engine.batching",
-    "canvas_logits": "engine.logits",
+    "batch_generate": "api",
+    "canvas_logits": "api",
     "complete": "api",
     "convert": "weights.conversion",
     "generate": "api",
-    "infill": "engine.infilling",
-    "load": "weights.loading",
-    "score": "engine.scoring",
+    "infill": "api",
+    "load": "api",
+    "score": "api",
     "stream_generate": "api",
 }
 

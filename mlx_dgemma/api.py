@@ -1,25 +1,80 @@
-"""The public calls that generate one reply."""
+"""The public calls. Each checks its arguments, makes a request of them, and hands that to the engine."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
-from .config.checks import require_bool
-from .engine.options import Options, read_options
-from .engine.request import Request
-from .engine.responses import GenerationResponse, join, summarize
-from .engine.scheduler import run_alone
-from .model.transformer import Network
-from .text.prompt import Prompt, build_prompt
+from .config.checks import require_bool, require_int
+from .config.sampler import DEFAULT_BATCH_SIZE, MAX_CANVAS_LENGTH
+from .engine.batches import collect_replies
+from .engine.engine import Engine
+from .engine.options import CALLER_OPTIONS, PROMPT_OPTIONS, Options, as_tuple, read_options, refuse_others
+from .engine.requests import (
+    InfillRequest,
+    LogitsRequest,
+    PromptLike,
+    Request,
+    ScoreRequest,
+    make_prompt,
+    make_reply_request,
+)
+from .engine.responses import BatchResponse, GenerationResponse, Infill, Score, join, summarize
+from .engine.tasks.base import Task
+from .engine.tasks.logits import read_conditioning_logits
+from .text.messages import require_text
+from .text.prompt import prompt_from_ids, read_token_ids
+from .text.records import naming
+from .text.slots import Slot
 from .text.terminal import printable
 from .text.tokenizer import Tokenizer
+from .weights.loading import CheckpointWeights, LoadOptions, open_model
 
-PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+_PER_PROMPT = ("seed", "sampler", "max_tokens", "decoding", "temperature", "prediction", "json_schema", "regex")
+_INFILL_OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", *CALLER_OPTIONS)
+_SCORE_OPTIONS = (*PROMPT_OPTIONS, "logprobs", *CALLER_OPTIONS)
+
+
+def load(
+    path_or_hf_repo: str | os.PathLike[str],
+    *,
+    adapter_path: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
+    lazy: bool = False,
+    shard: bool = False,
+) -> tuple[Engine, Tokenizer]:
+    """Open a folder or a Hub id.
+
+    `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
+    for the device. With `lazy`, names and shapes are checked now, and the weights, the tokenizer and the check of
+    memory wait for the first use. With `shard`, each rank of `mlx.launch` holds a share of the model, and all of them
+    must make the same calls.
+    """
+    wanted = LoadOptions(path_or_hf_repo, adapter_path, revision, dtype, require_bool("lazy", lazy))
+    if require_bool("shard", shard):
+        from .distributed.engine import open_sharded_engine
+
+        engine: Engine = open_sharded_engine(wanted)
+    else:
+        opened = open_model(wanted)
+        weights = CheckpointWeights(opened.checkpoint, opened.dtype, opened.adapter)
+        weights.network.variants = opened.tuning.variants
+        engine = Engine(weights, opened.tokenizer, opened.tuning.prices)
+    if not lazy:
+        with engine.network.group.together():
+            engine.tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)
+            engine.weights.ensure_read()
+    return engine, engine.tokenizer
 
 
 def stream_generate(
-    model: Network, tokenizer: Tokenizer, prompt: PromptLike, *, drafts: bool = False, **options: Any
+    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, *, drafts: bool = False, **options: Any
 ) -> Iterator[GenerationResponse]:
     """Yield a response for each finished canvas or causal pass and, with `drafts`, for each denoising step.
 
@@ -29,18 +84,20 @@ def stream_generate(
     `speculate`, `prediction`, `logprobs`, `prompt_cache` and `prompt_progress_callback`.
     Bad input raises at this call, not at the first `next()`.
     """
-    return run_alone(model, make_request(model, tokenizer, prompt, options, require_bool("drafts", drafts)))
+    checked = _checked(model, tokenizer, options)
+    request = make_reply_request(model.config, tokenizer, prompt, checked, require_bool("drafts", drafts))
+    return model.stream(_prepare(model, request, checked), checked.prompt_progress_callback)
 
 
-def complete(model: Network, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
+def complete(model: Engine, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
     """The whole reply in one response. It takes the options of `stream_generate`."""
-    refuse_drafts(options)
+    _refuse_drafts(options)
     return join(stream_generate(model, tokenizer, prompt, **options))
 
 
-def generate(model: Network, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any) -> str:
+def generate(model: Engine, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any) -> str:
     """The reply's text. `verbose` prints it as it comes, and the statistics on stderr."""
-    refuse_drafts(options)
+    _refuse_drafts(options)
     if options.get("logprobs") is not None:
         raise ValueError("generate returns only text, so logprobs would be lost. Use complete.")
     if options.get("tools"):
@@ -50,40 +107,126 @@ def generate(model: Network, tokenizer: Tokenizer, prompt: PromptLike, *, verbos
     return join(_printing(responses) if verbose else responses).text
 
 
-def make_request(
-    model: Network, tokenizer: Tokenizer, prompt: PromptLike, options: Mapping[str, Any], drafts: bool = False
-) -> Request:
-    """Checks everything and computes nothing."""
-    built, checked = prepare(model, tokenizer, prompt, options)
-    for notice in built.notices:
-        warnings.warn(notice, stacklevel=3)
-    return Request(model, tokenizer, built, checked, drafts)
+def batch_generate(
+    model: Engine,
+    tokenizer: Tokenizer,
+    prompts: Sequence[PromptLike],
+    *,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    **options: Any,
+) -> BatchResponse:
+    """Reply to each of `prompts`, with up to `batch_size` of them under way at once.
+
+    It takes the options of `complete`. `seed`, `sampler`, `max_tokens`, `decoding`, `temperature`, `prediction`,
+    `json_schema` and `regex` may be lists, with one entry for each prompt. Every prompt is checked before any is run.
+    If one fails, the others still finish, and the error that is raised has their replies as its `responses`.
+    """
+    require_int("batch_size", batch_size)
+    shared, by_prompt = _options_by_prompt(model, tokenizer, prompts, options)
+    tasks = []
+    for index, (prompt, own) in enumerate(zip(prompts, by_prompt, strict=True)):
+        with naming(f"prompts[{index}]"):
+            checked = read_options(own)
+            tasks.append(_prepare(model, make_reply_request(model.config, tokenizer, prompt, checked), checked))
+    with closing(model.run(tasks, batch_size)) as outputs:
+        total = sum(len(task.request.prompt.tokens) for task in tasks)
+        return collect_replies(outputs, len(tasks), total, shared.prompt_progress_callback)
 
 
-def prepare(
-    model: Network, tokenizer: Tokenizer, prompt: PromptLike | Prompt, options: Mapping[str, Any]
-) -> tuple[Prompt, Options]:
-    if not isinstance(model, Network) or not isinstance(tokenizer, Tokenizer):
+def infill(
+    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, template: Sequence[str | Slot], **options: Any
+) -> Infill:
+    """Answer `prompt` with `template`, a list of fixed strings and `Slot`s.
+
+    The options are `raw`, `seed`, `sampler`, `images`, `image_tokens`, `prompt_cache` and `prompt_progress_callback`.
+    """
+    refuse_others(options, _INFILL_OPTIONS, "infill does not take {}, since the template fixes the reply's shape.")
+    checked = _checked(model, tokenizer, options)
+    built = make_prompt(model.config, tokenizer, prompt, checked.prompt)
+    return _result(model, InfillRequest(built, template, checked.sampling.seed, checked.sampling.sampler), checked)
+
+
+def score(
+    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, continuation: str | Sequence[int], **options: Any
+) -> Score:
+    """How likely the reply to `prompt` is to begin with `continuation`, which is text or token ids.
+
+    It takes the options that shape the prompt, and `logprobs` for each token's alternatives.
+    """
+    refuse_others(options, _SCORE_OPTIONS, "score does not take {}, since it samples nothing.")
+    checked = _checked(model, tokenizer, options)
+    built = make_prompt(model.config, tokenizer, prompt, checked.prompt)
+    if isinstance(continuation, str):
+        encode = tokenizer.encode_rendered if checked.prompt.raw else tokenizer.encode_text
+        continuation = encode(require_text("continuation", continuation))
+    tokens = read_token_ids("continuation", continuation, model.config.text.vocab_size).tolist()
+    return _result(model, ScoreRequest(built, tokens, checked.output.logprobs or 0), checked)
+
+
+def canvas_logits(
+    model: Engine,
+    prompt_ids: Sequence[int],
+    canvas_ids: Sequence[int],
+    *,
+    images: Sequence[object] = (),
+    self_conditioning_logits: Any = None,
+) -> "mx.array":
+    """Softcapped float32 logits, [canvas, vocab].
+
+    `prompt_ids` are the reference's `input_ids`, with each image's placeholder tokens written out.
+    `self_conditioning_logits` are used as given, with no temperature.
+    """
+    if not isinstance(model, Engine):
+        raise TypeError("The first argument must be the model that mlx_dgemma.load returns.")
+    config, given = model.config.text, self_conditioning_logits
+    prompt = prompt_from_ids(model.config, prompt_ids, as_tuple(images))
+    canvas = read_token_ids("canvas_ids", canvas_ids, config.vocab_size)
+    max_width = min(MAX_CANVAS_LENGTH, config.max_position_embeddings - len(prompt.tokens))
+    if len(canvas) > max_width:
+        raise ValueError(
+            f"canvas_ids has {len(canvas)} tokens, and at most {max_width} fit after this prompt. Shorten it."
+        )
+    conditioning = None if given is None else read_conditioning_logits(given, len(canvas), config.vocab_size)
+    return _result(model, LogitsRequest(prompt, canvas, conditioning), read_options({}))
+
+
+def _checked(model: Engine, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Options:
+    if not isinstance(model, Engine) or not isinstance(tokenizer, Tokenizer):
         raise TypeError("The first two arguments must be the model and the tokenizer that mlx_dgemma.load returns.")
-    checked = read_options(options)
-    if isinstance(prompt, Prompt):  # from the leading rank
-        return prompt, checked
-    built = build_prompt(
-        model.config,
-        tokenizer,
-        prompt,
-        raw=checked.raw,
-        images=checked.images,
-        tools=checked.tools,
-        enable_thinking=checked.enable_thinking,
-        continue_final_message=checked.continue_final_message,
-        image_tokens=checked.image_tokens,
-    )
-    model.ensure_loaded()
-    return built, checked
+    return read_options(options)
 
 
-def refuse_drafts(options: Mapping[str, Any]) -> None:
+def _prepare(model: Engine, request: Request, options: Options) -> Task:
+    for notice in request.prompt.notices:
+        warnings.warn(notice, stacklevel=3)
+    return model.prepare(request, options.prompt_cache)
+
+
+def _result(model: Engine, request: Request, options: Options) -> Any:
+    (result,) = model.stream(_prepare(model, request, options), options.prompt_progress_callback)
+    return result
+
+
+def _options_by_prompt(
+    model: Engine, tokenizer: Tokenizer, prompts: Sequence[PromptLike], options: Mapping[str, Any]
+) -> tuple[Options, list[dict[str, Any]]]:
+    """The options that all prompts share, checked, and each prompt's whole set."""
+    if not isinstance(prompts, list | tuple) or any(isinstance(prompt, Mapping | int) for prompt in prompts):
+        raise TypeError("prompts must be a list of prompts. For a single one, pass [prompt] or call complete.")
+    _refuse_drafts(options)
+    lists = {name: options[name] for name in _PER_PROMPT if isinstance(options.get(name), list | tuple)}
+    for name, values in lists.items():
+        if len(values) != len(prompts):
+            raise ValueError(f"{name} has {len(values)} entries for {len(prompts)} prompts. Give one for each.")
+    common = {name: value for name, value in options.items() if name not in lists}
+    # Where the decodings differ, each prompt's own check says what does not apply to it.
+    shared = _checked(model, tokenizer, common | {"decoding": "auto"} if "decoding" in lists else common)
+    if shared.prompt.images:
+        raise ValueError("In a batch, images does not say whose they are. Put each in its prompt's messages.")
+    return shared, [common | {name: values[index] for name, values in lists.items()} for index in range(len(prompts))]
+
+
+def _refuse_drafts(options: Mapping[str, Any]) -> None:
     if "drafts" in options:
         raise TypeError("drafts is an option of stream_generate only. Call that to see each step.")
 

@@ -65,12 +65,14 @@ def replies(job, shard):
     from mlx_dgemma import SamplerConfig, Slot
 
     from . import scribe
+    from .runners import InTurn
 
     def summary(reply):
         counts = reply.denoising_steps, reply.causal_passes, reply.speculated_tokens, reply.cached_tokens
         return [reply.tokens, counts, [[each.logprob, each.top] for each in reply.logprobs]]
 
     loaded = mlx_dgemma.load(scribe.FOLDER, dtype="float32", shard=shard)
+    loaded[0].runner = InTurn()  # as ranks run, so that the passes can be compared
     few = {"max_denoising_steps": 3, "canvas_length": 15}  # which no number of ranks divides
     counting, describing = scribe.count(50), scribe.draw("describe", 0)
     found = {}
@@ -147,8 +149,8 @@ def only_sharded(job, rank):
     one_step = {"sampler": mlx_dgemma.SamplerConfig(max_denoising_steps=1), "max_tokens": 16}
     found = {
         "refusals": refusals,
-        "budget": model.memory_budget(),
-        "bytes": [array_bytes(model.parameters()), model.weight_bytes()],
+        "budget": model.weights.memory_limit(),
+        "bytes": [array_bytes(model.network.parameters()), model.weights.held_bytes()],
         "unseeded": [mlx_dgemma.complete(model, tokenizer, "Hi", **one_step).tokens for _ in range(2)],
     }
     if job["ending"] == "other prompt":

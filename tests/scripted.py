@@ -9,8 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
 
 class Script:
     """Each reply is read from a file, which a test writes before it sends its message."""
@@ -31,7 +29,9 @@ class Script:
     def install(self, patch):
         from mlx_dgemma import stream_generate
         from mlx_dgemma.cli.chat import session
-        from mlx_dgemma.engine import scheduler
+        from mlx_dgemma.engine.engine import Engine
+        from mlx_dgemma.engine.runner import Runner
+        from mlx_dgemma.engine.work import Outcome
 
         def begin(model, tokenizer, messages, **options):
             self.requests.append((messages, options))
@@ -40,12 +40,20 @@ class Script:
             self._canvases = self.steps = 0
             return stream_generate(model, tokenizer, messages, **options)
 
+        class Scripted(Runner):
+            def run(runner, network, works):
+                (work,) = works
+                outcome = Outcome(work.cache, [])
+                if work.tokens:
+                    (outcome,) = super().run(network, [work._replace(steps=())])
+                return [outcome._replace(results=[self._denoise(step.state) for step in work.steps])]
+
         patch(session, "stream_generate", begin)
-        patch(scheduler, "run_pass", lambda model, steps: [self._denoise(step.state) for step in steps])
+        patch(Engine, "runner", Scripted())
 
     def _denoise(self, state):
         """The first step settles the first half of a canvas, and the second the rest."""
-        from mlx_dgemma.sampling.canvas import Canvas, Prediction
+        from .runners import half_settled
 
         self.steps += 1
         if self._reply.get("fail") == self._canvases:
@@ -53,20 +61,13 @@ class Script:
         if self._reply.get("interrupt") == self._canvases:
             signal.raise_signal(signal.SIGINT)
         held = self._reply.get("hold") == self._canvases and not self.path.with_suffix(".released").exists()
-        time.sleep(0.05 * held)
+        if held:
+            time.sleep(0.05)
         width, finished = len(state.canvas.tokens), state.canvas.steps > 0 and not held
-        tokens = np.array((self._tokens + self._tokens[-1:] * width)[:width] if self._tokens else [1] * width)
+        tokens = (self._tokens + self._tokens[-1:] * width)[:width] if self._tokens else [1] * width
         if finished:
             self._tokens, self._canvases = self._tokens[width:], self._canvases + 1
-        canvas = Canvas(
-            tokens=tokens,
-            steps=state.canvas.steps + 1,
-            prediction=Prediction(tokens, tokens, np.zeros(width)),
-            accepted=np.arange(width) < (width if finished else width // 2),
-            converged=finished,
-            finished=finished,
-        )
-        return state._replace(canvas=canvas)
+        return half_settled(tokens, state.canvas.steps + 1, finished)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Every pass really runs; only its outcome is replaced. `SAY text END` is the reply, `HOLD` never settles, `FAIL` gets
 NaN into its rows of the pass, `SLOW` drags out the prefill, and `WAIT path END` blocks its step while the file exists.
-`BUILD path END` does that to the building of its prompt, and adds a dot to the file. `HOLD` and `FAIL` are
+`BUILD path END` does that to the building of its prompt. Both add a dot to the file. `HOLD` and `FAIL` are
 for canvases only. `SERVED_WORDS` in the environment stands in for every prompt's words.
 """
 
@@ -11,7 +11,8 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -77,62 +78,64 @@ def serving(folder, log, *flags, key=None):
         process.wait()
 
 
+def wait_at(gate):
+    with suppress(FileNotFoundError), gate.open("r+") as file:
+        file.seek(0, os.SEEK_END)
+        file.write(".")
+    until(lambda: not gate.exists())
+
+
 def install_script():
-    from mlx_dgemma.engine.request import Request  # before MLX, for OpenBLAS
+    from mlx_dgemma.engine.runner import Runner  # before MLX, for OpenBLAS
 
     # isort: split
     import mlx.core as mx
-    import numpy as np
 
-    from mlx_dgemma.sampling.canvas import Canvas, Prediction
-    from mlx_dgemma.sampling.causal import CausalResult
-    from mlx_dgemma.server import engine_requests, handler
+    from mlx_dgemma.server import handler, serving
 
-    extend, next_step, finish_step = Request.extend, Request.next_step, Request.finish_step
-    prepare = engine_requests.prepare
+    from .runners import half_settled, position
 
-    def words(request):
-        last_turn = request._tokenizer.decode(request.prompt.tokens).rpartition("<|turn>user")[2]
-        return os.environ.get("SERVED_WORDS", last_turn)
+    class Obeying(Runner):
+        queues_ahead = False
 
-    def slowly(request, others):
-        time.sleep(0.2 * ("SLOW" in words(request)))
-        return extend(request, others)
+        def __init__(self, model):
+            self._tokenizer, self._end = model.tokenizer, model.tokenizer.end_tokens(model.config)[0]
 
-    def gated(model, tokenizer, prompt, options):
-        if gate := re.search("BUILD (.*?) END", str(prompt)):
-            with Path(gate[1]).open("a") as file:
-                file.write(".")
-            until(lambda: not Path(gate[1]).exists())
-        return prepare(model, tokenizer, prompt, options)
+        def run(self, network, works):
+            asked = [self._words(work) for work in works]
+            if any("SLOW" in words and position(work) <= 0 for work, words in zip(works, asked, strict=True)):
+                time.sleep(0.2)
+            works = [poisoned(network, work) if "FAIL" in asked[index] else work for index, work in enumerate(works)]
+            return list(map(self._obey, works, asked, super().run(network, works)))
 
-    def poisoned(request):
-        step = next_step(request)
-        if "FAIL" not in words(request):
-            return step
-        shape = (len(step.noise.tokens), request._model.config.text.hidden_size)
-        return step._replace(state=step.state._replace(conditioning=mx.full(shape, mx.nan)))
+        def _words(self, work):
+            last_turn = self._tokenizer.decode(work.prompt.tokens).rpartition("<|turn>user")[2]
+            return os.environ.get("SERVED_WORDS", last_turn)
 
-    def scripted(request, result, seconds):
-        asked = words(request)
-        if gate := re.search("WAIT (.*?) END", asked):
-            until(lambda: not Path(gate[1]).exists())
-        said, held = re.findall("SAY (.*?) END", asked, re.DOTALL), "HOLD" in asked
-        if said or held:
-            time.sleep(0.01 * held)
-            rest = request._tokenizer.encode("".join(said[-1:]), False)[request._reply.positions :]
-            script = chain(rest, repeat(request._reply.end_tokens[0]))
-            causal = isinstance(result, CausalResult)
-            result = say(next_step(request), result, script) if causal else settle(result, script, held)
-        return finish_step(request, result, seconds)
+        def _obey(self, work, asked, outcome):
+            if work.steps and (gate := re.search("WAIT (.*?) END", asked)):
+                wait_at(Path(gate[1]))
+            said, held = re.findall("SAY (.*?) END", asked, re.DOTALL), "HOLD" in asked
+            if not (work.steps and (said or held)):
+                return outcome
+            if held:
+                time.sleep(0.01)
+            script = chain(self._tokenizer.encode("".join(said[-1:]), False)[position(work) :], repeat(self._end))
+            (result,) = outcome.results
+            result = say(work.causal_step, result, script) if work.causal_step else settle(result, script, held)
+            return outcome._replace(results=[result])
+
+    def poisoned(network, work):
+        def with_nan(step):
+            conditioning = mx.full((step.rows, network.config.text.hidden_size), mx.nan)
+            return replace(step, state=replace(step.state, conditioning=conditioning))
+
+        return work._replace(steps=list(map(with_nan, work.steps)))
 
     def settle(state, script, held):
-        width, steps = len(state.canvas.tokens), min(state.canvas.steps, 2)  # within the temperature's schedule
-        tokens = np.array([*islice(script, width)])
-        done = steps > 1 and not held
-        accepted = np.arange(width) < (width if done else width // 2)
-        prediction = Prediction(tokens, tokens, np.zeros(width))
-        return state._replace(canvas=Canvas(tokens, steps, prediction, accepted, converged=done, finished=done))
+        steps = min(state.canvas.steps, 2)  # within the temperature's schedule
+        tokens = [*islice(script, len(state.canvas.tokens))]
+        return replace(state, canvas=half_settled(tokens, steps, steps > 1 and not held).canvas)
 
     def say(step, result, script):
         """Under a mask, the random model's own tokens stand."""
@@ -140,8 +143,17 @@ def install_script():
             return result
         return result._replace(tokens=[*islice(script, len(result.tokens))])
 
-    Request.extend, Request.next_step, Request.finish_step = slowly, poisoned, scripted
-    engine_requests.prepare = gated
+    def serve(served, *arguments):
+        served.model.runner = Obeying(served.model)
+        really_serve(served, *arguments)
+
+    def gated(request, *arguments):
+        if gate := re.search("BUILD (.*?) END", str(request.prompts)):
+            wait_at(Path(gate[1]))
+        return make_tasks(request, *arguments)
+
+    really_serve, make_tasks = serving.serve, handler.make_tasks
+    serving.serve, handler.make_tasks = serve, gated
     handler.KEEP_ALIVE_SECONDS = 0.05
 
 

@@ -54,9 +54,9 @@ def test_mlx_lm_loads_our_adapter_and_computes_the_same(pair, adapter, monkeypat
     ours = logits(mlx_dgemma.load(pair.folder, adapter_path=adapter, dtype="float32")[0])
     monkeypatch.setenv("MLX_DGEMMA_CPU_SHORTCUT", "0")  # so that its layers are simply called
     theirs, _ = mlx_dgemma.load(pair.folder, dtype="float32")
-    monkeypatch.setattr(type(theirs), "layers", property(lambda model: model.decoder.layers), raising=False)
-    load_adapters(theirs, adapter)
-    assert isinstance(theirs.decoder.self_conditioning.up_proj, LoRALinear)
+    monkeypatch.setattr(type(theirs.network), "layers", property(lambda model: model.decoder.layers), raising=False)
+    load_adapters(theirs.network, adapter)
+    assert isinstance(theirs.network.decoder.self_conditioning.up_proj, LoRALinear)
     assert np.abs(ours - logits(theirs)).max() < TOLERANCE < 0.1 < np.abs(ours - logits(pair.model)).max()
 
 
@@ -65,7 +65,7 @@ def test_a_fused_model_computes_what_the_adapter_does(pair, adapter, tmp_path, e
     assert CliRunner().invoke(main, list(map(str, command))).exit_code == 0
     fused, _ = mlx_dgemma.load(tmp_path / "fused", dtype="float32")
     adapted, _ = mlx_dgemma.load(pair.folder, adapter_path=adapter, dtype="float32")
-    assert not any("lora" in name for name, _ in tree_flatten(fused.parameters()))
+    assert not any("lora" in name for name, _ in tree_flatten(fused.network.parameters()))
     assert np.abs(logits(fused) - logits(adapted)).max() < TOLERANCE
 
 

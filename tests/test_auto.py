@@ -5,9 +5,10 @@ import pytest
 from benchmarks.decoding_cost import Simulation, edited, unguessable
 from mlx_dgemma import SamplerConfig, batch_generate, complete
 from mlx_dgemma.config.tuning import Prices
+from mlx_dgemma.model.group import Group
 from mlx_dgemma.sampling import auto
 
-from .scripted_logits import script_replies
+from .runners import script_replies
 
 TOKEN_MS, STEP_MS = 14, 300
 
@@ -67,7 +68,8 @@ def test_a_canvas_that_does_not_settle_is_given_up_and_leaves_no_trace(pair, che
     assert (reply.denoising_steps, reply.canvases, reply.converged) == (7, 0, True)
 
 
-def test_company_makes_causal_tokens_cheaper_but_cannot_change_a_seeded_reply(pair, cheap_canvases):
+def test_company_makes_causal_tokens_cheaper_but_cannot_change_a_seeded_reply(pair, cheap_canvases, monkeypatch):
+    monkeypatch.setattr(Group, "seed", lambda _, given: given or 0)  # which the requests without one do not know
     options = {"decoding": "auto", "max_tokens": 28, "temperature": 9, "speculate": False, "retry_empty": False}
     alone = complete(*pair[2:], "hi", seed=0, **options)
     seeded, *others = batch_generate(*pair[2:], ["hi"] * 6, seed=[0] + [None] * 5, **options).responses

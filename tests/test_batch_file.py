@@ -13,7 +13,7 @@ from mlx_dgemma import SamplerConfig, generate
 from mlx_dgemma.batch.replies import ReplyFile, as_line
 from mlx_dgemma.cli import main
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.engine.request import Request
+from mlx_dgemma.engine.writing.reply import Reply
 from mlx_dgemma.system.files import locked
 from mlx_dgemma.text.terminal import printable
 
@@ -24,8 +24,8 @@ QUICK = {"seed": 3, "max_tokens": 8, "sampler": SamplerConfig(max_denoising_step
 def run(pair, tmp_path, monkeypatch):
     """Its result's `made` counts the replies that were generated."""
     monkeypatch.chdir(tmp_path)
-    made, finish = [], Request._write
-    monkeypatch.setattr(Request, "_write", lambda *given: made.append(1) or finish(*given))
+    made, finish = [], Reply.write
+    monkeypatch.setattr(Reply, "write", lambda *given: made.append(1) or finish(*given))
 
     def run(records, *flags, output=("-o", "out.jsonl")):
         made.clear()

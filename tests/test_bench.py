@@ -19,10 +19,10 @@ from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared import prompts
 from mlx_dgemma.measuring.shared.results import Measurement, read_results, summarize
 from mlx_dgemma.model.feed_forward import Experts
-from mlx_dgemma.sampling import step
+from mlx_dgemma.sampling import reading
 
+from .runners import script_replies
 from .samples.make import SAMPLES
-from .scripted_logits import script_replies
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
@@ -78,7 +78,7 @@ def test_the_counts_are_those_of_generate(pair, saved):
 
 def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
     """On a clock that moves only inside the experts: a second in each of three layers."""
-    now, experts, read_logits = [0.0], Experts.__call__, step.read_logits
+    now, experts, read_logits = [0.0], Experts.__call__, reading.read_logits
 
     def slow(*arguments):
         now[0] += 1
@@ -90,7 +90,7 @@ def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
     (result,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert {part: ms for part, ms in result["ms_per_step_by_part"].items() if ms} == {"router and experts": 3000}
     assert (result["figures"]["ms_per_step"], result["figures"]["first_text_seconds"]) == (3000, 15)
-    assert step.read_logits is read_logits
+    assert reading.read_logits is read_logits
 
 
 @pytest.mark.parametrize(("decoding", "passes"), [("diffusion", "20"), ("causal", "70")])

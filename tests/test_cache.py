@@ -35,7 +35,7 @@ def shrink_buffers(patch):
 
 @pytest.mark.parametrize(("shape", "contiguous"), [("plain", True), ("odd", False)])
 def test_tokens_and_partly_kept_runs_give_the_references_logits(build_pair, monkeypatch, shape, contiguous):
-    _, reference, model, _ = build_pair(shape)
+    reference, model = build_pair(shape).reference, build_pair(shape).model.network
     shrink_buffers(monkeypatch)
     tokens, random = random_ids(0, 60), np.random.default_rng(0)
     with torch.no_grad():
@@ -110,7 +110,7 @@ def test_every_cache_keeps_its_rows_whatever_branches_off_it(build_pair, actions
 
 
 def test_a_cache_outlasts_a_failed_pass_and_goes_on_in_another_thread(pair, monkeypatch):
-    model = pair.model
+    model = pair.model.network
     cache = model.extend(Cache.empty(model.config.text), mx.array(random_ids(0, 40)))
     expected = as_numpy(causal_pass(model, cache, [5, 6]).hidden)
     with monkeypatch.context() as failing, pytest.raises(AttributeError):
@@ -126,7 +126,7 @@ def test_a_cache_outlasts_a_failed_pass_and_goes_on_in_another_thread(pair, monk
 @pytest.fixture
 def long_cache(pair):
     """Of a model with a long window, so that a copy of any layer's keys outweighs a token's temporaries."""
-    model, config = pair.model, pair.model.config.text
+    model, config = pair.model.network, pair.model.network.config.text
     layers = [replace(layer, window=layer.window and 20_000) for layer in config.layers]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model, "config", replace(model.config, text=replace(config, layers=tuple(layers))))
@@ -145,7 +145,7 @@ def addresses(cache):
 
 
 def test_mlx_writes_tokens_runs_and_canvases_in_place(pair, each_path, long_cache):
-    model, caches, before = pair.model, [long_cache], addresses(long_cache)
+    model, caches, before = pair.model.network, [long_cache], addresses(long_cache)
     for tokens, kept in (([5], 1), ([6, 7, 8], 2), ([9], 1)):
         passed = causal_pass(model, caches[-1], tokens)
         mx.eval(passed.hidden)
@@ -161,7 +161,7 @@ def test_mlx_writes_tokens_runs_and_canvases_in_place(pair, each_path, long_cach
 def test_a_cache_holds_no_more_memory_than_is_counted_for_it(pair, request):
     limit = mx.set_cache_limit(0)  # or MLX reuses larger buffers
     request.addfinalizer(lambda: mx.set_cache_limit(limit))
-    model, config = pair.model, pair.model.config.text
+    model, config = pair.model.network, pair.model.network.config.text
     for contiguous in (True, False):
         gc.collect()
         mx.synchronize()

@@ -8,17 +8,15 @@ from hypothesis import strategies as st
 
 from mlx_dgemma import PromptCache, SamplerConfig, batch_generate, canvas_logits, complete, generate, score
 from mlx_dgemma import stream_generate as stream
-from mlx_dgemma.api import make_request
 from mlx_dgemma.engine.responses import join
-from mlx_dgemma.engine.scheduler import Scheduler
 from mlx_dgemma.model.segments import CausalSegment
 from mlx_dgemma.sampling.causal import position_noise
 from mlx_dgemma.sampling.speculation import Speculator
 
 from .checkpoints import END_TOKENS
 from .oracle import TOLERANCE, as_numpy, random_ids
-from .scripted_logits import script_replies
-from .test_batching import PICTURE, finish, passes, start  # noqa: F401
+from .runners import script_replies
+from .test_batching import PICTURE, finish, first_pass, new_engine, passes, start  # noqa: F401
 
 CAUSAL = {"decoding": "causal", "retry_empty": False}
 
@@ -32,9 +30,8 @@ def reference_logprobs(reference, tokens):
 
 def written(pair, prompt, **options):
     """Every position, with the padding that a response leaves out."""
-    queue = Scheduler(pair.model)
-    queue.add(request := make_request(*pair[2:], prompt, CAUSAL | options))
-    return request._written, join(outcome for _, outcome in finish(queue))
+    task = start(engine := new_engine(pair), prompt, **CAUSAL | options)
+    return task.context.written, join(outcome for _, outcome in finish(engine))
 
 
 @pytest.mark.parametrize("shape", ["plain", "odd"])
@@ -125,7 +122,7 @@ def test_causal_rows_and_canvases_share_passes_and_each_reply_stays_the_same(pai
     prompts = ["hi", [{"role": "user", "content": [PICTURE]}], [2], "a longer question, past the window"]
     unlike = {"decoding": ["causal", "causal", "causal", "diffusion"], "temperature": [1.0, None, 0, None]}
     together = batch_generate(*pair[2:], prompts, seed=5, max_tokens=6, logprobs=0, **unlike).responses
-    assert any(sum(isinstance(each, CausalSegment) for each in segments) == 3 < len(segments) for _, segments in passes)
+    assert any(sum(isinstance(each, CausalSegment) for each in segments) == 3 < len(segments) for segments in passes)
     for index, reply in enumerate(together):
         own = {name: values[index] for name, values in unlike.items()}
         alone = complete(*pair[2:], prompts[index], seed=5, max_tokens=6, logprobs=0, **own)
@@ -175,17 +172,17 @@ def test_in_diffusion_temperature_0_takes_the_likeliest_and_repeats(pair):
 
     greedy, sampled = drafts(temperature=0), drafts(seed=0)
     assert greedy == drafts(temperature=0.0) and greedy[0] == sampled[0]  # the entropies keep their schedule
-    queue = Scheduler(pair.model)
-    request = start(pair, queue, "hi", temperature=0, sampler=SamplerConfig(entropy_bound=1e6, t_max=5))
-    queue.advance()
-    canvas = request.next_step().state.canvas
+    engine = new_engine(pair)
+    request = start(engine, "hi", temperature=0, sampler=SamplerConfig(entropy_bound=1e6, t_max=5))
+    first_pass(engine)
+    canvas = request.next_steps[0].state.canvas
     assert canvas.tokens.tolist() == canvas.likeliest
 
 
 def test_in_diffusion_logprobs_are_the_last_steps_at_temperature_1(pair):
-    queue, prompt = Scheduler(pair.model), random_ids(4, 5)
-    start(pair, queue, prompt, logprobs=2, sampler=SamplerConfig(max_denoising_steps=1))
-    ((_, reply),) = finish(queue)
+    engine, prompt = new_engine(pair), random_ids(4, 5)
+    start(engine, prompt, logprobs=2, sampler=SamplerConfig(max_denoising_steps=1))
+    ((_, reply),) = finish(engine)
     noise = np.random.default_rng(0).integers(0, 512, 16, dtype=np.int32)
     expected = torch.log_softmax(torch.tensor(as_numpy(canvas_logits(pair.model, prompt, noise))), -1).max(-1)
     kept = [(int(token), float(value)) for value, token in zip(*expected, strict=True) if token not in (0, *END_TOKENS)]

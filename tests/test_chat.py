@@ -22,8 +22,8 @@ from mlx_dgemma.cli.chat.commands import COMMANDS, is_command, read_paths
 from mlx_dgemma.cli.chat.conversation import Attachment, Conversation
 from mlx_dgemma.text.terminal import printable
 
+from .runners import script_replies
 from .scripted import Script
-from .scripted_logits import script_replies
 
 HEADER = {"format": "mlx-dgemma-chat", "version": 1}
 
@@ -255,9 +255,7 @@ def test_outgrowing_the_memory_keeps_the_conversation(chat, script, pair, monkey
     from mlx_dgemma.model.memory import cache_bytes, workspace_bytes
 
     text, dtype = pair.model.config.text, pair.model.network.dtype
-    budget = pair.model.network.weight_bytes() - pair.model.network.store.vision_bytes * (
-        pair.model.network._vision is not None
-    )
+    budget = pair.model.weights.text_bytes
     budget += workspace_bytes(text, dtype, 16) + cache_bytes(text, dtype, 200)
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str(budget / 1e9))
     result = chat("one", "b" * 400, "shorter", "/save c.json")
@@ -300,13 +298,13 @@ def test_ctrl_c_takes_effect_after_the_step_that_it_falls_in(chat, script):
 
 
 def test_ctrl_c_takes_effect_between_prefill_chunks(chat, script, pair, monkeypatch):
-    extend, chunks = type(pair.model).extend, []
+    forward, chunks = type(pair.model.network).forward, []
 
     def interrupted(*arguments):
         chunks.append(signal.raise_signal(signal.SIGINT))
-        return extend(*arguments)
+        return forward(*arguments)
 
-    monkeypatch.setattr(type(pair.model), "extend", interrupted)
+    monkeypatch.setattr(type(pair.model.network), "forward", interrupted)
     assert (chat("x" * 3000).exit_code, len(chunks), script.steps) == (130, 1, 0)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -13,7 +14,7 @@ import mlx_dgemma
 from mlx_dgemma import SamplerConfig, api
 from mlx_dgemma.cli import main
 
-from .scripted_logits import script_replies
+from .runners import script_replies
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,13 +32,15 @@ def run(pair):
 @pytest.fixture
 def requests(pair, monkeypatch):
     """The (prompt as text, options) of each request."""
-    seen, request = [], api.Request
+    seen, make_request = [], api.make_reply_request
 
-    def watched(model, tokenizer, prompt, options, drafts):
-        seen.append((tokenizer.decode(prompt.tokens), options))
-        return request(model, tokenizer, prompt, options, drafts)
+    def watched(config, tokenizer, prompt, options, drafts):
+        request = make_request(config, tokenizer, prompt, options, drafts)
+        flat = SimpleNamespace(**vars(options.prompt), **vars(options.sampling), **vars(options.output))
+        seen.append((tokenizer.decode(request.prompt.tokens), flat))
+        return request
 
-    monkeypatch.setattr(api, "Request", watched)
+    monkeypatch.setattr(api, "make_reply_request", watched)
     script_replies(monkeypatch, pair, "<|channel>thought\nhm\x07\n<channel|>Hello\x1b[2J, 世界<turn|>")
     return seen
 

@@ -15,10 +15,9 @@ from click.testing import CliRunner
 import mlx_dgemma
 from mlx_dgemma.cli.compare import compare
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.measuring.shared.shadowing import shadowed
 from mlx_dgemma.model import attention, feed_forward, transformer
 from mlx_dgemma.model.segments import CanvasSegment
-from mlx_dgemma.sampling import canvas, step
+from mlx_dgemma.sampling import canvas, reading
 from mlx_dgemma.text.tables import number
 
 from .browser import browser  # noqa: F401
@@ -139,12 +138,10 @@ def patch(owner, name, wrap):
 
 
 def one_less_in_the_window(attend):
-    def for_canvases(self, segment, *rest):
-        shorter = replace(
-            self.layer, window=self.layer.window and self.layer.window - isinstance(segment, CanvasSegment)
-        )
-        with shadowed(self, "layer", shorter):
-            return attend(self, segment, *rest)
+    def for_canvases(self, segment, queries, blocks, *rest):
+        if self.layer.window and isinstance(segment, CanvasSegment) and segment.start >= self.layer.window - 1:
+            blocks = [blocks[0].view(1, None)]
+        return attend(self, segment, queries, blocks, *rest)
 
     return for_canvases
 
@@ -171,14 +168,14 @@ FAULTS = {
         "the self-conditioning block",
     ),
     "self-conditioning zero": (
-        patch(step, "condition", lambda condition: lambda *given: mx.zeros_like(condition(*given))),
+        patch(reading, "condition", lambda condition: lambda *given: mx.zeros_like(condition(*given))),
         "step 1: the error of the self-conditioning signal",
     ),
     "temperature schedule": (
         patch(SamplerSettings, "temperature", lambda schedule: lambda self, done: schedule(self, done + 1)),
         "the temperature schedule",
     ),
-    "entropy": (patch(step, "read_logits", fed_a_higher_temperature), "the sampler's entropy"),
+    "entropy": (patch(reading, "read_logits", fed_a_higher_temperature), "the sampler's entropy"),
     "acceptance": (
         patch(canvas, "accept", lambda accept: lambda *given: accept(*given) & (np.arange(len(given[0])) % 2 == 0)),
         "the sampler's rules",

@@ -55,7 +55,7 @@ def test_the_same_network_decodes_left_to_right(loaded):
     puzzle, solution = make_puzzle(random.Random(0), 6, 26)
     with benchmark.counting() as totals:
         assert benchmark.left_to_right(*loaded, puzzle, 0) == solution
-    assert (totals["passes"], totals["rows"]) == (1 + 36, 37 + 35)
+    assert (totals["passes"], totals["rows"]) == (36, 37 + 35)
 
 
 def test_pinning_the_second_half_steers_the_first(loaded):

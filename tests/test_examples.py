@@ -22,7 +22,7 @@ from examples import (
 )
 
 from . import ranked, scribe
-from .scripted_logits import script_replies
+from .runners import script_replies
 
 
 def test_the_tool_loop(pair, monkeypatch, capsys):

@@ -17,8 +17,8 @@ def loaded():
 @pytest.fixture
 def widths(loaded, monkeypatch):
     """The rows of each step."""
-    seen, head = [], loaded[0].head
-    monkeypatch.setattr(type(loaded[0]), "head", lambda _, hidden: seen.append(len(hidden)) or head(hidden))
+    seen, head = [], loaded[0].network.head
+    monkeypatch.setattr(type(loaded[0].network), "head", lambda _, hidden: seen.append(len(hidden)) or head(hidden))
     return seen
 
 

@@ -140,8 +140,8 @@ def test_global_scales_are_applied_in_every_type(nvfp4, each_path):
     for dtype, bound in (("float16", 0.02), ("bfloat16", 0.1)):
         assert np.abs(logits_of(nvfp4.converted, dtype) - expected).mean() < bound
     model, _ = load(nvfp4.converted, dtype="float16")
-    assert model.decoder.layers[0].experts.down_proj.global_scales.dtype == mx.float32
-    assert model.weight_bytes() == array_bytes(model.parameters())
+    assert model.network.decoder.layers[0].experts.down_proj.global_scales.dtype == mx.float32
+    assert model.weights.held_bytes() == array_bytes(model.network.parameters())
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 1, 300])

@@ -10,11 +10,10 @@ import pytest
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, canvas_logits, complete, generate, stream_generate
-from mlx_dgemma.engine import context
 from mlx_dgemma.model.memory import cache_bytes, key_value_bytes, workspace_bytes
 
 from .checkpoints import ID, edit_json
-from .scripted_logits import script_replies
+from .runners import ScriptedLogits, give_runner, script_replies
 
 SHORT = {"seed": 1, "max_tokens": 32}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"properties": {}}}}
@@ -188,10 +187,9 @@ def test_the_last_canvas_narrows_to_the_context(folder, pair, monkeypatch):
 
 
 def test_the_last_canvas_is_never_committed(pair, monkeypatch):
-    script_replies(monkeypatch, pair, "a" * 40 + "<eos>")
-    commits, commit = [], context.commit
-    monkeypatch.setattr(context, "commit", lambda *arguments: commits.append(1) or commit(*arguments))
-    assert (complete(*pair[2:], "hi").canvases, len(commits)) == (3, 2)
+    runner = give_runner(monkeypatch, ScriptedLogits([pair.tokenizer.encode("a" * 40 + "<eos>")]))
+    assert complete(*pair[2:], [5] * 3).canvases == 3
+    assert [len(work.tokens) for work in runner.works if work.tokens] == [3, 16, 16]
 
 
 def test_without_a_generation_config_the_turn_still_ends(folder, pair, monkeypatch):
@@ -285,7 +283,7 @@ def test_two_threads_share_one_model_and_prompt_cache(pair):
 @pytest.mark.parametrize("poison", [float("nan"), 6e4])
 def test_logits_that_are_not_finite_are_an_error_that_names_dtype(pair, poison):
     model, tokenizer = mlx_dgemma.load(pair.folder, dtype="float16")
-    model.decoder.norm.weight = mx.full((64,), poison, mx.float16)
+    model.network.decoder.norm.weight = mx.full((64,), poison, mx.float16)
     with pytest.raises(ValueError, match="dtype float16.*bfloat16"):
         generate(model, tokenizer, "hi")
     with pytest.raises(ValueError, match="dtype float16"):
@@ -294,7 +292,11 @@ def test_logits_that_are_not_finite_are_an_error_that_names_dtype(pair, poison):
 
 def allow_cache_of(monkeypatch, model, tokens):
     config = model.config.text
-    needed = model.weight_bytes() + workspace_bytes(config, model.dtype, 16) + cache_bytes(config, model.dtype, tokens)
+    needed = (
+        model.weights.held_bytes()
+        + workspace_bytes(config, model.network.dtype, 16)
+        + cache_bytes(config, model.network.dtype, tokens)
+    )
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str((needed + 8) / 1e9))
 
 

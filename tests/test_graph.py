@@ -18,11 +18,10 @@ from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
 from mlx_dgemma import complete
 from mlx_dgemma.config.tuning import Variants
-from mlx_dgemma.engine.prefill import MAX_QUERY_KEY_PAIRS, chunk_end
+from mlx_dgemma.engine.prefill import MAX_QUERY_KEY_PAIRS, chunk_size
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.model.kernels.logits import masked
 from mlx_dgemma.system import cpu
-from mlx_dgemma.text.prompt import Prompt
 
 NEEDED = np.array([1] * 200 + [200] * 16 + [257] * 40)  # candidates by row; the last 40 rows are dense
 
@@ -196,18 +195,17 @@ def test_a_commit_leaves_out_what_the_cache_does_not_need(model):
     assert cost(graph).wide == 0
 
 
-def test_a_step_syncs_twice_and_a_canvass_last_once(pair, monkeypatch):
+def test_a_step_syncs_once(pair, monkeypatch):
     """That the graphs above can be exported shows that there is no sync inside them."""
     complete(*pair[2:], "hi", max_tokens=16, seed=0)  # on a Mac, the kernels check themselves in this one
     syncs, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *trees: syncs.append(1) or evaluate(*trees))
     assert complete(*pair[2:], "hi", max_tokens=16, seed=0).denoising_steps == 4
-    assert len(syncs) == 1 + 3 * 2 + 1  # the first is the prefill's
+    assert len(syncs) == 1 + 4  # the first is for the prompt's keys
 
 
 def test_prefill_chunks_shrink_as_the_context_grows():
-    prompt = Prompt(np.zeros(262_143, np.int32))
-    sizes = {start: chunk_end(prompt, start, 1024) - start for start in (0, 65_536, 100_000, 250_000)}
+    sizes = {start: chunk_size(1024, start) for start in (0, 65_536, 100_000, 250_000)}
     assert list(sizes.values()) == [1024, 1024, 512, 256]
     assert all(start * size <= MAX_QUERY_KEY_PAIRS for start, size in sizes.items())
 

@@ -53,7 +53,7 @@ def reference_input(pictures, budget=SOFT_TOKENS):
 @pytest.mark.parametrize("chunk", [1024, 20])
 def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
     # 20 is less than an image, which must stay whole.
-    monkeypatch.setattr(pair.model, "variants", Variants(prefill_chunk=chunk))
+    monkeypatch.setattr(pair.model.network, "variants", Variants(prefill_chunk=chunk))
     pictures = [noise(*size) for size in sizes]
     ids, inputs = reference_input(pictures)
     ours = canvas_logits(pair.model, ids, CANVAS, images=pictures)
@@ -66,7 +66,7 @@ def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
 def test_logits_at_another_budget(pair, budget):
     ids, inputs = reference_input([noise(90, 60)], budget)
     built = build_prompt(pair.model.config, pair.tokenizer, ids, images=[noise(90, 60)], image_tokens=budget)
-    ours = softcapped(pair.model.network.predict(prefill.prefill(pair.model, built), mx.array(CANVAS)), 30.0)
+    ours = softcapped(pair.model.network.predict(prefill.prefill(pair.model.network, built), mx.array(CANVAS)), 30.0)
     assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
 
 
@@ -126,7 +126,7 @@ def test_large_activations_stay_finite_beside_a_float16_model(folder, each_path)
     features = {}
     for dtype in ("float32", "float16"):
         model, _ = mlx_dgemma.load(folder, dtype=dtype)
-        features[dtype] = model.vision()(mx.array(read_image(noise(90, 60), model.config.vision).pixels))
+        features[dtype] = model.network.vision()(mx.array(read_image(noise(90, 60), model.config.vision).pixels))
     assert mx.abs(features["float16"] - features["float32"]).max() < 0.2
     ids, _ = reference_input([noise(90, 60)])
     assert mx.isfinite(canvas_logits(model, ids, CANVAS, images=[noise(90, 60)])).all()
@@ -249,10 +249,10 @@ def test_images_and_placeholders_must_match(pair):
 def test_the_tower_loads_on_the_first_image(pair):
     model, tokenizer = mlx_dgemma.load(pair.folder)
     complete(model, tokenizer, "hi", max_tokens=1)
-    text_only = model.weight_bytes()
-    assert model._vision is None
+    text_only = model.weights.held_bytes()
+    assert model.network._vision is None
     complete(model, tokenizer, "hi", max_tokens=1, images=noise(20, 20))
-    assert model.weight_bytes() > text_only
+    assert model.weights.held_bytes() > text_only
 
 
 def test_a_text_only_checkpoint_says_so(folder):

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, Slot, infill
-from mlx_dgemma.engine import context
-from mlx_dgemma.engine.infilling import InfillRequest
-from mlx_dgemma.engine.scheduler import run_alone
+from mlx_dgemma.engine.requests import InfillRequest
 from mlx_dgemma.sampling.constraints import option_probabilities
+from mlx_dgemma.text.prompt import build_prompt
 
 from .checkpoints import END_TOKENS, ID, MARKERS, SHARED, needs_shared
 from .oracle import reference_logits
+from .runners import Watching, give_runner
 
 TWO_STEPS = SamplerConfig(max_denoising_steps=2)
 
@@ -23,8 +23,8 @@ class Watch:
     """Records what the model is shown, and can make it write `says` at every position of the reply."""
 
     def __init__(self, monkeypatch, pair, says=None):
-        self.canvases, self.conditionings, self.committed = [], [], []
-        embed, commit = pair.model.network.embed_canvas, context.commit
+        self.canvases, self.conditionings = [], []
+        embed, self._runner = pair.model.network.embed_canvas, give_runner(monkeypatch, Watching())
 
         def watched(_, canvas, conditioning):
             self.canvases.append(canvas.tolist())
@@ -36,12 +36,14 @@ class Watch:
             second_best = mx.arange(512) == pair.tokenizer.encode("?")[0]
             return mx.where(mx.arange(512) == mx.array(wanted)[:, None], 25.0, mx.where(second_best, 5.0, -20.0))
 
-        monkeypatch.setattr(type(pair.model), "embed_canvas", watched)
+        monkeypatch.setattr(type(pair.model.network), "embed_canvas", watched)
         if says is not None:
-            monkeypatch.setattr(type(pair.model), "head", scripted)
-        monkeypatch.setattr(
-            context, "commit", lambda *given: self.committed.extend(given[2].tolist()) or commit(*given)
-        )
+            monkeypatch.setattr(type(pair.model.network), "head", scripted)
+
+    @property
+    def committed(self):
+        works = self._runner.works
+        return [token for work in works for token in work.tokens][len(works[0].prompt.tokens) :]
 
 
 def test_fixed_text_is_pinned_at_every_step_on_both_sides_of_a_slot(pair, monkeypatch):
@@ -58,7 +60,9 @@ def test_fixed_text_is_pinned_at_every_step_on_both_sides_of_a_slot(pair, monkey
 def test_a_banned_marker_has_no_probability_even_where_all_else_is_at_the_softcaps_floor(pair, monkeypatch):
     watch = Watch(monkeypatch, pair)
     only_markers = mx.where(mx.arange(512) == ID["<|turn>"], 1e4, -1e4)
-    monkeypatch.setattr(type(pair.model), "head", lambda _, hidden: mx.broadcast_to(only_markers, (len(hidden), 512)))
+    monkeypatch.setattr(
+        type(pair.model.network), "head", lambda _, hidden: mx.broadcast_to(only_markers, (len(hidden), 512))
+    )
     sampler = SamplerConfig(max_denoising_steps=3, entropy_bound=1e9, canvas_length=128)
     infill(*pair[2:], "hi", [Slot(max_tokens=100)], seed=0, sampler=sampler)
     sampled = {token for canvas in watch.canvases[1:] for token in canvas[:100]}
@@ -68,8 +72,10 @@ def test_a_banned_marker_has_no_probability_even_where_all_else_is_at_the_softca
 def test_a_classifier_takes_one_narrow_pass(build_pair, monkeypatch):
     pair = build_pair(canvas_length=64)
     watch = Watch(monkeypatch, pair, says="a:y")
-    request = InfillRequest(*pair[2:], "hi", ["a:", Slot(choices=["n", "y"])], {}, classify=True)
-    (result,) = run_alone(pair.model, request)
+    request = InfillRequest(
+        build_prompt(pair.model.config, pair.tokenizer, "hi"), ["a:", Slot(choices=["n", "y"])], 0, classify=True
+    )
+    (result,) = pair.model.stream(pair.model.prepare(request))
     assert (result.text, result.converged, [len(canvas) for canvas in watch.canvases]) == ("a:y", True, [32])
 
 

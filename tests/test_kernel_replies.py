@@ -18,9 +18,9 @@ from .metal import executing, shader_names
 def assert_same_with_kernels(loaded, prompt, expected, **options):
     """Returns the shaders that ran. The kernels skip their checks, so none can give way to its plain graph."""
     model, tokenizer = loaded
-    tuned, model.variants = model.variants, model.variants.without_kernels()
+    tuned, model.network.variants = model.network.variants, model.network.variants.without_kernels()
     plain = complete(model, tokenizer, prompt, seed=0, logprobs=2, **options)
-    model.variants = tuned
+    model.network.variants = tuned
     with executing() as calls, mock.patch.object(Kernel, "is_usable", return_value=True):
         reply = complete(model, tokenizer, prompt, seed=0, logprobs=2, **options)
     assert (reply.text, reply.denoising_steps) == (plain.text, plain.denoising_steps) and reply.text == expected

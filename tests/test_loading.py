@@ -41,7 +41,7 @@ def assert_loads_lazily(folder, text_gigabytes):
     before = mx.get_active_memory()
     model, _ = load(folder, lazy=True, dtype="bfloat16")
     assert mx.get_active_memory() - before < 1e6
-    assert round(model.weight_bytes() / 1e9, 1) == text_gigabytes
+    assert round(model.weights.held_bytes() / 1e9, 1) == text_gigabytes
     return model
 
 
@@ -239,16 +239,14 @@ def test_the_default_type_follows_the_chip(monkeypatch, chip, dtype):
     assert device.choose_dtype(None) == mx.float32
 
 
-@pytest.mark.parametrize(("switch", "wirings"), [("1", [5]), ("0", [])])
-def test_memory_is_wired_once_at_most_and_the_buffer_cache_is_bounded(monkeypatch, switch, wirings):
+def test_loading_wires_nothing_and_bounds_the_buffer_cache(monkeypatch):
     wired, limits = [], []
     monkeypatch.setattr(mx, "set_memory_limit", limits.append)
-    monkeypatch.setenv("MLX_DGEMMA_WIRE_MEMORY", switch)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 5})
     monkeypatch.setattr(mx, "set_wired_limit", wired.append)
     mx.set_cache_limit(10**11)
     device.configure_memory.cache_clear()
     device.configure_memory()
     device.configure_memory()
-    assert (wired, limits) == (wirings, [5])
+    assert (wired, limits) == ([], [5])
     assert mx.set_cache_limit(device.BUFFER_CACHE_BYTES) == device.BUFFER_CACHE_BYTES

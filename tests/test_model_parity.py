@@ -53,7 +53,9 @@ def test_large_logits_are_softcapped(build_pair):
 @pytest.mark.parametrize("chunk", [1, 5, 32])
 def test_chunked_prefill_over_many_blocks(build_pair, each_path, monkeypatch, shape, chunk):
     _, reference, model, _ = build_pair(shape)
-    monkeypatch.setattr(model, "variants", replace(model.variants, prefill_chunk=chunk, attention_block=200))
+    monkeypatch.setattr(
+        model.network, "variants", replace(model.network.variants, prefill_chunk=chunk, attention_block=200)
+    )
     prompt = random_ids(3, 70 if chunk > 1 else 30)
     ours = canvas_logits(model, prompt, CANVAS)
     assert largest_difference(ours, reference_logits(reference, prompt, CANVAS)) < TOLERANCE
@@ -61,7 +63,7 @@ def test_chunked_prefill_over_many_blocks(build_pair, each_path, monkeypatch, sh
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_three_commits_equal_a_fresh_prefill(build_pair, shape):
-    _, reference, model, _ = build_pair(shape)
+    reference, model = build_pair(shape).reference, build_pair(shape).model.network
     window = reference.config.text_config.sliding_window
     for length in (max(1, window - len(CANVAS)), window - 1, window, window + 1):
         tokens = random_ids(4, length)
@@ -74,7 +76,7 @@ def test_three_commits_equal_a_fresh_prefill(build_pair, shape):
 
 
 def test_segments_of_one_pass_do_not_see_each_other(pair):
-    model = pair.model
+    model = pair.model.network
     jobs = [(prefilled(model, random_ids(0, 40)), mx.array(CANVAS)), (prefilled(model, [7, 8]), mx.array(CANVAS[:5]))]
     rows = model.embed_canvas(mx.concatenate([canvas for _, canvas in jobs]), None)
     together = model.forward(rows, [CanvasSegment(cache, canvas.size) for cache, canvas in jobs])
@@ -83,7 +85,7 @@ def test_segments_of_one_pass_do_not_see_each_other(pair):
 
 
 def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
-    model, prompt, run = pair.model, random_ids(0, 40), random_ids(1, 6)
+    model, prompt, run = pair.model.network, random_ids(0, 40), random_ids(1, 6)
     cache = prefilled(model, prompt)
     causal, canvas = model.embed(mx.array(run)), model.embed_canvas(mx.array(CANVAS), None)
     mixed = model.forward(mx.concatenate([causal, canvas]), [CausalSegment(cache, 6), CanvasSegment(cache, 16)])
@@ -95,7 +97,7 @@ def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
 
 
 def test_a_partial_pass_over_unchanged_rows_equals_the_full_one(pair):
-    model, rows = pair.model, mx.array([0, 3, 4, 15])
+    model, rows = pair.model.network, mx.array([0, 3, 4, 15])
     cache, embedded = prefilled(model, random_ids(0, 40)), model.embed_canvas(mx.array(CANVAS), None)
     full = model.forward(embedded, [CanvasSegment(cache, 16)])
     partial = model.forward(embedded[rows], [PartialCanvasSegment(cache, 4, positions=rows, earlier=full.blocks[0])])
@@ -125,7 +127,7 @@ def test_sixteen_bit_logits_with_flat_self_conditioning(build_pair, each_path, d
     prompt, flat = random_ids(6, 40), conditioning_for(model, spread=0.1)
     ours = canvas_logits(model, prompt, CANVAS, self_conditioning_logits=flat)
     assert largest_difference(ours, reference_logits(reference, prompt, CANVAS, flat)) < bound
-    assert {array.dtype for array in prefilled(model, prompt).arrays} == {getattr(mx, dtype)}
+    assert {array.dtype for array in prefilled(model.network, prompt).arrays} == {getattr(mx, dtype)}
 
 
 def test_flat_probabilities_over_the_real_vocabulary_survive_float16(build_pair, each_path):
@@ -134,7 +136,7 @@ def test_flat_probabilities_over_the_real_vocabulary_survive_float16(build_pair,
     logits = 0.5 * np.random.default_rng(0).standard_normal((2, 262_144)).astype(np.float32)
     probabilities = np.exp(logits) / np.exp(logits).sum(axis=-1, keepdims=True)
     exact = probabilities @ reference.lm_head.weight.detach().numpy() * 8**0.5
-    error = largest_difference(condition_on_logits(model, mx.array(logits)), exact)
+    error = largest_difference(condition_on_logits(model.network, mx.array(logits)), exact)
     assert error < 2e-3 * np.abs(exact).max()
 
 

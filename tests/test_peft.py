@@ -158,7 +158,7 @@ def test_all_linear_adapts_the_tower_too(pair, tmp_path):
 
 
 def test_rows_of_both_kinds_in_one_pass_each_get_their_own_update(pair, saved):
-    model = load(pair, saved)
+    model = load(pair, saved).network
     x, text = model.embed(mx.array(random_ids(0, 9))), model.config.text
     together = model.forward(x, [CausalSegment(Cache.empty(text), 5), CanvasSegment(Cache.empty(text), 4)]).hidden
     apart = [model.forward(x[:5], [CausalSegment(Cache.empty(text), 5)]).hidden]
@@ -171,8 +171,8 @@ def test_a_prompt_cache_can_tell_which_pass_is_adapted(pair, saved, adapter):
     for stack in ("decoder", "encoder.language_model"):
         moved = {name.replace("decoder", stack): each for name, each in tensors.items() if name.startswith(QUERIES)}
         save_file(moved, adapter / "adapter_model.safetensors")
-        prints.add(adapter_fingerprint(model := load(pair, adapter)))
-        assert weights_fingerprint(model) == weights_fingerprint(pair.model)
+        prints.add(adapter_fingerprint(model := load(pair, adapter).network))
+        assert weights_fingerprint(model) == weights_fingerprint(pair.model.network)
     assert len(prints) == 2
 
 

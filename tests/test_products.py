@@ -59,7 +59,7 @@ def test_new_weights_or_an_adapter_undo_the_join():
 def test_a_loaded_model_has_joined_products_under_the_checkpoints_names(pair):
     assert all(layer.self_attn.joined for layer in pair.model.network.decoder.layers)
     checkpoint = open_checkpoint(pair.folder)
-    for name, array in parameters_of(pair.model).items():
+    for name, array in parameters_of(pair.model.network).items():
         assert mx.array_equal(array, checkpoint.read(name))
 
 

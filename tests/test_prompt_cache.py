@@ -6,7 +6,7 @@ from PIL import Image
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig
-from mlx_dgemma.engine import context
+from mlx_dgemma.engine import ledger
 from mlx_dgemma.model import cache as cache_module
 from mlx_dgemma.model.memory import global_bytes, key_value_bytes, window_bytes
 
@@ -63,7 +63,7 @@ def test_the_system_turn_outlasts_a_long_conversation(pair):
     for number in range(6):
         first_step(pair, [*messages, turn("user", "more")], prompt_cache=store)
         messages += [turn("user", "more"), turn("assistant", str(number))]
-    assert len(store._snapshots) == 5
+    assert len(store.snapshots.copy()) == 5
     cached, _ = cached_tokens(pair, [SYSTEM, turn("user", "something else")], store)
     assert cached >= len(pair.tokenizer.apply_chat_template([SYSTEM]))
 
@@ -125,10 +125,10 @@ def test_a_prompt_that_differs_anywhere_in_the_last_thousand_tokens_reuses_all_t
 
 @pytest.mark.parametrize("memory", ["ample", "short"])
 def test_long_questions_about_one_document_hit_from_the_third_on(pair, monkeypatch, memory):
-    monkeypatch.setattr(context, "_LOOKBACK", 64)
+    monkeypatch.setattr(ledger, "LOOKBACK", 64)
     monkeypatch.setattr(cache_module, "BLOCK_TOKENS", 48)
     if memory == "short":  # for a contiguous copy
-        monkeypatch.setattr(context, "growth_bytes", lambda *_: 1 << 60)
+        monkeypatch.setattr(ledger, "growth_bytes", lambda *_: 1 << 60)
     store, document = PromptCache(), random_ids(0, 100)
     prompts = [[*document, *[401 + number] * 80] for number in range(3)]
     assert hits(pair, prompts[:2], store) == [0, 0]
@@ -144,7 +144,7 @@ def test_causal_and_diffusion_requests_share_snapshots(pair):
     for _ in range(2):
         warm = mlx_dgemma.complete(*pair[2:], prompt, prompt_cache=store, **options)
         assert (warm.cached_tokens, warm.tokens) == (39, cold.tokens)
-    assert len(store._snapshots) == 1
+    assert len(store.snapshots.copy()) == 1
 
 
 def test_a_tool_loop_with_thinking_prefills_each_round_once_and_keeps_five_snapshots(pair):
@@ -157,8 +157,8 @@ def test_a_tool_loop_with_thinking_prefills_each_round_once_and_keeps_five_snaps
         assert response.cached_tokens == earlier
         earlier = response.prompt_tokens - opening * bool(number)
         messages += [call, turn("tool", str(number))]
-    assert len(store._snapshots) == 5
+    assert len(store.snapshots.copy()) == 5
     assert cached_tokens(pair, messages, store, enable_thinking=True)[0] == earlier
     # A reply in place of the whole loop branches off where the model's turn began.
     start = len(pair.tokenizer.apply_chat_template(messages[:2], add_generation_prompt=True, enable_thinking=True))
-    assert sorted(map(len, store._snapshots))[1] == start
+    assert sorted(map(len, store.snapshots.copy()))[1] == start

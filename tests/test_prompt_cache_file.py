@@ -40,7 +40,7 @@ def saved(pair, build_pair, tmp_path_factory):
 def test_a_saved_cache_serves_the_same_model_loaded_again(pair, saved):
     again = reloaded(pair, lazy=True)
     store = PromptCache.load(str(saved), again.model)
-    assert len(store._snapshots) == 3 and list(saved.parent.iterdir()) == [saved]
+    assert len(store.snapshots.copy()) == 3 and list(saved.parent.iterdir()) == [saved]
     assert cached_tokens(again, [*PROMPTS[0][:35], 401], store)[0] == 35
     response = first_step(again, PICTURE, prompt_cache=store)
     assert response.cached_tokens == response.prompt_tokens
@@ -48,7 +48,7 @@ def test_a_saved_cache_serves_the_same_model_loaded_again(pair, saved):
 
 def test_the_latest_snapshots_that_fit_are_loaded(pair, saved):
     store = PromptCache.load(saved, pair.model, max_bytes=40_000)
-    assert [prefix.tokens.tolist() for prefix in store._snapshots] == PROMPTS[1:]
+    assert [prefix.tokens.tolist() for prefix in store.snapshots.copy()] == PROMPTS[1:]
     assert store.nbytes <= store.max_bytes == 40_000
 
 
@@ -64,10 +64,10 @@ def test_other_weights_another_adapter_and_another_type_are_refused_by_name(pair
 
     refused(saved, reloaded(pair, dtype="float16").model, "in the type float32, and this model runs in float16")
     changed = reloaded(pair).model
-    changed.decoder.layers[1].experts.down_proj.weight[3, 5, 7] += 0.001
+    changed.network.decoder.layers[1].experts.down_proj.weight[3, 5, 7] += 0.001
     refused(saved, changed, "with other weights")
     changed = reloaded(pair).model
-    changed.vision().model["encoder"]["embed_vision"]["embedding_projection"].weight *= 2
+    changed.network.vision().model["encoder"]["embed_vision"]["embedding_projection"].weight *= 2
     refused(saved, changed, "with other weights than those of this model's vision tower")
 
     adapted = reloaded(pair, adapter_path=write_adapter(tmp_path / "adapter", pair.folder)).model

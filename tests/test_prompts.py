@@ -14,7 +14,7 @@ from mlx_dgemma.text.prompt import build_prompt
 from mlx_dgemma.text.tokenizer import Tokenizer
 
 from .checkpoints import ID, MARKERS, SHARED, TEMPLATE, edit_json, needs_shared, write_tokenizer
-from .scripted_logits import script_replies
+from .runners import script_replies
 from .templates import TEMPLATES, source_of
 
 TOOL = {

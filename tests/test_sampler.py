@@ -14,7 +14,7 @@ from mlx_dgemma.config.tuning import CHOICES, Variants
 from mlx_dgemma.model.kernels import summary
 from mlx_dgemma.sampling.canvas import Canvas, Noise, Prediction, accept, advance
 from mlx_dgemma.sampling.conditioning import condition
-from mlx_dgemma.sampling.fast import FrozenRows, choose_rows
+from mlx_dgemma.sampling.fast import FrozenRows, choose_rows, reply_length
 from mlx_dgemma.sampling.vocabulary import MAX_DROPPED_MASS, read_logits
 
 from .oracle import as_numpy
@@ -98,7 +98,7 @@ def test_candidates_are_the_likeliest_and_their_count_knows_the_dropped_mass(see
 @pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)])
 def test_conditioning_is_the_expected_embedding_in_every_group(build_pair, each_path, tmp_path, dtype, rounding):
     folder = build_pair(vocab_size=32_768, layer_types=["full_attention"]).folder
-    model, _ = mlx_dgemma.load(mlx_dgemma.convert(folder, tmp_path / "4bit", quantize=True), dtype=dtype)
+    model = mlx_dgemma.load(mlx_dgemma.convert(folder, tmp_path / "4bit", quantize=True), dtype=dtype)[0].network
     random = np.random.default_rng(0)
     heads = random.permutation([1, 3, 20, 50, *range(100, 108), 500, 32_768])
     rows = np.stack([random.permutation(np.where(np.arange(32_768) < head, 10.0, -20.0)) for head in heads])
@@ -169,7 +169,8 @@ def test_only_fast_mode_ignores_what_follows_an_accepted_end_token(fast, end_ent
     canvas, noise = Canvas(np.zeros(4, int)), Noise(np.zeros((4, 2)), np.zeros(4, int))
     for after_end in (7, 8):
         tokens = np.array([5, 1, after_end, 1])
-        canvas = advance(canvas, Prediction(tokens, tokens, np.array([0.08, end_entropy, 2, 2])), noise, rules, [1])
+        prediction = Prediction(tokens, tokens, np.array([0.08, end_entropy, 2, 2]))
+        canvas = advance(canvas, prediction, noise, rules, reply_length(prediction, rules, [1]) if fast else None)
     assert (canvas.converged, canvas.length) == (converges, 2 if converges else None)
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
 
 import mlx_dgemma
-from mlx_dgemma.engine import request
+from mlx_dgemma.engine.writing import canvases
 from mlx_dgemma.sampling.canvas import Noise
 
 from .checkpoints import END_TOKENS
@@ -60,8 +60,8 @@ def test_each_step_accepts_and_stops_as_the_reference(build_pair, monkeypatch, s
     reply, uniform, steps = run_reference(monkeypatch, reference, prompt, 48, **settings)
 
     drawn, sampled = iter(uniform), (step[0] for step in steps)
-    monkeypatch.setattr(request, "draw_tokens", lambda *_: next(drawn))
-    monkeypatch.setattr(request, "draw_noise", lambda *_: Noise(np.zeros((16, 2), "f4"), next(drawn), next(sampled)))
+    monkeypatch.setattr(canvases, "draw_tokens", lambda *_: next(drawn))
+    monkeypatch.setattr(canvases, "draw_noise", lambda *_: Noise(np.zeros((16, 2), "f4"), next(drawn), next(sampled)))
     options = {"sampler": mlx_dgemma.SamplerConfig(**settings), "max_tokens": 48, "retry_empty": False}
     responses = list(mlx_dgemma.stream_generate(model, tokenizer, prompt, drafts=True, **options))
 

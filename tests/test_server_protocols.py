@@ -95,7 +95,7 @@ def test_a_long_call_does_not_silence_a_stream(pair, monkeypatch, path, before):
             assert number < 500, "the stream is silent"
             if number:
                 await asyncio.sleep(0.002)
-            return 0, GenerationResponse(_ordered=[before] if before and not number else [])
+            return 0, GenerationResponse(ordered=[before] if before and not number else [])
 
     async def third_write():
         stream = handler._stream(Canvases(), writer, [])

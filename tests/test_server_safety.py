@@ -217,7 +217,7 @@ def test_after_a_client_leaves_mid_canvas_the_next_request_gets_the_next_step(na
     (gate := tmp_path / "gate").touch()
     before = narrow.until_idle()["steps"]
     leaver = send(narrow, f"HOLD WAIT {gate} END", stream=stream)
-    until(lambda: narrow.health()["steps"] == before + 1)
+    until(gate.read_text)
     with narrow.chat("SAY ok END", stream=True) as second:
         leaver.close()
         # Its place in the queue comes free when the server has seen it go.

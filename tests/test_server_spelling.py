@@ -47,7 +47,7 @@ def spelt(tokenizer, tokens, stop=(), width=3, prompt=()):
         parts = parser.feed(tokens[start : start + width], last=(last := start + width >= len(tokens)))
         logprobs = [TokenLogprob(token, place, []) for place, token in enumerate(parts.tokens, start)]
         ending = "stop" if last or parser.stopped else None
-        found += speller.feed(GenerationResponse(logprobs=logprobs, _ordered=parts.ordered, finish_reason=ending))
+        found += speller.feed(GenerationResponse(logprobs=logprobs, ordered=parts.ordered, finish_reason=ending))
         text += parts.text
         if ending:
             break

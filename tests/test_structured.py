@@ -18,7 +18,7 @@ from mlx_dgemma.engine.responses import join
 
 from . import scribe
 from .random_schemas import random_schema
-from .scripted_logits import script_replies
+from .runners import script_replies
 from .test_guide import BAD, END, FOLDER, GOOD, PERSON, call, pytestmark, tool  # noqa: F401
 
 DECODINGS = ["diffusion", "causal", "auto"]

@@ -123,7 +123,7 @@ def test_loss_and_gradients_with_images_match_the_reference(full, pair, noised, 
     model, config, random = full[0], pair.model.config, np.random.default_rng(0)
     examples = encode_rows(read_rows(tmp_path / "rows.json"), config, pair.tokenizer, 1024).examples
     mixed = [noised[0], *(add_noise(each, config, random, 0.5, conditioned=True) for each in examples)]
-    batch, expected = make_batch(mixed, model=model), reference_recipe(copy.deepcopy(pair.reference), mixed)
+    batch, expected = make_batch(mixed, network=model), reference_recipe(copy.deepcopy(pair.reference), mixed)
     assert [stack.size for stack in batch.stacks] == [1, 2]
     for differentiate in (in_one_graph, layer_by_layer):
         assert_same(differentiate(model, batch), expected)  # which holds that the tower gets no gradient

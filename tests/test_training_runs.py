@@ -254,7 +254,7 @@ def test_training_from_a_config_alone_resumes_and_gives_a_model(base, data, tmp_
     log = log_of(tmp_path / "broken")
     assert log[-1]["loss"] < log[0]["loss"] - 1
     model, _ = mlx_dgemma.load(tmp_path / "broken", dtype="float32")
-    assert np.array_equal(model.decoder.norm.weight, tensors(tmp_path / "broken")["model.decoder.norm.weight"])
+    assert np.array_equal(model.network.decoder.norm.weight, tensors(tmp_path / "broken")["model.decoder.norm.weight"])
     assert json.loads((tmp_path / "broken/config.json").read_text())["mlx_dgemma"] == {"format_version": 1}
 
 

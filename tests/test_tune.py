@@ -18,8 +18,9 @@ from mlx_dgemma.config.tuning import CHOICES, M2_MAX_PRICES, Prices, Variants, e
 from mlx_dgemma.measuring.tune import checking, clock, layers, passes, prices, search
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Network
-from mlx_dgemma.sampling import step
+from mlx_dgemma.sampling import reading
 from mlx_dgemma.system.tuned import Tuning, read_tuning, tuning_path, write_tuning
+from mlx_dgemma.weights.loading import CheckpointWeights
 
 from .checkpoints import PLAIN, SHARED, needs_shared
 from .metal import executing, shader_names
@@ -109,9 +110,9 @@ def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):
     plant(lambda model, _: model.dtype.size * (1 if model.variants.prefill_chunk == 512 else 2))
     run("tune", "--model", pair.folder)
     model, _ = mlx_dgemma.load(pair.folder)
-    assert (model.dtype, model.variants.prefill_chunk) == (mx.float16, 512)
+    assert (model.network.dtype, model.network.variants.prefill_chunk) == (mx.float16, 512)
     model, _ = mlx_dgemma.load(pair.folder, dtype="float32")
-    assert (model.dtype, model.variants.prefill_chunk) == (mx.float32, 512)
+    assert (model.network.dtype, model.network.variants.prefill_chunk) == (mx.float32, 512)
 
 
 def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant):
@@ -126,11 +127,13 @@ def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant):
     assert read_tuning(pair.model.config.text).variants.prefill_chunk == 1024
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Experts, "__call__"), (step, "condition")])
+@pytest.mark.parametrize(("owner", "name"), [(Experts, "__call__"), (reading, "condition")])
 def test_a_fault_in_the_layers_or_the_sampler_shows_in_bfloat16(pair, brief, monkeypatch, owner, name):
-    model, _ = mlx_dgemma.load(pair.folder, dtype="bfloat16")
+    model = mlx_dgemma.load(pair.folder, dtype="bfloat16")[0].network
     plain, right = checking.run_apart(model, "step")[1], getattr(owner, name)
-    assert checking.largest_error(plain, checking.run_apart(pair.model, "step")[1]) < checking.BOUNDS["bfloat16"]
+    assert (
+        checking.largest_error(plain, checking.run_apart(pair.model.network, "step")[1]) < checking.BOUNDS["bfloat16"]
+    )
     monkeypatch.setattr(owner, name, lambda *given: right(*given) * (mx.arange(64) % 8 > 0))
     assert checking.largest_error(checking.run_apart(model, "step")[1], plain) > checking.BOUNDS["bfloat16"]
 
@@ -149,7 +152,7 @@ def test_with_no_model_a_few_random_layers_price_the_whole_and_a_near_tie_keeps_
 def test_the_real_shapes_take_under_4_gb_and_keep_their_share_of_global_layers():
     few = layers.first_layers(layers.RandomCheckpoint.of(parse_config(published.FULL_SIZE_CONFIG)))
     assert [layer.window for layer in few.config.text.layers] == [1024] * 5 + [None]
-    assert 3e9 < search.build_model(few, mx.float16).weight_bytes() < 4e9
+    assert 3e9 < CheckpointWeights(few, mx.float16).held_bytes() < 4e9
 
 
 @needs_shared
@@ -187,7 +190,7 @@ def test_a_stale_or_damaged_file_is_reported_and_not_used(pair, caplog, change, 
     change(content)
     path.write_text(json.dumps(content))
     model, _ = mlx_dgemma.load(pair.folder, lazy=True)
-    assert model.variants == Variants() and model.prices != OTHER.prices
+    assert model.network.variants == Variants() and model.prices != OTHER.prices
     assert message in caplog.text and str(path) in caplog.text
 
 

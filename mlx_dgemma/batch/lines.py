@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.sampler import SamplerConfig
-from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_in_diffusion
+from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
 from ..text.documents import read_text_file
 from ..text.messages import as_messages
 from ..text.records import naming, read_prompts
@@ -50,7 +50,7 @@ def read_lines(path: Path, system: str | None, options: Json, say: Callable[[str
 def _unused(record: Json, flags: Json) -> list[str]:
     """A table's column may be named `temperature` or `prediction` and mean something else, so these are no error."""
     decoding = record.get("decoding") or flags.get("decoding") or "diffusion"
-    return unused_in_diffusion(record) if decoding == "diffusion" else []
+    return unused_options(decoding, record) if decoding == "diffusion" else []
 
 
 def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json]:

@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from ..api import prepare
-from ..config.sampler import SamplerConfig
-from ..engine.batching import as_finished
+from ..engine.batches import as_finished
 from ..engine.engine import Engine
-from ..engine.options import read_options
+from ..engine.options import default_options, read_options
 from ..engine.prompt_cache import PromptCache
-from ..engine.request import Request
+from ..engine.requests import Request, make_reply_request
 from ..engine.responses import GenerationResponse
+from ..engine.tasks.base import Task
 from ..system.files import locked
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
@@ -40,7 +39,7 @@ class Batch:
         self._model, self._tokenizer, self._prompt_cache, self._file = model, tokenizer, prompt_cache, file
         self._keys, notices = {}, set()
         for line in lines:
-            request = self._request(line)
+            request = self._task(line).request
             self._keys[line.number] = _key(line, request)
             for notice in (each for each in request.prompt.notices if each not in notices):
                 notices.add(notice)
@@ -54,7 +53,7 @@ class Batch:
 
     def run(self, batch_size: int, settings: Json) -> Iterator[tuple[Line, Json | Exception]]:
         """Each pending line with its reply, which is in the file by then, or with what ended it."""
-        for index, outcome in as_finished(self._model, map(self._request, self.pending), batch_size):
+        for index, outcome in as_finished(self._model.run(map(self._task, self.pending), batch_size)):
             line = self.pending[index]
             if isinstance(outcome, Exception):
                 yield line, outcome
@@ -66,10 +65,10 @@ class Batch:
         if self._file:
             self._file.sort()
 
-    def _request(self, line: Line) -> Request:
-        model, tokenizer, options = self._model, self._tokenizer, line.options | {"prompt_cache": self._prompt_cache}
+    def _task(self, line: Line) -> Task:
         with naming(line.place):
-            return Request(model, tokenizer, *prepare(model, tokenizer, line.prompt, options), False)
+            request = make_reply_request(self._model.config, self._tokenizer, line.prompt, read_options(line.options))
+            return self._model.prepare(request, self._prompt_cache)
 
 
 @contextmanager
@@ -84,7 +83,7 @@ def open_replies(output: Path | None, settings: Json) -> Iterator[ReplyFile | No
 
 def describe_settings(flags: Json, options: Json) -> Json:
     """What the command line says that is not the default, in the types that JSON gives back."""
-    defaults = asdict(read_options({})) | asdict(SamplerConfig())
+    defaults = default_options()
     given = flags | options | asdict(options["sampler"]) | {"sampler": None}
     for name in ("model", "adapter_path"):  # one folder has many spellings
         if flags[name] and (folder := Path(flags[name]).expanduser()).exists():

@@ -13,10 +13,9 @@ from ..config.sampler import DECODINGS, SamplerConfig
 from ..system.files import check_outputs
 from ..text.documents import read_text_file
 from . import measuring
-from .common import Command, load_model, model_options, sampler_options, say
+from .common import Command, load_model, model_options, sampler_options, say, shard_option
 from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
 from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
-from .sharding import shard_option
 
 if TYPE_CHECKING:
     from ..measuring.shared.results import Run

@@ -15,7 +15,6 @@ from ..config.checks import DTYPE_NAMES
 from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..system import cpu
 from ..text.terminal import printable
-from . import sharding
 from .adapter_base import default_to_base
 
 if TYPE_CHECKING:
@@ -52,8 +51,9 @@ class Command(click.Command):
         if not flags.get("shard"):
             return
         from ..distributed.ranks import join_ranks
+        from ..distributed.watch import read_timeout
 
-        sharding.read_timeout()
+        read_timeout()
         if not join_ranks().leads:
             default_to_base(parsed, "adapter_path")
             load_model(*(flags[name] for name in ("model_path", "adapter_path", "revision", "dtype", "shard")))
@@ -95,6 +95,7 @@ def _stack(*decorators: Callable[[Callback], Callback]) -> Callable[[Callback], 
 dtype_option = click.option(
     "--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the best for this device]"
 )
+shard_option = click.option("--shard", is_flag=True, help="Divide the model among the machines of mlx.launch.")
 revision_option = click.option("--revision", help="A branch, tag or commit on the Hub.")
 batch_size_option = click.option(
     "--batch-size",
@@ -164,11 +165,22 @@ def load_model(
     model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None, shard: bool = False
 ) -> tuple[Engine, Tokenizer]:
     """On a rank other than the first, it returns only once that one's command has ended."""
-    from ..weights.loading import load
+    from ..api import load
 
     model, tokenizer = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard)
     if notice := cpu.slowness_notice():
         click.echo(notice, err=True)
     if shard:
-        (sharding.lead if model.ranks.leads else sharding.follow)(model, tokenizer)
+        _lead_or_follow(model)
     return model, tokenizer
+
+
+def _lead_or_follow(model: Engine) -> None:
+    from ..distributed.engine import ShardedEngine
+    from ..distributed.watch import follow, leading
+
+    assert isinstance(model, ShardedEngine)
+    if model.ranks.leads:
+        click.get_current_context().with_resource(leading(model, say))
+    else:
+        follow(model, say)

@@ -25,10 +25,10 @@ from .common import (
     load_model,
     model_options,
     sampler_options,
+    shard_option,
 )
 from .flags import INPUT_FILE, OUTPUT_FILE, prompt_cache_file_option, refuse
 from .schema_flags import schema_options
-from .sharding import shard_option
 
 if TYPE_CHECKING:
     from ..text.tokenizer import Tokenizer

@@ -15,9 +15,16 @@ from ..config.sampler import SamplerConfig
 from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
 from ..text.terminal import printable
 from .chat.signals import handling
-from .common import Command, batch_size_option, decoding_options, load_model, model_options, sampler_options
+from .common import (
+    Command,
+    batch_size_option,
+    decoding_options,
+    load_model,
+    model_options,
+    sampler_options,
+    shard_option,
+)
 from .flags import prompt_cache_file_option
-from .sharding import shard_option
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
@@ -126,7 +133,7 @@ def serve(
         served = Served(model, tokenizer, settings)
         if shard:  # by way of an exception, so that the other ranks are let go
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.save)
+        serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.close)
 
 
 def _read_name(given: str | None, model_path: str) -> str:

@@ -18,6 +18,8 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
+from ..model.group import Group, RowShare
+
 T = TypeVar("T")
 
 _LAUNCH = "mlx.launch --backend ring --hosts IP1,IP2 -- /path/to/python"
@@ -27,25 +29,20 @@ class RanksLostError(ConnectionError):
     """The ranks can exchange nothing more, so all that is left is to end."""
 
 
-class Ranks:
-    """Every rank must call the same methods in the same order. Without a group there is one, and nothing is sent."""
+class Ranks(Group):
+    """Without the launcher there is one rank, and nothing is sent."""
 
-    def __init__(self, group: "mx.distributed.Group | None" = None) -> None:
+    def __init__(self, group: "mx.distributed.Group") -> None:
         self._group = group
-        self.index, self.count = (group.rank(), group.size()) if group else (0, 1)
+        self.index, self.count = group.rank(), group.size()
         self.last_heard = time.monotonic()
         self.lost = threading.Event()
         self.why_lost = ""
-
-    @property
-    def leads(self) -> bool:
-        return self.index == 0
 
     def all_sum(self, array: mx.array) -> mx.array:
         return array if self.count == 1 else self._run(mx.distributed.all_sum, array)
 
     def all_sum_each(self, *arrays: mx.array) -> tuple[mx.array, ...]:
-        """Arrays of one shape, in one exchange."""
         return arrays if self.count == 1 else tuple(self.all_sum(mx.stack(list(arrays))))
 
     def gather(self, tree: T, choose: Callable[[mx.array], mx.array]) -> T:
@@ -68,9 +65,12 @@ class Ranks:
     def of_leader(self, tree: T) -> T:
         return self.gather(tree, lambda each: each[0])
 
+    def share_rows(self, total: int, divided: bool = True) -> RowShare:
+        return _DividedRows(self, total) if divided else _UndividedRows(self, total)
+
     def broadcast(self, text: str = "") -> str:
         """The leader's text, on every rank."""
-        content = np.frombuffer(text.encode() * self.leads, np.uint8)
+        content = np.frombuffer(text.encode() if self.leads else b"", np.uint8)
         if not (size := int(self.all_sum(mx.array(content.size)))):
             return ""
         return bytes(self.all_sum(mx.array(content) if self.leads else mx.zeros(size, mx.uint8))).decode()
@@ -84,18 +84,15 @@ class Ranks:
         return [json.loads(each) for each in self._gather_bytes(text.ljust(int.from_bytes(longest)))]
 
     def agree(self, *values: object) -> bool:
-        """Whether every rank has the same numpy arrays, and the same `repr` of all else."""
         if self.count == 1:
             return True
         parts = (each.tobytes() if isinstance(each, np.ndarray) else ascii(each).encode() for each in values)
         return len(set(self._gather_bytes(hashlib.sha256(b"\0".join(parts)).digest()))) == 1
 
     def seed(self, given: int | None) -> int | None:
-        """One that every rank has, where none is given."""
         return given if given is not None or self.count == 1 else int(self.broadcast(str(secrets.randbits(128))))
 
     def require_agreement(self, *values: object) -> None:
-        """Ranks that went on from different `values` would hang, or add up unrelated arrays."""
         if not self.agree(*values):
             self.lose(
                 "The ranks are out of step: one has failed, or was called differently. Every rank must make the same "
@@ -104,7 +101,7 @@ class Ranks:
 
     @contextmanager
     def in_step(self, *values: object) -> Iterator[None]:
-        """For a block with exchanges. If a rank leaves it early, the others wait for one that never comes."""
+        """If a rank leaves the block early, the others wait for one that never comes."""
         self.require_agreement(*values)
         try:
             yield
@@ -115,7 +112,6 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For a block without exchanges. If it fails on one rank, it fails on all."""
         try:
             yield
         except Exception as error:
@@ -151,7 +147,36 @@ class Ranks:
         return result
 
 
-ALONE = Ranks()
+class _DividedRows(RowShare):
+    """An equal share, filled up with repeats of the last row. Every rank has the whole table, so no logits are sent.
+
+    All go on from the gathered results alone, so chips that round differently still write the same tokens.
+    """
+
+    def __init__(self, ranks: Ranks, total: int) -> None:
+        super().__init__(-(-total // ranks.count))
+        self._ranks, self._total = ranks, total
+
+    def own(self, whole: T) -> T:
+        if self.count == self._total or whole is None:
+            return whole
+        array: Any = whole
+        rows = np.minimum(np.arange(self.count) + self._ranks.index * self.count, self._total - 1)
+        return array[mx.array(rows) if isinstance(whole, mx.array) else rows]
+
+    def gather(self, tree: T) -> T:
+        return self._ranks.gather(tree, lambda each: each.flatten(0, 1)[: self._total])
+
+
+class _UndividedRows(RowShare):
+    """Every rank computes all the rows, and goes on from the first rank's results."""
+
+    def __init__(self, ranks: Ranks, total: int) -> None:
+        super().__init__(total)
+        self._ranks = ranks
+
+    def gather(self, tree: T) -> T:
+        return self._ranks.of_leader(tree)
 
 
 def join_ranks() -> Ranks:

@@ -1,57 +1,51 @@
-"""Feeding a prompt to the causal pass, a chunk at a time."""
+"""Where a prompt is cut into chunks, and single passes outside the scheduler, for the commands that measure."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from ..model.cache import Cache
 from ..model.transformer import Network
 from ..text.prompt import Prompt
+from .runner import run_pass
+from .work import Step, Work
 
 # Chunks shrink as the context grows, which bounds the time of one pass: for Ctrl-C, and for the GPU's watchdog.
 MAX_QUERY_KEY_PAIRS = 1 << 26
-_MIN_CHUNK = 256
+MIN_CHUNK = 256
+_NO_IMAGES = Prompt(np.zeros(0, np.int32))
 
 
 def chunk_size(longest: int, start: int) -> int:
     """The tokens of a full chunk after `start` of context."""
-    while longest > _MIN_CHUNK and longest * start > MAX_QUERY_KEY_PAIRS:
+    while longest > MIN_CHUNK and longest * start > MAX_QUERY_KEY_PAIRS:
         longest //= 2
     return longest
 
 
-def chunk_end(prompt: Prompt, start: int, longest: int, breaks: Collection[int] = ()) -> int:
-    """Where the chunk from `start` ends: at the next of `breaks` at the latest, and never inside an image."""
-    end = min(start + chunk_size(longest, start), len(prompt.tokens), *(place for place in breaks if place > start))
+def chunk_end(prompt: Prompt, start: int, end: int) -> int:
+    """`end`, or a place near it if that is inside an image."""
     for image in prompt.images:
         if image.start < end < image.stop:
             return image.start if image.start > start else image.stop
     return end
 
 
-def prefill_chunk(model: Network, cache: Cache, prompt: Prompt, breaks: Collection[int] = ()) -> Cache:
-    start, end = cache.length, chunk_end(prompt, cache.length, model.variants.prefill_chunk, breaks)
-    images = [
-        (image.start - start, model.image_features(mx.array(image.patches.pixels)))
-        for image in prompt.images
-        if start <= image.start < end
-    ]
-    return _evaluated(model.extend(cache, mx.array(prompt.tokens[start:end]), images))
-
-
-def prefill(model: Network, prompt: Prompt) -> Cache:
-    cache = Cache.empty(model.config.text)
-    cache.expected = len(prompt.tokens)
-    while cache.length < len(prompt.tokens):
-        cache = prefill_chunk(model, cache, prompt)
+def prefill(network: Network, prompt: Prompt) -> Cache:
+    cache, length = Cache.empty(network.config.text), len(prompt.tokens)
+    cache.expected = length
+    while (start := cache.length) < length:
+        end = chunk_end(prompt, start, min(length, start + chunk_size(network.variants.prefill_chunk, start)))
+        cache = run_pass(network, [Work(prompt, cache, prompt.tokens[start:end].tolist())])[0].cache
     return cache
 
 
-def commit(model: Network, cache: Cache, tokens: np.ndarray) -> Cache:
-    return _evaluated(model.extend(cache, mx.array(tokens.astype(np.int32))))
+def commit(network: Network, cache: Cache, tokens: np.ndarray) -> Cache:
+    return run_pass(network, [Work(_NO_IMAGES, cache, tokens.tolist())])[0].cache
 
 
-def _evaluated(cache: Cache) -> Cache:
-    mx.eval(cache.arrays)
-    return cache
+def run_step(network: Network, cache: Cache, step: Step, tokens: Sequence[int] = ()) -> tuple[Cache, Any]:
+    """The cache after `tokens` and one step, and that step's result."""
+    (outcome,) = run_pass(network, [Work(_NO_IMAGES, cache, list(tokens), [step])])
+    return outcome.cache, outcome.results[0]

@@ -1,8 +1,8 @@
-"""What generation hands back."""
+"""What the engine hands back."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..sampling.logprobs import TokenLogprob
 from ..text.reply import Part, merge_parts
@@ -49,12 +49,55 @@ class GenerationResponse:
     peak_memory: float = 0.0  # GB, MLX's peak in this process
     finish_reason: FinishReason | None = None  # set in the last response
 
-    # Internal, for the server and the chat.
-    _positions: int = field(default=0, repr=False)  # what counts against max_tokens
-    _ordered: list[Part] = field(default_factory=list, repr=False)  # the new thought, text and calls, in their order
-    _stop_string: str | None = field(default=None, repr=False)
-    _reasoning_tokens: int = field(default=0, repr=False)
-    _in_thought: bool = field(default=False, repr=False)  # whether the draft's canvas begins inside a thought
+    # For the server and the chat.
+    positions: int = field(default=0, repr=False)  # what counts against max_tokens
+    ordered: list[Part] = field(default_factory=list, repr=False)  # the new thought, text and calls, in their order
+    stop_string: str | None = field(default=None, repr=False)
+    reasoning_tokens: int = field(default=0, repr=False)
+    in_thought: bool = field(default=False, repr=False)  # whether the draft's canvas begins inside a thought
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchResponse:
+    responses: list[GenerationResponse]  # each prompt's whole reply, in the prompts' order
+
+    @property
+    def texts(self) -> list[str]:
+        return [response.text for response in self.responses]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilledSlot:
+    text: str
+    probabilities: dict[str, float] | None = None  # by choice, where the slot has choices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Infill:
+    text: str  # the fixed parts included
+    slots: list[FilledSlot]
+    denoising_steps: int
+    converged: bool  # no canvas was ended by the step cap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    tokens: list[TokenLogprob]  # the continuation's
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [token.logprob for token in self.tokens]
+
+    @property
+    def total(self) -> float:
+        return sum(self.logprobs)
+
+
+class Progress(NamedTuple):
+    """The prompt's tokens that are prefilled. Every task gives one as it starts, and one after each chunk."""
+
+    done: int
+    total: int
 
 
 def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:
@@ -66,7 +109,7 @@ def join(responses: Iterable[GenerationResponse]) -> GenerationResponse:
         tokens=[token for part in parts for token in part.tokens],
         tool_calls=[call for part in parts for call in part.tool_calls],
         logprobs=[logprob for part in parts for logprob in part.logprobs],
-        _ordered=merge_parts(each for part in parts for each in part._ordered),
+        ordered=merge_parts(each for part in parts for each in part.ordered),
     )
 
 

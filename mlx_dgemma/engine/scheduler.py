@@ -1,146 +1,148 @@
-"""Decides which requests are in the next pass. One reply, a batch and the server all run through it."""
+"""Decides what is in the next pass. Single replies, batches, threads, the server and all ranks run through it."""
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 
-from ..config.sampler import DEFAULT_BATCH_SIZE
-from ..model.memory import PREFILL_TOKENS
-from ..model.transformer import Network
-from ..sampling.causal import MAX_CAUSAL_ROWS, CausalStep
-from ..sampling.passes import AnyStep, run_pass
-from .base import BaseRequest
-from .prefill import chunk_size
+from ..sampling.causal import MAX_CAUSAL_ROWS
+from .ledger import Ledger
+from .prefill import MIN_CHUNK, chunk_size
+from .tasks.base import Task
+from .work import Outcome, Work
 
-# No more rows than a prefill chunk has, so a batch needs no more workspace and holds the others up no longer.
-MAX_PASS_ROWS = PREFILL_TOKENS
-
-
-# A request, and one of its outputs or the exception that ended it.
-Event = tuple[BaseRequest, Any]
+RunPass = Callable[[Sequence[Work]], list[Outcome]]
 
 
 class Scheduler:
-    """Requests join and leave between any two calls of `advance`. It is for one thread at a time."""
+    """Any thread may append to `waiting`. All else is for the thread whose turn it is."""
 
-    def __init__(self, model: Network, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
-        self.waiting: deque[BaseRequest] = deque()
-        self.running: list[BaseRequest] = []  # the longest without a step first
+    def __init__(self, ledger: Ledger) -> None:
+        self.waiting: deque[Task] = deque()
+        self.running: list[Task] = []  # the longest without a pass first
         self.steps = self.passes = 0
-        self.reserved_bytes = 0  # of the same memory, held by whoever feeds the scheduler
-        self._model, self._batch_size = model, batch_size
+        self._ledger = ledger
 
-    def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.running, *self.waiting.copy()]
 
-    def add(self, request: BaseRequest) -> None:
-        self.waiting.append(request)
+    def remove(self, task: Task) -> None:
+        if task in self.running:
+            self.running.remove(task)
+            self._ledger.holders.remove(task.context)
+        elif task in self.waiting.copy():
+            self.waiting.remove(task)
+        task.release()
 
-    def remove(self, request: BaseRequest) -> None:
-        for held in (self.running, self.waiting):
-            if request in held:
-                held.remove(request)
-        request.release()
+    def advance(self, run_pass: RunPass, max_running: int | None = None, paused: Collection[Task] = ()) -> None:
+        """Admit tasks or, if there is none to admit, run one pass. A task's failure is its last output."""
+        if not self._admit(max_running):
+            # If a task waits for the memory of paused ones, those must run on.
+            ready = [task for task in self.running if task not in paused] or (self.running if self.waiting else [])
+            if batch := self._compose(ready):
+                self._run(run_pass, batch)
+        for task in [task for task in self.running if task.finished]:
+            self.remove(task)
 
-    def advance(self) -> list[Event]:
-        """About one chunk of prefill and commits, then one pass. A request's failure is an event, and ends only it."""
-        self._admit()
-        events = self._extend()
-        batch, failures = self._choose_steps()
-        events += failures + (self._run_pass(batch) if batch else [])
-        for request, outcome in events:
-            if isinstance(outcome, Exception) or request.finished:
-                self.remove(request)
-        return events
-
-    def _admit(self) -> None:
+    def _admit(self, max_running: int | None) -> bool:
         """In order of arrival, so that small requests cannot keep a large one out for ever."""
-        while self.waiting and len(self.running) < self._batch_size:
-            together = [*self.running, self.waiting[0]]
-            needed = self.reserved_bytes + sum(each.memory for each in together)
-            if self.running and needed > min(each.context.cache_budget for each in together):
-                break
-            self.running.append(self.waiting.popleft())
-        for request in self.running:
-            request.others = [each for each in self.running if each is not request]
+        before = len(self.running)
+        while self.waiting and len(self.running) != max_running and self._ledger.has_room_for(self.waiting[0].context):
+            task = self.waiting[0]
+            self.running.insert(len(self.running) - before, task)
+            self._ledger.holders.append(task.context)
+            self.waiting.popleft()
+            with _failing_alone(task):
+                task.start()
+        return len(self.running) > before
 
-    def _extend(self) -> list[Event]:
-        """The least work first, so that commits and short prompts pass a long prefill."""
-        failures: list[Event] = []
-        chunks = 0.0  # a chunk has fewer tokens late in a long prompt, and takes as long
-        for request in sorted(self.running, key=lambda each: each.pending_tokens):
-            try:
-                while request.pending_tokens and chunks < 1:
-                    size = chunk_size(self._model.variants.prefill_chunk, request.context.cache.length)
-                    chunks += request.extend([each.context for each in request.others]) / size
-            except Exception as error:
-                failures.append((request, error))
-                self.remove(request)
-        return failures
+    def _compose(self, ready: Sequence[Task]) -> dict[Task, Work]:
+        """Replies under way keep their turn during a prefill, and a prefill always has room for a small chunk."""
+        for task in ready:
+            if task.context.is_prefilling:
+                with _failing_alone(task):
+                    task.look_up()
+        ready = [task for task in ready if not (task.finished or _can_wait(task, ready))]
+        step_rows = sum(task.next_rows for task in ready if not task.context.is_prefilling)
+        prefill_rows = sum(task.next_rows for task in ready if task.context.is_prefilling)
+        budget = _RowBudget(self._ledger.pass_rows, step_rows, prefill_rows)
+        read_rows = sum(task.next_read_rows for task in ready)
+        batch: dict[Task, Work] = {}
+        for task in ready:
+            is_prefill = task.context.is_prefilling
+            task.others_rows = read_rows - task.next_read_rows
+            with _failing_alone(task):
+                work = task.context.next_work(task.next_steps, budget.left(is_prefill))
+                if budget.allows(work, is_prefill) or not batch:
+                    budget.spend(work, is_prefill)
+                    batch[task] = work
+        self.running = sorted(self.running, key=batch.__contains__)
+        return batch
 
-    def _choose_steps(self) -> tuple[dict[BaseRequest, AnyStep], list[Event]]:
-        batch: dict[BaseRequest, AnyStep] = {}
-        failures: list[Event] = []
-        rows = causal_rows = 0
-        for request in (each for each in self.running if each.rows):
-            try:
-                step = request.next_step()
-            except Exception as error:
-                failures.append((request, error))
-                continue
-            read = step.read_rows if isinstance(step, CausalStep) else 0
-            if not batch or (rows + step.rows <= MAX_PASS_ROWS and causal_rows + read <= MAX_CAUSAL_ROWS):
-                batch[request] = step
-                rows, causal_rows = rows + step.rows, causal_rows + read
-        self.running.sort(key=batch.__contains__)
-        return batch, failures
-
-    def _run_pass(self, batch: dict[BaseRequest, AnyStep]) -> list[Event]:
+    def _run(self, run_pass: RunPass, batch: dict[Task, Work]) -> None:
+        began = time.perf_counter()
         try:
-            with self._model.lock:
-                began = time.perf_counter()
-                results = run_pass(self._model, list(batch.values()))
-                seconds = time.perf_counter() - began
+            outcomes = run_pass(list(batch.values()))
         except Exception as error:
             if len(batch) == 1:
-                return [(next(iter(batch)), error)]
-        else:
-            self.passes += 1
-            self.steps += len(batch)
-            events: list[Event] = []
-            for request, result in zip(batch, results, strict=True):
-                try:
-                    events += [(request, output) for output in request.finish_step(result, seconds)]
-                except Exception as error:
-                    events.append((request, error))
-            return events
-        # Alone, to find whose fault it was. The failed pass's arrays are freed by now.
-        return [event for request, step in batch.items() for event in self._run_pass({request: step})]
-
-
-def open_scheduler(model: Network, batch_size: int) -> Scheduler:
-    return model.leader.scheduler(batch_size) if model.leader else Scheduler(model, batch_size)
-
-
-def run(model: Network, requests: Iterable[BaseRequest], batch_size: int = DEFAULT_BATCH_SIZE) -> Iterator[Event]:
-    """Every request to its end. Each is taken from `requests` only when there is a place for it."""
-    scheduler, coming = open_scheduler(model, batch_size), iter(requests)
-    try:
-        while True:
-            while len(scheduler) < batch_size and (request := next(coming, None)):
-                scheduler.add(request)
-            if not scheduler:
+                next(iter(batch)).fail(error)
                 return
-            yield from scheduler.advance()
-    finally:
-        for unfinished in list(scheduler.running):
-            unfinished.release()
+        else:
+            seconds = time.perf_counter() - began
+            self.passes += 1
+            for (task, work), outcome in zip(batch.items(), outcomes, strict=True):
+                self.steps += len(work.steps)
+                with _failing_alone(task):
+                    task.accept(work, outcome, seconds)
+            return
+        # Alone, to find whose fault it was. The failed pass's arrays are freed by now.
+        for task, work in batch.items():
+            self._run(run_pass, {task: work})
 
 
-def run_alone(model: Network, request: BaseRequest) -> Iterator[Any]:
-    """Its outputs. A failure is raised."""
-    for _, outcome in run(model, [request]):
-        if isinstance(outcome, Exception):
-            raise outcome
-        yield outcome
+class _RowBudget:
+    """The rows of one pass, divided between prefills and the steps of replies under way."""
+
+    def __init__(self, rows: int, wanted_for_steps: int, wanted_for_prefills: int) -> None:
+        self._rows = self._all_left = rows
+        self._for_steps = min(wanted_for_steps, rows - min(MIN_CHUNK, wanted_for_prefills))
+        self._for_prefills = rows - self._for_steps
+        self._for_logits = MAX_CAUSAL_ROWS
+
+    def left(self, is_prefill: bool) -> int:
+        return min(self._all_left, self._for_prefills if is_prefill else self._for_steps)
+
+    def allows(self, work: Work, is_prefill: bool) -> bool:
+        return work.rows <= self.left(is_prefill) and _read_rows(work) <= self._for_logits
+
+    def spend(self, work: Work, is_prefill: bool) -> None:
+        self._all_left -= work.rows
+        self._for_logits -= _read_rows(work)
+        if is_prefill:  # late in a long prompt a chunk has fewer rows, and takes as long
+            self._for_prefills -= work.rows * self._rows // chunk_size(self._rows, work.cache.length)
+        else:
+            self._for_steps -= work.rows
+
+
+def _read_rows(work: Work) -> int:
+    return work.causal_step.read_rows if work.causal_step else 0
+
+
+def _can_wait(task: Task, ready: Sequence[Task]) -> bool:
+    """Prompts that come together prefill what they share once."""
+    if not task.context.is_prefilling:
+        return False
+    earlier = (other for other in ready if other.number < task.number and not other.finished)
+    return any(task.context.can_wait_for(other.context) for other in earlier)
+
+
+@contextmanager
+def _failing_alone(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        task.fail(error)
+    except BaseException:  # Ctrl-C, which may have struck in the middle of another thread's task
+        task.fail(RuntimeError("The request was interrupted. Send it again."))
+        raise

@@ -12,7 +12,7 @@ import numpy as np
 from ..config.model import LayerConfig, TextConfig
 from ..config.tuning import Variants
 from ..system.device import fused
-from .cache import Block
+from .cache import Block, continued
 from .kernels.heads import Heads, split_heads
 from .products import matmul, project, project_jointly, sum_last_axis
 from .segments import CausalSegment, Segment
@@ -48,16 +48,23 @@ class Attention(nn.Module):
         projected = project_jointly(self, x).reshape(x.shape[0], -1, self.layer.head_dim)
         heads = Heads(self.heads, self.layer.kv_heads, self.q_norm.weight, self.k_norm.weight, self._periods, self.eps)
         outputs, blocks, start = [], [], 0
+        visible: dict[Segment, list[Block]] = {}
         for segment in segments:
             rows = projected[start : (start := start + segment.stack * segment.width)]
             by_head = split_heads(variants.heads_kernel, rows, segment.offsets, heads)
             queries, *own = (mx.unflatten(each, 1, (segment.stack, segment.width)).swapaxes(0, 1) for each in by_head)
             blocks.append(segment.own_block(self.index, Block(*own)))
-            outputs.append(self._attend(segment, queries, blocks[-1], variants).swapaxes(1, 2).reshape(len(rows), -1))
+            if segment.after is None:
+                visible[segment] = segment.cache.followed_by(self.layer, self.index, blocks[-1])
+            else:
+                visible[segment] = continued(self.layer, visible[segment.after], blocks[-1])
+            attended = self._attend(segment, queries, visible[segment], variants)
+            outputs.append(attended.swapaxes(1, 2).reshape(len(rows), -1))
         return project(self.o_proj, mx.concatenate(outputs)), blocks
 
-    def _attend(self, segment: Segment, queries: mx.array, own: Block, variants: Variants) -> mx.array:
-        blocks, window = segment.cache.followed_by(self.layer, self.index, own), self.layer.window
+    def _attend(self, segment: Segment, queries: mx.array, blocks: list[Block], variants: Variants) -> mx.array:
+        """The last of `blocks` ends with the segment's own keys."""
+        window = self.layer.window
         masked = segment if isinstance(segment, CausalSegment) and segment.width > 1 else None
         if len(blocks) == 1:
             # A sliding layer gives just what a canvas or a single token may see, so those need no mask.
@@ -68,7 +75,7 @@ class Attention(nn.Module):
                     return attend(force_fused=True)
             if window or not segment.cache.length:
                 return attend()
-        blocks = _in_pieces(blocks, variants.attention_block // segment.width, own.tokens)
+        blocks = _in_pieces(blocks, variants.attention_block // segment.width, segment.keys)
         mask = _causal_mask(masked, blocks[-1].tokens, None) if masked else None
         return attend_in_blocks(queries, blocks, mask)
 

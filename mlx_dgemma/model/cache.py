@@ -196,6 +196,14 @@ class Cache:
         return Cache(length, tuple(layers))
 
 
+def continued(layer: LayerConfig, earlier: Sequence[Block], own: Block) -> list[Block]:
+    """All that rows may see which follow others in one pass. `earlier` is what `followed_by` gave for those."""
+    if layer.window:
+        (window,) = earlier
+        return [join([_last(window, layer.window - 1), own])]
+    return [*earlier, own]
+
+
 def distinct_bytes(caches: Iterable[Cache], others: Iterable[Block] = ()) -> int:
     """Of their blocks, and of `others`. One that is shared counts once."""
     blocks = [*(block for cache in caches for layer in cache.layers for block in layer), *others]

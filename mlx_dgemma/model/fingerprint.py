@@ -29,14 +29,12 @@ def fingerprint(arrays: Iterable[mx.array], settings: object = None) -> str:
 
 def weights_fingerprint(network: Network) -> str:
     """The same with and without an adapter."""
-    network.ensure_loaded()
     text = network.config.text
     layers = [[each.window, each.rotated_dims, float(each.rope_theta), float(each.rope_factor)] for each in text.layers]
     return fingerprint(_weights(network), [text.rms_norm_eps, text.top_k_experts, layers])
 
 
 def adapter_fingerprint(network: Network) -> str | None:
-    network.ensure_loaded()
     adapted = sorted((path, module) for path, module in network.named_modules() if isinstance(module, Adapted))
     factors = [factor for _, module in adapted for factor in (module.lora_a, module.lora_b)]
     return fingerprint(factors, [[path, float(module.scale)] for path, module in adapted]) if adapted else None

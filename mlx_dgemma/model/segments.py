@@ -18,6 +18,13 @@ class Segment:
     width: int
     # Training: this many sequences of `width` rows each, which the cache stacks along its first axis.
     stack: int = 1
+    # For a canvas: earlier rows of the same pass, which lie between the cache and it, as a prompt's last chunk does.
+    after: "CausalSegment | None" = None
+
+    @property
+    def start(self) -> int:
+        """The position of its first row."""
+        return self.cache.length + (self.after.width if self.after else 0)
 
     @property
     def keys(self) -> int:
@@ -27,7 +34,7 @@ class Segment:
     @cached_property
     def offsets(self) -> mx.array:
         """Each row's position in its whole text."""
-        return mx.array(np.tile(np.arange(self.width, dtype=np.int32), self.stack) + self.cache.length)
+        return mx.array(np.tile(np.arange(self.width, dtype=np.int32), self.stack) + self.start)
 
     def own_block(self, layer: int, computed: Block) -> Block:
         """The keys and values that follow the cache's, from those that this pass computed."""
@@ -63,7 +70,7 @@ class PartialCanvasSegment(CanvasSegment):
 
     @cached_property
     def offsets(self) -> mx.array:
-        return self.positions.astype(mx.int32) + self.cache.length
+        return self.positions.astype(mx.int32) + self.start
 
     def own_block(self, layer: int, computed: Block) -> Block:
         places = self.positions[None, None, :, None]

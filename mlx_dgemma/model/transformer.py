@@ -1,22 +1,18 @@
 """The layer stack, which serves the causal pass and the canvas pass alike. Its tree has the checkpoint's names."""
 
-import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
-from ..config.tuning import M2_MAX_PRICES, Variants
-from ..distributed.ranks import ALONE, Ranks
-from ..system.device import memory_budget
-from ..system.threads import clean_up_at_thread_exit
+from ..config.tuning import Variants
 from .attention import Attention
 from .cache import Block, Cache
 from .feed_forward import MLP, Experts, Router
+from .group import ALONE, Group
 from .kernels.norms import add_attention, add_feed_forward
-from .memory import array_bytes
 from .products import join_products, mix_embeddings, project_to_vocabulary
 from .segments import CanvasSegment, CausalSegment, Segment, causal_rows
 from .vision import Vision
@@ -52,11 +48,11 @@ def _only_keys_are_used(segments: Sequence[Segment]) -> bool:
 
 
 class Layer(nn.Module):
-    """With several `ranks`, its attention and its MLPs are a share of the model's, and give partial sums."""
+    """In a `group` of several, its attention and its MLPs are a share of the model's, and give partial sums."""
 
-    def __init__(self, config: TextConfig, index: int, ranks: Ranks) -> None:
+    def __init__(self, config: TextConfig, index: int, group: Group) -> None:
         super().__init__()
-        self.ranks, self.is_last = ranks, index == len(config.layers) - 1
+        self.group, self.is_last = group, index == len(config.layers) - 1
         self.self_attn = Attention(config, index)
         self.mlp = MLP(config)
         self.router = Router(config)
@@ -75,14 +71,14 @@ class Layer(nn.Module):
         self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
         # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
-        ranks = ALONE if self.is_last and _only_keys_are_used(segments) else self.ranks
+        group = ALONE if self.is_last and _only_keys_are_used(segments) else self.group
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
         kernel, eps = variants.norms_kernel, self.input_layernorm.eps
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
         weights = [*(norm.weight for norm in norms), self.router.scale]
-        x, for_shared, for_routed, for_router = add_attention(kernel, x, ranks.all_sum(attended), weights, eps)
+        x, for_shared, for_routed, for_router = add_attention(kernel, x, group.all_sum(attended), weights, eps)
         shared, routed = self.mlp(for_shared), self.experts(for_routed, *self.router(for_router, variants), variants)
-        shared, routed = ranks.all_sum_each(shared, routed)
+        shared, routed = group.all_sum_each(shared, routed)
         norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
         return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
 
@@ -100,72 +96,45 @@ class SelfConditioning(MLP):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: TextConfig, ranks: Ranks) -> None:
+    def __init__(self, config: TextConfig, group: Group) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.self_conditioning = SelfConditioning(config)
-        self.layers = [Layer(config, index, ranks) for index in range(len(config.layers))]
+        self.layers = [Layer(config, index, group) for index in range(len(config.layers))]
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-class WeightStore(Protocol):
-    """Where a model's weights come from, and what they take once they are in memory."""
-
-    text_bytes: int
-    vision_bytes: int
-
-    def read_text(self, network: "Network") -> None: ...
-
-    def read_vision(self) -> Vision: ...
-
-
 class Network(nn.Module):
-    """Opaque to users. Without a store it has random weights and no vision tower.
+    """The layers, with random weights until `weights/loading.py` fills them.
 
-    With several `ranks` it is one's share, and `config` counts that share's heads.
+    In a `group` of several processes it is one's share, and `config` counts that share's heads.
     """
 
     def __init__(
-        self, config: ModelConfig, dtype: mx.Dtype = mx.float32, store: WeightStore | None = None, ranks: Ranks = ALONE
+        self,
+        config: ModelConfig,
+        dtype: mx.Dtype = mx.float32,
+        group: Group = ALONE,
+        read_vision: Callable[[], Vision] | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.dtype = dtype
-        self.variants, self.prices = Variants(), M2_MAX_PRICES
+        self.group = group
+        self.variants = Variants()
         scalars = [{"layer_scalar": mx.ones(1)} for _ in config.text.layers]
         self.model: dict[str, Any] = {
-            "decoder": Decoder(config.text, ranks),
+            "decoder": Decoder(config.text, group),
             "encoder": {"language_model": {"layers": scalars}},
         }
         # Keys in a prompt cache belong to this token. Whatever changes the weights must replace it.
         self.identity = object()
-        # Held for one pass at a time, so that threads take turns and their temporaries do not add up.
-        self.lock = threading.RLock()
-        self.store = store
-        self.ranks = ranks
-        self.agreed_budget: int | None = None  # the least memory among the ranks
-        self.leader: Any = None  # where one rank decides what all run: see generation/leading
-        self._loaded = store is None
+        self._read_vision = read_vision
         self._vision: Vision | None = None
-
-    @property
-    def network(self) -> "Network":
-        return self
 
     @property
     def decoder(self) -> Decoder:
         return self.model["decoder"]
-
-    def ensure_loaded(self) -> None:
-        """Read the weights on the thread that first needs them: lazy arrays cannot cross threads."""
-        clean_up_at_thread_exit()
-        if self._loaded:
-            return  # without the lock, so that checking a new request does not wait for a pass
-        with self.lock:
-            if not self._loaded:
-                assert self.store is not None
-                self.store.read_text(self)
-                self._loaded = True
 
     def join_products(self, evaluate: bool = True) -> None:
         """Make one product of those that share an input. Evaluated a few at a time, they never double the memory."""
@@ -173,20 +142,16 @@ class Network(nn.Module):
             if hasattr(module, "joinable"):
                 join_products(module, evaluate)
 
+    @property
+    def holds_vision(self) -> bool:
+        return self._vision is not None
+
     def vision(self) -> Vision:
-        with self.lock:
-            if self._vision is None:
-                assert self.store is not None
-                self._vision = self.store.read_vision()
-            return self._vision
-
-    def weight_bytes(self, with_vision: bool = False) -> int:
-        if self.store is None:
-            return array_bytes(self.parameters())
-        return self.store.text_bytes + (self.store.vision_bytes if with_vision or self._vision is not None else 0)
-
-    def memory_budget(self) -> int:
-        return self.agreed_budget or memory_budget()
+        """The tower is read with the first image."""
+        if self._vision is None:
+            assert self._read_vision is not None
+            self._vision = self._read_vision()
+        return self._vision
 
     def image_features(self, pixels: mx.array) -> mx.array:
         """Evaluated, so that images go through the tower one at a time: its temporaries are large."""
@@ -197,9 +162,12 @@ class Network(nn.Module):
     def images_are_bidirectional(self) -> bool:
         return self.config.vision is not None and self.config.vision.bidirectional
 
+    def two_way_spans(self, images: Sequence[tuple[int, mx.array]]) -> tuple[tuple[int, int], ...]:
+        """The (start, stop) rows inside which a causal pass attends both ways. `images` are as `embed` takes them."""
+        return tuple((start, start + len(features)) for start, features in images if self.images_are_bidirectional)
+
     def embed(self, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> mx.array:
         """An image is its first row and its features, which replace its placeholders."""
-        self.ensure_loaded()
         x = self.decoder.embed_tokens(tokens).astype(self.dtype) * self.config.text.hidden_size**0.5
         for start, features in images:
             x[start : start + len(features)] = features.astype(self.dtype)
@@ -210,7 +178,6 @@ class Network(nn.Module):
 
     def soft_embed(self, scaled_probabilities: mx.array) -> mx.array:
         """The expected embedding, from [rows, vocab] probabilities times `PROBABILITY_SCALE`."""
-        self.ensure_loaded()
         return self.unscale(mix_embeddings(self.decoder.embed_tokens, scaled_probabilities.astype(self.dtype)))
 
     def unscale(self, mixed: mx.array) -> mx.array:
@@ -220,14 +187,15 @@ class Network(nn.Module):
     def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
         """Projections and experts run on all rows together; attention runs per segment."""
         for segment in segments:
-            segment.cache.reserve(self.config.text, x.dtype, segment.keys)
+            if segment.after is None:
+                segment.cache.reserve(self.config.text, x.dtype, segment.keys)
         blocks_by_layer, outputs = [], []
         eager = all(isinstance(segment, CausalSegment) and segment.eager for segment in segments)
-        with self.ranks.in_step([(each.cache.length, each.width) for each in segments], _only_keys_are_used(segments)):
+        with self.group.in_step([(each.start, each.width) for each in segments], _only_keys_are_used(segments)):
             for index in range(len(self.decoder.layers)):
                 x, blocks = self.run_layer(index, x, segments)
                 blocks_by_layer.append(blocks)
-                if self.ranks.count == 1:  # with more, the outputs are computed already, and would take memory
+                if self.group.count == 1:  # with more, the outputs are computed already, and would take memory
                     outputs.append(x)
                 if eager and index % _LAYERS_QUEUED_AT_ONCE == 0:
                     mx.async_eval(x)
@@ -250,8 +218,7 @@ class Network(nn.Module):
 
     def extend(self, cache: Cache, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> Cache:
         """The causal pass: prefill and commit alike. `images` are as `embed` takes them."""
-        spans = tuple((start, start + len(features)) for start, features in images if self.images_are_bidirectional)
-        segment = CausalSegment(cache, tokens.size, images=spans, keys_only=True)
+        segment = CausalSegment(cache, tokens.size, images=self.two_way_spans(images), keys_only=True)
         return self.forward(self.embed(tokens, images), [segment]).extended(0)
 
     def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:

@@ -53,7 +53,8 @@ class AutoPolicy:
                 return False
         self._spent += self._canvas_cost
         # Capped, so that old savings do not pay for many failures after the text has turned hard.
-        self._credit = min(self._credit + self._worth * canvas.finished - self._canvas_cost, self._worth)
+        saved = self._worth if canvas.finished else 0.0
+        self._credit = min(self._credit + saved - self._canvas_cost, self._worth)
         return not canvas.finished
 
     def _steps_left(self, entropy_before: float) -> float:

@@ -1,6 +1,5 @@
 """The sampler's rules for one canvas. They act on a few hundred numbers, so they run on the host."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Canvas:
     steps: int = 0
     prediction: Prediction | None = None  # the last step's; its argmax is what gets committed
     accepted: np.ndarray | None = None
-    length: int | None = None  # in fast mode, up to the first accepted end token: no later position counts
+    length: int | None = None  # how many positions count towards stopping; None for all
     stable_steps: int = 0  # how many steps in a row have repeated the argmax before them
     converged: bool = False
     finished: bool = False
@@ -60,14 +59,11 @@ def accept(entropy: np.ndarray, bound: float) -> np.ndarray:
 
 
 def advance(
-    canvas: Canvas, prediction: Prediction, noise: Noise, settings: SamplerSettings, end_tokens: Sequence[int] = ()
+    canvas: Canvas, prediction: Prediction, noise: Noise, settings: SamplerSettings, length: int | None = None
 ) -> Canvas:
     """Nothing is locked: every step accepts anew, and every rejected position gets fresh noise."""
     accepted = accept(prediction.entropy, settings.entropy_bound)
     sampled = prediction.sampled if noise.sampled is None else noise.sampled
-    length = None
-    if settings.fast and len(ends := np.flatnonzero(accepted & np.isin(prediction.argmax, end_tokens))):
-        length = int(ends[0]) + 1
     before, now = canvas.prediction, prediction.argmax[:length]
     stable_steps = canvas.stable_steps + 1 if before is not None and np.array_equal(before.argmax[:length], now) else 0
     confident = bool(prediction.entropy[:length].mean() < settings.confidence_threshold)

@@ -1,13 +1,17 @@
 """Limits on what a step may write: banned tokens, and spans that hold one of a few token sequences."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from ..model.cache import Block
 from ..model.transformer import Network, softcapped
-from .canvas import Noise, Prediction
+from .canvas import Noise, Prediction, advance
+from .reading import Reading
+from .step import CanvasState, DenoisingStep, queued
 
 
 class Span(NamedTuple):
@@ -64,7 +68,27 @@ class Constraints(NamedTuple):
         return conditioning
 
 
-UNCONSTRAINED = Constraints()
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConstrainedState(CanvasState):
+    choice_probabilities: Sequence[np.ndarray] = ()  # each span's, for its options
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConstrainedStep(DenoisingStep):
+    constraints: Constraints
+
+    def finish(self, network: Network, hidden: mx.array, blocks: tuple[Block, ...]) -> ConstrainedState:
+        constraints, noise = self.constraints, self.noise._replace(tokens=self.constraints.pinned(self.noise.tokens))
+        divided = not constraints.has_choices
+        reading = Reading(network, hidden, self.temperature, noise.uniforms, False, constraints.allowed, divided)
+        scores = constraints.score(reading.logits, network.config.text.softcap, self.temperature)
+        mx.eval(scores)
+        by_span = constraints.choose(network.group.of_leader(scores), noise, reading.prediction, reading.needed)
+        canvas = advance(self.state.canvas, reading.prediction, noise, self.settings)
+        if canvas.finished:
+            return ConstrainedState(canvas, choice_probabilities=by_span)
+        conditioning = constraints.conditioned(network, reading.conditioning(), by_span)
+        return ConstrainedState(canvas, queued(conditioning), choice_probabilities=by_span)
 
 
 def banning(tokens: Sequence[int], rows: np.ndarray, vocab_size: int) -> mx.array:

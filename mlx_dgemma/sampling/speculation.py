@@ -19,12 +19,15 @@ _LONGEST_MATCH = 32
 _COPYING = 8
 # A match within this many tokens of where copying broke off is likely its continuation, and counts as longer.
 _NEARBY, _NEARBY_BONUS = 32, 4
+# Only so many matches of a few tokens are followed further back, which bounds a search in text that repeats.
+_MOST_MATCHES, _FEW_TOKENS = 4096, 4
 _SEPARATOR = -1
 
 
 class Speculator:
     def __init__(self, prompt: np.ndarray) -> None:
         self._corpus = prompt.astype(np.int32)  # drafts, then the prompt and the reply
+        self._capacity = self._corpus  # which the corpus is the start of
         self._place: int | None = None  # of the next guessed token
         self._matched = 0
         self._copied_to: int | None = None
@@ -32,16 +35,16 @@ class Speculator:
         self._hits = self._trials * _PRIOR_RATES
         self._search()
 
-    def offer(self, draft: Sequence[int]) -> None:
+    def offer(self, draft: Sequence[int] | np.ndarray) -> None:
         """Tokens that are expected next: a prediction, or what is left of a canvas."""
         if len(draft):
-            self._corpus = np.concatenate([draft, [_SEPARATOR], self._corpus], dtype=np.int32)
+            self._corpus = self._capacity = np.concatenate([draft, [_SEPARATOR], self._corpus], dtype=np.int32)
             self._place, self._copied_to, self._matched = 0, 0, _COPYING
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Compares each written token with the guess, even one that no pass checked, so hit rates cost no rows."""
         for token in tokens:
-            self._corpus = np.append(self._corpus, np.int32(token))
+            self._append(token)
             if self._place is not None:
                 hit, bucket = self._corpus[self._place] == token, _bucket(self._matched)
                 self._hits[bucket] = self._hits[bucket] * _DECAY + hit
@@ -65,21 +68,28 @@ class Speculator:
         widths = (min(rows, len(run) + 1) for rows in PASS_ROWS)
         return run[: max(widths, key=lambda rows: expected[rows - 1] / price(rows)) - 1]
 
+    def _append(self, token: int) -> None:
+        length = len(self._corpus)
+        if length == len(self._capacity):
+            self._capacity = np.pad(self._corpus, (0, length))
+        self._capacity[length] = token
+        self._corpus = self._capacity[: length + 1]
+
     def _search(self) -> None:
         """The longest earlier match of the last tokens. Of equals, the next after where copying broke off."""
         corpus = self._corpus
         places = np.flatnonzero((corpus[:-1] == corpus[-1]) & (corpus[1:] != _SEPARATOR)) + 1
+        distances = len(corpus) - places if self._copied_to is None else (places - self._copied_to) % len(corpus)
         lengths, alive = np.ones(len(places), int), np.arange(len(places))
         for back in range(2, min(_LONGEST_MATCH, len(corpus)) + 1):
             alive = alive[(places[alive] >= back) & (corpus[places[alive] - back] == corpus[-back])]
             if not alive.size:
                 break
             lengths[alive] = back
-        if self._copied_to is None:
-            distances = len(corpus) - places
-        else:
-            distances = (places - self._copied_to) % len(corpus)
-            lengths += _NEARBY_BONUS * (distances <= _NEARBY)
+            if back == _FEW_TOKENS and len(alive) > _MOST_MATCHES:
+                alive = alive[np.argpartition(distances[alive], _MOST_MATCHES)[:_MOST_MATCHES]]
+        if self._copied_to is not None:
+            lengths[distances <= _NEARBY] += _NEARBY_BONUS
         self._place = None
         if places.size:
             best = np.argmax(lengths * len(corpus) - distances)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..api import PromptLike
 from ..config.checks import require_choice
+from ..engine.requests import PromptLike
 from ..text.images import IMAGE_TOKENS
 from ..text.slots import Slot
 from .constraints import AskedSchema, read_constraint

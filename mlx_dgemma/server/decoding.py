@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..config.sampler import SamplerConfig
-from ..engine.options import CAUSAL_OPTIONS, unused_in_diffusion
+from ..engine.options import CAUSAL_OPTIONS, unused_options
 from .fields import Body, GenerationBody, PredictedOutput
 from .settings import Settings
 
@@ -36,8 +36,8 @@ def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, A
     else:
         sampler = replace(settings.sampler, **own_sampler)
     if decoding == "diffusion":
-        ignored = unused_in_diffusion(given)
-        options |= dict.fromkeys(unused_in_diffusion(options))
+        ignored = unused_options(decoding, given)
+        options |= dict.fromkeys(unused_options(decoding, options))
     if options.get("speculate") is False and options.pop("prediction", None):
         ignored.append("prediction")
     return options | {"decoding": decoding, "sampler": sampler}, ignored

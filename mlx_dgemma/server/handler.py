@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -16,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from ..engine.prompt_cache import PromptCache
 from ..text.prompt import PromptTooLongError
 from .api_request import ApiRequest
-from .engine_requests import count_prompt_tokens, make_engine_requests
+from .engine_requests import count_prompt_tokens, make_tasks
 from .errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response
 from .fields import Json
 from .jobs import Job, Jobs
@@ -59,12 +58,10 @@ class Handler:
             request, writer = read
             self.jobs.admit(job, request.num_engine_requests)  # before the prompt is built, so that a refusal is quick
             await self._read_images(job, upload, request)
-            progress = partial(self.worker.tell_progress, job)
-            build = partial(make_engine_requests, request, self.served, self.prompt_cache, progress)
-            requests = await self._in_thread(job, upload, build)
-        headers = self._report_ignored(request.all_ignored, requests[0].prompt.notices)
-        self.worker.submit(job, requests, tell_waiting=request.drafts)
-        opening = writer.start([each.prompt for each in requests])
+            tasks = await self._in_thread(job, upload, make_tasks, request, self.served, self.prompt_cache)
+        headers = self._report_ignored(request.all_ignored, tasks[0].request.prompt.notices)
+        self.worker.submit(job, tasks, tell_progress=request.drafts)
+        opening = writer.start([task.request.prompt for task in tasks])
         if request.stream and isinstance(writer, StreamWriter):
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_stream(job, writer, opening), headers=headers, media_type=writer.MEDIA_TYPE)

@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from ..engine.base import BaseRequest
-from ..engine.infilling import Infill
-from ..engine.responses import GenerationResponse
-from ..engine.scoring import Score
+from ..engine.responses import GenerationResponse, Infill, Progress, Score
+from ..engine.tasks.base import Task
 from .errors import ApiError
 from .settings import Settings
 
@@ -17,14 +15,8 @@ T = TypeVar("T")
 _MAX_UNREAD = 256
 
 
-class Progress(NamedTuple):
-    """The tokens prefilled so far. A `total` of 0 means that the request waits in the queue."""
-
-    done: int = 0
-    total: int = 0
-
-    def as_json(self) -> dict[str, Any]:
-        return {"state": "reading", **self._asdict()} if self.total else {"state": "waiting"}
+# In place of a task's progress, while it is in the queue.
+WAITING = Progress(0, 0)
 
 
 Update = GenerationResponse | Progress | Score | Infill
@@ -34,9 +26,9 @@ class Job:
     """One HTTP request, from its first byte to its last."""
 
     def __init__(self) -> None:
-        self.unfinished = 0  # how many of its engine requests
+        self.unfinished = 0  # how many of its tasks
         self.held_bytes = 0  # its body and its images
-        self.requests: Sequence[BaseRequest] = ()
+        self.tasks: Sequence[Task] = ()
         self._updates: asyncio.Queue[tuple[int, Update] | ApiError | None] = asyncio.Queue()
         self._failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
 
@@ -52,7 +44,7 @@ class Job:
         return task.result()
 
     async def next(self) -> tuple[int, Update] | None:
-        """A request's index and its next update, or None after the last."""
+        """A task's index and its next update, or None after the last."""
         update = await self._updates.get()
         if isinstance(update, ApiError):
             raise update
@@ -63,7 +55,8 @@ class Job:
         if not self.unfinished or (is_draft and self._updates.qsize() > _MAX_UNREAD):
             return
         self._updates.put_nowait((index, update))
-        self.unfinished -= _is_last(update)
+        if _is_last(update):
+            self.unfinished -= 1
         if not self.unfinished:
             self._updates.put_nowait(None)
 
@@ -86,7 +79,7 @@ class Jobs:
 
     @property
     def preparing(self) -> int:
-        return sum(not job.requests for job in self._open)
+        return sum(not job.tasks for job in self._open)
 
     def open(self) -> Job:
         if self._stopping:
@@ -102,7 +95,7 @@ class Jobs:
         job.held_bytes = size
 
     def admit(self, job: Job, count: int) -> None:
-        """Counts its engine requests against the queue, or refuses them."""
+        """Counts its tasks against the queue, or refuses them."""
         if count > self._max_requests:
             raise ApiError(400, f"This server makes at most {self._max_requests} choices at once. Lower n.", param="n")
         if count + sum(each.unfinished for each in self._open) > self._max_requests:
@@ -117,6 +110,10 @@ class Jobs:
         self._stopping = True
         for job in self._open:
             job.fail(_shutting_down())
+
+
+def describe_progress(progress: Progress) -> dict[str, Any]:
+    return {"state": "waiting"} if progress == WAITING else {"state": "reading", **progress._asdict()}
 
 
 def _is_last(update: Update) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import uvicorn
 
-from ..api import make_request
+from ..api import stream_generate
 from ..engine.prompt_cache import PromptCache
 from .app import make_app
 from .handler import Handler
@@ -52,7 +52,7 @@ def serve(
     model, tokenizer, settings = served
     # Defaults that no request could run with are an error now, not a 400 for every client.
     probe = "Hello" if settings.think else [0]
-    make_request(model, tokenizer, probe, {"sampler": settings.sampler, "enable_thinking": settings.think})
+    stream_generate(model, tokenizer, probe, sampler=settings.sampler, enable_thinking=settings.think)
 
     handler = Handler(served, prompt_cache)
     config = uvicorn.Config(

@@ -52,4 +52,4 @@ class Served(NamedTuple):
 
     @property
     def context_length(self) -> int:
-        return self.model.config.text.max_position_embeddings
+        return self.model.context_length

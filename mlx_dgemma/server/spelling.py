@@ -39,7 +39,7 @@ class Speller:
             self._read([scored.token])
         if response.finish_reason:
             self._read([], last=True)
-        self._owed += len(Parts(ordered=response._ordered).text.encode())
+        self._owed += len(Parts(ordered=response.ordered).text.encode())
         spelt = []
         while self._unsent and self._owed and (len(self._unsent[0][1]) <= self._owed or response.finish_reason):
             scored, data = self._unsent.popleft()

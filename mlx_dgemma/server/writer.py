@@ -67,7 +67,7 @@ class Writer(ABC):
             prompt=sum(end.prompt_tokens for end in ends[::n]),
             cached=sum(min(end.cached_tokens for end in ends[start : start + n]) for start in range(0, len(ends), n)),
             generated=sum(end.generation_tokens for end in ends),
-            reasoning=sum(end._reasoning_tokens for end in ends),
+            reasoning=sum(end.reasoning_tokens for end in ends),
         )
 
 
@@ -111,7 +111,7 @@ class BlockWriter(StreamWriter):
 
     def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         events: list[Json] = []
-        for part in response._ordered:
+        for part in response.ordered:
             if self._open and type(part) is not type(self._open[0]):
                 events += self._close()
             if not self._open:
@@ -151,10 +151,10 @@ def _with_calls_as_text(response: GenerationResponse) -> GenerationResponse:
     """For a request without tools, whose client would drop a call unseen."""
     parts: list[Part] = [
         Text(f"call:{part.name}{arguments_json(part)}") if isinstance(part, ToolCall) else part
-        for part in response._ordered
+        for part in response.ordered
     ]
     reason = "stop" if response.finish_reason == "tool_calls" else response.finish_reason
-    return replace(response, _ordered=parts, finish_reason=reason)
+    return replace(response, ordered=parts, finish_reason=reason)
 
 
 def new_id(prefix: str) -> str:

@@ -53,7 +53,7 @@ def memory_budget() -> int:
 
 @functools.cache
 def configure_memory() -> None:
-    """Once per process: changing the wired limit under load is implicated in kernel panics."""
+    """Once per process. `wiring.py` has the wired limit."""
     earlier_limit = mx.set_cache_limit(BUFFER_CACHE_BYTES)
     if earlier_limit < BUFFER_CACHE_BYTES:
         mx.set_cache_limit(earlier_limit)
@@ -61,8 +61,6 @@ def configure_memory() -> None:
     if working_set:
         # Past it, MLX waits for the command buffers in flight, which keep their inputs.
         mx.set_memory_limit(memory_budget())
-    if working_set and os.environ.get("MLX_DGEMMA_WIRE_MEMORY") != "0":
-        mx.set_wired_limit(int(working_set))
 
 
 def fuses_kernels() -> bool:

@@ -1,10 +1,11 @@
 """Where files are kept, writing one whole or not at all, and one writer at a time."""
 
 import fcntl
+import glob
 import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -31,23 +32,40 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Collection[Path | 
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write, which takes the place of `path` if the block ends well."""
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a hidden sibling to write, which takes the place of `path` if the block ends well.
+
+    A `private` file is for its owner alone from its first byte. Any other keeps the mode of the one that it replaces.
+    """
     path = path.expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent}. Create it, or choose another path.")
     if path.exists() and not path.is_file():
         raise FileExistsError(f"{path} is not an ordinary file. Give a file's name.")
+    remove_abandoned_parts(path)
     partial = path.with_name(f".{secrets.token_hex(4)}.{path.name}")  # MLX goes by the suffix
+    partial.touch(0o600 if private or path.exists() else 0o666, exist_ok=False)
     try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
+        with partial.open("rb") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)  # so that no other writer takes it for abandoned
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            if private:
+                partial.chmod(0o600)
+            elif path.exists():
+                partial.chmod(path.stat().st_mode)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned_parts(path: Path) -> None:
+    """Those that `replacing` left when its process was killed."""
+    for partial in path.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(path.name)}"):
+        with suppress(OSError), partial.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
 
 
 @contextmanager

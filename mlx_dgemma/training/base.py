@@ -18,7 +18,7 @@ from ..weights.attaching import attach_updates
 from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES
 from ..weights.hub import HubLocation, find, locate
 from ..weights.layout import Checkpoint, open_checkpoint, parameters_of
-from ..weights.loading import load
+from ..weights.loading import read_network
 from .folder import write_bytes, write_tensors
 from .gradients import Arrays, set_weights, trainable
 from .initial import random_weights, zero_update
@@ -42,7 +42,7 @@ class Base:
             network = Network(self.config)
             set_weights(network, random_weights(trainable(network), self.config.text, self.recipe.seed))
         else:
-            network, _ = load(self.folder, dtype=dtype_name(self.dtype))
+            network = read_network(self.checkpoint, self.dtype)
             if self.recipe.is_lora:
                 network.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
+from ..distributed.data_parallel import DataParallel
 from .base import Base
 from .batches import draw_training, draw_validation, make_batch
 from .data import Example
@@ -18,7 +19,6 @@ from .gradients import Arrays, in_one_graph, layer_by_layer, set_weights, traina
 from .log import Entry
 from .loss import measure
 from .optimizer import Optimizer
-from .ranks import Ranks
 from .recipe import Intervals
 
 
@@ -33,7 +33,7 @@ class Job:
 
 
 class Trainer:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
+    def __init__(self, job: Job, ranks: DataParallel) -> None:
         self._job, self._ranks, self._recipe = job, ranks, job.base.recipe
         self._model = job.base.build()
         self._optimizer = Optimizer(self._recipe, trainable(self._model), job.base.config.text.hidden_size)

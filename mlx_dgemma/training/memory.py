@@ -11,7 +11,7 @@ from ..model.transformer import Network
 from ..system.device import memory_budget
 from ..weights.adapters import adaptable
 from ..weights.layout import quantize_tree
-from ..weights.loading import build_model
+from ..weights.loading import CheckpointWeights
 from .base import Base
 from .loss import CHUNK_LOGITS
 from .recipe import Recipe
@@ -64,8 +64,7 @@ def footprint_of(base: Base, tokens: int) -> Footprint:
 def require_fit(base: Base, tokens: int, with_images: bool) -> None:
     needed = footprint_of(base, tokens).total
     if with_images and base.checkpoint:
-        unread = build_model(base.checkpoint, base.dtype)
-        needed += unread.weight_bytes(with_vision=True) - unread.weight_bytes()
+        needed += CheckpointWeights(base.checkpoint, base.dtype).vision_bytes
     if needed > memory_budget():
         remedies = [
             *["--grad-checkpoint"] * (not base.recipe.grad_checkpoint),

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config.model import ModelConfig
+from ..distributed.data_parallel import DataParallel
 from ..system import cpu
 from ..system.device import dtype_name
 from ..text.tokenizer import Tokenizer
 from .data import Dataset, encode_rows, fingerprint
 from .folder import Progress, claimed, clear_leftovers, inspect_run, require_same_run
-from .ranks import Ranks
 from .recipe import Intervals, Recipe, flag_of
 from .report import describe_counts, describe_rows
 from .rows import find_files, read_rows
@@ -36,7 +36,7 @@ def finetune(
     intervals: Intervals,
 ) -> bool:
     """Whether this process wrote the result: of several ranks, only the first does."""
-    ranks = Ranks()
+    ranks = DataParallel()
     with claimed(output, resume) if ranks.leads else nullcontext() as progress:
         rows = [read_rows(path) if path else [] for path in find_files(data, valid_data)]
 

@@ -10,7 +10,6 @@ import numpy as np
 import safetensors
 
 from ..config.checks import read_json_object
-from ..distributed.shares import Cut
 
 INDEX_FILE = "model.safetensors.index.json"
 # What a model needs beside its config and weights. A conversion copies them.
@@ -28,7 +27,6 @@ SIDE_FILES = (
 )
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 VISION_PREFIXES = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class Tensor(NamedTuple):
@@ -155,19 +153,7 @@ def as_tensor(path: Path, name: str, entry: dict[str, Any], start: int) -> Tenso
     return Tensor(path, name, entry["dtype"], tuple(entry["shape"]), start + begin, end - begin)
 
 
-def read_cut(tensor: Tensor, cut: Cut) -> np.ndarray:
-    """With the last axis in bytes, since numpy has no bfloat16. The rest of the tensor is never in memory."""
-    stored: Any = _mapped(tensor).reshape(*tensor.shape[:-1], -1)
-    return np.concatenate([stored[index] for index in cut.slices(stored.shape)], axis=cut.axis)
-
-
-def read_sample(tensor: Tensor) -> bytes:
-    """All of a small tensor, and evenly spaced runs of a large one."""
-    stored, stride = _mapped(tensor), max(_SAMPLE_BYTES, tensor.nbytes // _SAMPLES)
-    return b"".join(stored[start : start + _SAMPLE_BYTES].tobytes() for start in range(0, tensor.nbytes, stride))
-
-
-def _mapped(tensor: Tensor) -> np.ndarray:
+def mapped_bytes(tensor: Tensor) -> np.ndarray:
     try:
         return np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.nbytes,))
     except ValueError as error:

@@ -1,25 +1,26 @@
-"""`load`: a checkpoint to a model and its tokenizer."""
+"""Opening a model, and reading its weights into a network."""
 
 from __future__ import annotations
 
 import math
 import os
-from dataclasses import replace
+import threading
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..config.checks import format_size, require_bool
-from ..distributed.agreement import settle
-from ..distributed.ranks import ALONE, Ranks, join_ranks
-from ..distributed.shares import INPUTS, Share
+from ..config.checks import format_size
+from ..config.model import ModelConfig
+from ..model.group import ALONE, Group
+from ..model.memory import array_bytes
 from ..system.device import choose_dtype, configure_memory, dtype_name, memory_budget
 from ..system.macs import advise_on_memory
-from ..system.tuned import read_tuning
+from ..system.tuned import Tuning, read_tuning
 from ..text.tokenizer import Tokenizer
-from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, read_cut
+from .checkpoint import FLOAT_TYPES, VISION_PREFIXES
 from .hub import locate
 from .layout import Checkpoint, cast, held_type, open_checkpoint, parameters_of, quantize_tree
 
@@ -34,68 +35,81 @@ if TYPE_CHECKING:
 _TOWER_SHARE = 0.08
 # What a short request takes beside the real model's weights, for the advice in a refusal.
 _REQUEST_BYTES = 1_500_000_000
-_STORED_TYPES = FLOAT_TYPES | {"U32": "uint32", "U8": "uint8"}
 
 
-def load(
-    path_or_hf_repo: str | os.PathLike[str],
-    *,
-    adapter_path: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    lazy: bool = False,
-    shard: bool = False,
-) -> tuple[Network, Tokenizer]:
-    """Open a folder or a Hub id.
+class LoadOptions(NamedTuple):
+    """The arguments of `load`."""
 
-    `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
-    for the device. With `lazy`, names and shapes are checked now, and the weights, the tokenizer and the check of
-    memory wait for the first use. With `shard`, each rank of `mlx.launch` holds a share of the model, and all of them
-    must make the same calls.
-    """
-    chosen = choose_dtype(dtype)
-    require_bool("lazy", lazy)
-    ranks = join_ranks() if require_bool("shard", shard) else ALONE
-    with ranks.together():
-        before_download = None if lazy else partial(_refuse_hopeless_download, ranks=ranks.count)
-        checkpoint = open_checkpoint(locate(path_or_hf_repo, revision, before_download))
-        adapter = None
-        if adapter_path is not None:
-            from .adapters import read_adapter
+    path: str | os.PathLike[str]
+    adapter_path: str | os.PathLike[str] | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    lazy: bool = False
 
-            adapter = read_adapter(adapter_path, checkpoint)
-        tuning = read_tuning(checkpoint.config.text)
-        model = build_model(checkpoint, chosen if dtype else choose_dtype(tuning.dtype), adapter, ranks)
-        model.variants, model.prices = tuning.variants, tuning.prices
-    if shard:
-        settle(model, checkpoint, adapter)
+
+class OpenedModel(NamedTuple):
+    """Checked, with no weights read."""
+
+    checkpoint: Checkpoint
+    adapter: Adapter | None
+    dtype: mx.Dtype
+    tuning: Tuning
+    tokenizer: Tokenizer
+
+
+def open_model(options: LoadOptions, ranks: int = 1) -> OpenedModel:
+    """A Hub model is downloaded, unless its share for each of `ranks` cannot fit."""
+    choose_dtype(options.dtype)  # a bad name fails before a download
+    before_download = None if options.lazy else partial(_refuse_hopeless_download, ranks=ranks)
+    checkpoint = open_checkpoint(locate(options.path, options.revision, before_download))
+    adapter = None
+    if options.adapter_path is not None:
+        from .adapters import read_adapter
+
+        adapter = read_adapter(options.adapter_path, checkpoint)
+    tuning = read_tuning(checkpoint.config.text)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
-    if not lazy:
-        with ranks.together():
-            tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)
-            model.ensure_loaded()
-    return model, tokenizer
+    return OpenedModel(checkpoint, adapter, choose_dtype(options.dtype or tuning.dtype), tuning, tokenizer)
 
 
-def build_model(
-    checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None = None, ranks: Ranks = ALONE
-) -> Network:
-    """With the default variants. Its weights are read at their first use."""
-    from ..model.transformer import Network
+class Weights:
+    """A network that is in memory already, and what it takes there."""
 
-    config, groups = checkpoint.config, {path: scheme.group_size for path, scheme in checkpoint.schemes.items()}
-    shares = [Share(config.text, groups, index, ranks.count) for index in range(ranks.count)]
-    store = _Store(checkpoint, dtype, adapter, shares, ranks.index)
-    model = Network(replace(config, text=shares[ranks.index].config), dtype, store, ranks)
-    quantize_tree(model, checkpoint.schemes)
-    return model.eval()
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def ensure_read(self) -> None:
+        """Before the network's first pass, on the thread that needs it: lazy arrays cannot cross threads."""
+
+    def held_bytes(self, with_vision: bool = False) -> int:
+        """Once they are read. The vision tower counts if it is asked for, or was read for an earlier image."""
+        return array_bytes(self.network.parameters())
+
+    def memory_limit(self) -> int:
+        return memory_budget()
 
 
-class _Store:
+class CheckpointWeights(Weights):
+    """`config` and `group` are for a network that is one of several shares."""
+
+    _subject = "the weights take"
+
     def __init__(
-        self, checkpoint: Checkpoint, dtype: mx.Dtype, adapter: Adapter | None, shares: list[Share], rank: int
+        self,
+        checkpoint: Checkpoint,
+        dtype: mx.Dtype,
+        adapter: Adapter | None = None,
+        config: ModelConfig | None = None,
+        group: Group = ALONE,
     ) -> None:
-        self._checkpoint, self._dtype, self._adapter, self._share = checkpoint, dtype, adapter, shares[rank]
+        from ..model.transformer import Network  # imports mlx-lm, which a bad folder should not wait for
+
+        # The network must not refer back to this object, or dropping a model would not free it at once.
+        read_vision = partial(_read_vision, checkpoint, dtype)
+        super().__init__(Network(config or checkpoint.config, dtype, group, read_vision).eval())
+        quantize_tree(self.network, checkpoint.schemes)
+        self._checkpoint, self._adapter = checkpoint, adapter
+        self._lock, self._is_read = threading.Lock(), False
         text, self.vision_bytes = {}, 0
         for name, tensor in checkpoint.tensors.items():
             is_float = tensor.dtype in FLOAT_TYPES
@@ -104,55 +118,68 @@ class _Store:
                 self.vision_bytes += size
             else:
                 text[name] = size
-        # The largest share's, so that every rank plans alike.
-        self.text_bytes = max(share.held_of(text) for share in shares)
+        self.text_bytes = self._held_of(text)
 
-    def read_text(self, model: Network) -> None:
-        subject = "the weights take" if model.ranks.count == 1 else "a rank's share of the weights takes"
-        _require_fit(self.text_bytes, f"In {dtype_name(self._dtype)} {subject}")
+    def ensure_read(self) -> None:
+        with self._lock:
+            if not self._is_read:
+                self._read_text()
+                self._is_read = True
+
+    def held_bytes(self, with_vision: bool = False) -> int:
+        return self.text_bytes + (self.vision_bytes if with_vision or self.network.holds_vision else 0)
+
+    def _read_text(self) -> None:
+        network = self.network
+        _require_fit(self.text_bytes, f"In {dtype_name(network.dtype)} {self._subject}")
         configure_memory()
-        self._fill(model, self._dtype)
+        _fill(network, self._read, network.dtype)
         if self._adapter:
-            from .attaching import attach_updates  # imports mlx-lm, which a bad folder should not wait for
+            from .attaching import attach_updates
 
             updates = {path: self._own_update(path, update) for path, update in self._adapter.updates.items()}
-            attach_updates(model, updates)
-        model.join_products()
+            attach_updates(network, updates)
+        network.join_products()
         mx.clear_cache()
 
-    def read_vision(self) -> Vision:
-        from ..model.vision import Vision, tower_dtype
+    # A share of the network overrides these.
 
-        config = self._checkpoint.config
-        assert config.vision is not None
-        vision = Vision(config.vision, config.text.hidden_size)
-        quantize_tree(vision, self._checkpoint.schemes)
-        self._fill(vision, tower_dtype(self._dtype))
-        return vision
-
-    def _fill(self, tree: nn.Module, dtype: mx.Dtype) -> None:
-        weights = []
-        for name in parameters_of(tree):
-            weights.append((name, cast(name, self._read(name), dtype)))
-            mx.eval(weights[-1])  # one at a time, so that a cast never holds the model twice
-        tree.load_weights(weights, strict=False)  # the checkpoint's shapes are checked, and a share's are narrower
-        mx.clear_cache()
+    def _held_of(self, sizes: dict[str, int]) -> int:
+        """From the whole tensors' bytes, by name."""
+        return sum(sizes.values())
 
     def _read(self, name: str) -> mx.array:
-        if (cut := self._share.cut(name)) is None:
-            return self._checkpoint.read(name)
-        tensor = self._checkpoint.tensors[name]
-        return mx.array(read_cut(tensor, cut)).view(getattr(mx, _STORED_TYPES[tensor.dtype]))
+        return self._checkpoint.read(name)
 
     def _own_update(self, path: str, update: Update) -> Update:
-        """An adapter is small, so it is read whole. Its factors are stored transposed."""
-        if (cut := self._share.cut(f"{path}.weight")) is None:
-            return update
-        (part,) = cut.parts
-        a, b = update.a, update.b
-        a, b = (a[part.start : part.stop], b) if cut.axis == INPUTS else (a, b[:, part.start : part.stop])
-        mx.eval(own := update._replace(a=mx.contiguous(a), b=mx.contiguous(b)))
-        return own
+        return update
+
+
+def read_network(checkpoint: Checkpoint, dtype: mx.Dtype) -> Network:
+    """With the default variants, for work that needs no engine."""
+    weights = CheckpointWeights(checkpoint, dtype)
+    weights.ensure_read()
+    return weights.network
+
+
+def _read_vision(checkpoint: Checkpoint, dtype: mx.Dtype) -> Vision:
+    from ..model.vision import Vision, tower_dtype
+
+    config = checkpoint.config
+    assert config.vision is not None
+    vision = Vision(config.vision, config.text.hidden_size)
+    quantize_tree(vision, checkpoint.schemes)
+    _fill(vision, checkpoint.read, tower_dtype(dtype))
+    return vision
+
+
+def _fill(tree: nn.Module, read: Callable[[str], mx.array], dtype: mx.Dtype) -> None:
+    weights = []
+    for name in parameters_of(tree):
+        weights.append((name, cast(name, read(name), dtype)))
+        mx.eval(weights[-1])  # one at a time, so that a cast never holds the model twice
+    tree.load_weights(weights, strict=False)  # the checkpoint's shapes are checked, and a share's are narrower
+    mx.clear_cache()
 
 
 def _refuse_hopeless_download(download: Location, ranks: int) -> None:

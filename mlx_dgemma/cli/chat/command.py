@@ -7,10 +7,17 @@ from typing import Any
 
 import click
 
-from ..common import Command, decoding_options, image_tokens_option, load_model, model_options, sampler_options
+from ..common import (
+    Command,
+    decoding_options,
+    image_tokens_option,
+    load_model,
+    model_options,
+    sampler_options,
+    shard_option,
+)
 from ..flags import prompt_cache_file_option
 from ..schema_flags import schema_options
-from ..sharding import shard_option
 
 
 @click.command(cls=Command)

@@ -87,7 +87,7 @@ class LiveDisplay:
             status = f"step {draft.step} · {sum(draft.accepted)} of {len(draft.accepted)} settled · {status}"
             start = Text.assemble(finished.pop(), self._stream.trailing_space) if finished else Text()
             canvas = list(
-                Text.assemble(start, self._canvas_text(draft, response._in_thought)).wrap(console, console.width)
+                Text.assemble(start, self._canvas_text(draft, response.in_thought)).wrap(console, console.width)
             )
         above = [row for line in finished for row in line.wrap(console, console.width)]
         canvas = canvas[: max(1, max_rows - min(len(above), _CONTEXT_ROWS))]

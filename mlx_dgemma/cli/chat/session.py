@@ -142,6 +142,6 @@ class Session:
                 return "The reply is empty. /retry asks again."
             return "" if reply.converged else f"{NOT_CONVERGED} /retry asks again."
         limit = self._options["max_tokens"] or DEFAULT_MAX_TOKENS
-        if limit == reply._positions:
+        if limit == reply.positions:
             return f"The reply was cut off at {limit:,} tokens. Ask for the rest, or start with a larger --max-tokens."
         return f"The reply was cut off: the conversation fills the context or the memory. It is kept. {_TRIM_ADVICE}"

@@ -27,8 +27,7 @@ def save(conversation: Conversation, path: Path) -> None:
     content = text.encode(errors="backslashreplace")  # half a surrogate pair in a carried field becomes its JSON escape
     if len(content) > MAX_BYTES:
         raise ValueError(f"The conversation takes over {MAX_BYTES // 10**9} GB, too much to save. /trim shortens it.")
-    with replacing(path) as partial:
-        partial.touch(0o600)
+    with replacing(path, private=True) as partial:
         partial.write_bytes(content)
     conversation.files.pop(path, None)
     conversation.files[path] = hashlib.sha256(content).digest()

@@ -52,8 +52,7 @@ def demo(
     from rich.console import Console
     from rich.live import Live
 
-    from ...api import stream_generate
-    from ...weights.loading import load
+    from ...api import load, stream_generate
     from .board import Board
 
     model, tokenizer = load(model_path, adapter_path=adapter_path, dtype=dtype)

@@ -1,7 +1,5 @@
 """A prompt cache as one safetensors file. docs/prompt-cache.md specifies it."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,9 @@ from ...model.transformer import Network
 from ...system.device import dtype_name
 from ...system.files import replacing
 from ...system.versioned import Format
+from ...weights.loading import Weights
 from .prefix import Prefix
+from .snapshots import Snapshots
 
 _REMEDY = "Name another file. Without one, the prompts are simply read again."
 FORMAT = Format("mlx-dgemma prompt cache", 1, _REMEDY)
@@ -46,8 +46,10 @@ class _Contents:
     snapshots: list[_Snapshot]  # the least recently used first
 
 
-def write_snapshots(file: Path, model: Network, snapshots: Mapping[Prefix, Cache]) -> None:
-    own = {prefix: cache for prefix, cache in snapshots.items() if prefix.owner is model.identity}
+def save(snapshots: Snapshots, file: Path, weights: Weights) -> None:
+    weights.ensure_read()
+    network = weights.network
+    own = {prefix: cache for prefix, cache in snapshots.copy().items() if prefix.owner is network.identity}
     numbers: dict[int, int] = {}
     arrays, described = {}, []
     for index, (prefix, cache) in enumerate(own.items()):
@@ -58,11 +60,11 @@ def write_snapshots(file: Path, model: Network, snapshots: Mapping[Prefix, Cache
         images = [_Image(start, stop, digest.hex()) for start, stop, digest in prefix.images]
         layers = [[numbers[id(block)] for block in layer] for layer in cache.layers]
         described.append(_Snapshot(prefix.history, images, layers, fingerprint([tokens, *cache.arrays])))
-    tower = tower_fingerprint(model) if any(prefix.images for prefix in own) else None
+    tower = tower_fingerprint(network) if any(prefix.images for prefix in own) else None
     contents = _Contents(
-        dtype_name(model.dtype), weights_fingerprint(model), adapter_fingerprint(model), tower, described
+        dtype_name(network.dtype), weights_fingerprint(network), adapter_fingerprint(network), tower, described
     )
-    with replacing(file) as partial:
+    with replacing(file, private=True) as partial:
         try:
             with partial.open("wb") as output:  # given a name, MLX would add its own suffix
                 mx.save_safetensors(output, arrays, {FORMAT_KEY: FORMAT.dump(contents)})
@@ -70,10 +72,12 @@ def write_snapshots(file: Path, model: Network, snapshots: Mapping[Prefix, Cache
             raise OSError(f"Cannot write {file} ({error}). Check its folder, and the disk's free space.") from None
 
 
-def read_snapshots(file: Path, model: Network, max_bytes: int) -> dict[Prefix, Cache]:
+def load(snapshots: Snapshots, file: Path, weights: Weights) -> None:
+    network, file = weights.network, file.expanduser()
     contents, arrays = _open(file)
-    _require_same_model(file, contents, model)
-    limit = min(max_bytes, model.memory_budget() - model.weight_bytes())
+    weights.ensure_read()
+    _require_same_model(file, contents, network)
+    limit = min(snapshots.max_bytes, weights.memory_limit() - weights.held_bytes())
     blocks: dict[int, Block] = {}
     kept: dict[Prefix, Cache] = {}
     try:
@@ -85,23 +89,15 @@ def read_snapshots(file: Path, model: Network, max_bytes: int) -> dict[Prefix, C
             if distinct_bytes([*kept.values(), cache]) > limit:
                 continue
             mx.eval(tokens, cache.arrays)
-            if fingerprint([tokens, *cache.arrays]) != stored.checksum or not _is_whole(cache, model.config.text):
+            if fingerprint([tokens, *cache.arrays]) != stored.checksum or not _is_whole(cache, network.config.text):
                 raise ValueError("a snapshot differs from what was written")
             images = tuple((each.start, each.stop, bytes.fromhex(each.digest)) for each in stored.images)
-            kept[Prefix(model.identity, np.array(tokens), images, stored.history)] = cache
+            kept[Prefix(network.identity, np.array(tokens), images, stored.history)] = cache
     except KeyError as error:
         raise FORMAT.damaged(file, f"it lacks {error}") from None
     except (RuntimeError, ValueError) as error:
         raise FORMAT.damaged(file, str(error)) from None
-    return dict(reversed(kept.items()))
-
-
-def checked_path(path: str | os.PathLike[str], model: Network) -> Path:
-    """Each rank has its own file, since ranks may share a disk."""
-    if not isinstance(path, str | os.PathLike) or not isinstance(model, Network):
-        raise TypeError("Give a file's path, and then the model that load() returned.")
-    file = Path(path).expanduser()
-    return file if model.ranks.leads else Path(f"{file}.rank{model.ranks.index}")
+    snapshots.replace(dict(reversed(kept.items())))
 
 
 def _open(file: Path) -> tuple[_Contents, dict[str, mx.array]]:
@@ -116,15 +112,15 @@ def _open(file: Path) -> tuple[_Contents, dict[str, mx.array]]:
     return FORMAT.load(_Contents, metadata.get(FORMAT_KEY, "null"), file), arrays
 
 
-def _require_same_model(file: Path, contents: _Contents, model: Network) -> None:
-    if contents.dtype != dtype_name(model.dtype):
-        cause = f"in the type {contents.dtype}, and this model runs in {dtype_name(model.dtype)}"
-    elif contents.weights != weights_fingerprint(model):
+def _require_same_model(file: Path, contents: _Contents, network: Network) -> None:
+    if contents.dtype != dtype_name(network.dtype):
+        cause = f"in the type {contents.dtype}, and this model runs in {dtype_name(network.dtype)}"
+    elif contents.weights != weights_fingerprint(network):
         cause = "with other weights than this model's, or over another number of ranks"
-    elif contents.adapter != (adapter := adapter_fingerprint(model)):
+    elif contents.adapter != (adapter := adapter_fingerprint(network)):
         theirs = "no adapter" if contents.adapter is None else "another adapter" if adapter else "an adapter"
         cause = f"with {theirs}, and this model has {'its own' if adapter else 'none'}"
-    elif contents.tower is not None and contents.tower != tower_fingerprint(model):
+    elif contents.tower is not None and contents.tower != tower_fingerprint(network):
         cause = "with other weights than those of this model's vision tower"
     else:
         return

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ...api import complete, stream_generate
 from ...engine.engine import Engine
-from ...sampling import causal, step
+from ...sampling import causal, reading, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
 from ..shared.prompts import Task, tokenize
@@ -33,6 +33,7 @@ def benchmark(
     seed: int,
     progress: Callable[[str], None],
 ) -> Run:
+    model.prefills_apart = True  # so that the prefill and the steps each have a time of their own
     prompts = [tokenize(task, model.config, tokenizer, max_tokens) for task in tasks]
     asked = [tokenize(question.task, model.config, tokenizer, max_tokens) for question in questions]
     options = {"decoding": mode.decoding, "sampler": mode.sampler, "seed": seed, "retry_empty": False}
@@ -124,13 +125,13 @@ class _Timed:
 def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
     """Wraps the very functions that a step calls, so that the step itself carries no timing code."""
     targets: list[tuple[object, str, str]] = [
-        *((layer, name, part) for layer in model.decoder.layers for name, part in _LAYER_PARTS.items()),
-        (model, "embed_canvas", parts.CONDITIONING),
-        (model, "head", parts.LOGITS),
-        (step, "read_logits", parts.SAMPLER),
+        *((layer, name, part) for layer in model.network.decoder.layers for name, part in _LAYER_PARTS.items()),
+        (model.network, "embed_canvas", parts.CONDITIONING),
+        (model.network, "head", parts.LOGITS),
+        (reading, "read_logits", parts.SAMPLER),
         (causal, "sample_tokens", parts.SAMPLER),
         (step, "advance", parts.SAMPLER),
-        (step, "condition", parts.CONDITIONING),
+        (reading, "condition", parts.CONDITIONING),
     ]
     with ExitStack() as stack:
         for owner, name, part in targets:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ...api import load
 from ...text.tokenizer import Tokenizer
 from ...weights.adapters import read_adapter
 from ...weights.hub import locate
 from ...weights.layout import Checkpoint, open_checkpoint
-from ...weights.loading import load
 from ..shared.engine import describe_engine
 from ..shared.matching import config_differences, require_same_model
 from ..shared.system import describe_quantization
@@ -57,8 +57,8 @@ class Candidate:
         setup = describe_engine(model, self.name, describe_quantization(self.checkpoint.schemes), {})
         thresholds = choose_thresholds(setup, trace.header.reference, flags)
         differences = config_differences(trace.header, model.config)
-        layers = replay_layers(model, record) if (record := trace.layers()) else None
+        layers = replay_layers(model.network, record) if (record := trace.layers()) else None
         for mode in ("default", "fast") if with_fast else ("default",):
             progress(f"Replaying in {self.name}, {mode} mode")
             prompts = replay(model, tokenizer, trace, mode == "fast", progress)
-            yield make_model_report(setup, mode, model.weight_bytes(), thresholds, differences, layers, prompts)
+            yield make_model_report(setup, mode, model.weights.held_bytes(), thresholds, differences, layers, prompts)

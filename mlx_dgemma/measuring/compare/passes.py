@@ -45,7 +45,7 @@ def _teacher_forced_pass(
     def from_reference(index: int, _: mx.array, *rest: Any, **keywords: Any) -> Any:
         return run_layer(index, inputs[index], *rest, **keywords)
 
-    with network.lock, shadowed(network, "run_layer", from_reference):
+    with shadowed(network, "run_layer", from_reference):
         result = network.forward(inputs[0], [(CausalSegment if causal else CanvasSegment)(cache, theirs.shape[1])])
     ours = mx.stack([*result.layer_outputs, network.decoder.norm(inputs[-2])])
     return result, relative_error(to_numpy(ours), theirs[1:]).tolist()

@@ -10,14 +10,15 @@ import numpy as np
 
 from ...api import complete
 from ...config.sampler import SamplerSettings
-from ...engine.admission import admit
-from ...engine.prefill import commit, prefill
+from ...engine.engine import Engine
+from ...engine.ledger import PassNeeds
+from ...engine.prefill import commit, prefill, run_step
 from ...model.cache import Cache
 from ...model.segments import Segment
 from ...model.transformer import Network, Pass, softcapped
-from ...sampling import step as sampler
-from ...sampling.passes import run_pass
-from ...sampling.step import CanvasState, Step
+from ...sampling import reading as sampler
+from ...sampling.fast import FastState, FastStep
+from ...sampling.step import CanvasState, DenoisingStep
 from ...sampling.vocabulary import SamplerOutput
 from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
@@ -40,50 +41,49 @@ from .passes import replay_causal, summarize_logits, to_numpy
 
 
 def replay(
-    model: Network, tokenizer: Tokenizer, trace: Trace, fast: bool, progress: Callable[[str], None]
+    model: Engine, tokenizer: Tokenizer, trace: Trace, fast: bool, progress: Callable[[str], None]
 ) -> list[PromptReport]:
     settings = replace(model.config.sampler.overridden(trace.header.overrides()), fast=fast)
-    model.ensure_loaded()
+    model.weights.ensure_read()
     reports = []
     for index, recorded in enumerate(trace.header.prompts):
         progress(f"  {recorded.name}")
         prompt = prompt_from_ids(model.config, recorded.tokens)
-        admit(model, prompt, settings.canvas_length)
-        canvases, causal = _replay_prompt(model, prompt, trace, index, settings)
+        model.ledger.require_fit(len(prompt.tokens), PassNeeds(settings.canvas_length))
+        canvases, causal = _replay_prompt(model.network, prompt, trace, index, settings)
         free_run = _free_run(model, tokenizer, trace.header, recorded, fast)
         reports.append(PromptReport(recorded.name, canvases, causal, free_run))
     return reports
 
 
 def _replay_prompt(
-    model: Network, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
+    network: Network, prompt: Prompt, trace: Trace, index: int, settings: SamplerSettings
 ) -> tuple[list[CanvasReport], list[CausalMetrics]]:
-    cache, written, canvases, causal = Cache.empty(model.config.text), None, [], []
+    cache, written, canvases, causal = Cache.empty(network.config.text), None, [], []
     for number in range(len(trace.header.prompts[index].checksums)):
         record = trace.canvas(index, number)
-        with _watching(model, cache.length + record.causal_positions) as seen:
-            cache = prefill(model, prompt) if written is None else commit(model, cache, written)
+        with _watching(network, cache.length + record.causal_positions) as seen:
+            cache = prefill(network, prompt) if written is None else commit(network, cache, written)
         if written is None and not settings.fast and (tokens := trace.causal(index)):
-            causal = replay_causal(model, cache, tokens)
-        steps, canvas_errors = _replay_canvas(model, cache, record, settings)
+            causal = replay_causal(network, cache, tokens)
+        steps, canvas_errors = _replay_canvas(network, cache, record, settings)
         canvases.append(CanvasReport(number + 1, seen.layer_errors(record.causal_layers), canvas_errors, steps))
         written = record.argmax[-1]
     return canvases, causal
 
 
 def _replay_canvas(
-    model: Network, cache: Cache, record: CanvasRecord, settings: SamplerSettings
+    network: Network, cache: Cache, record: CanvasRecord, settings: SamplerSettings
 ) -> tuple[list[StepMetrics], list[float]]:
     steps, width = record.canvas.shape
     metrics, layer_errors = [], []
+    kind = FastStep if settings.fast else DenoisingStep
     state, logits = CanvasState(reference_canvas(record, 0)), None
     for step in range(steps):
         probed = step == probed_step(steps)
-        with _watching(model, cache.length + record.canvas_positions if probed else None) as seen:
-            before = _from_reference(model, record, step, state)
-            (after,) = run_pass(model, [Step(cache, before, reference_noise(record, step), settings)])
-        assert isinstance(after, CanvasState)
-        state = after
+        with _watching(network, cache.length + record.canvas_positions if probed else None) as seen:
+            before = _from_reference(network, record, step, state)
+            _, state = run_step(network, cache, kind(before, reference_noise(record, step), settings))
         if probed:
             layer_errors = seen.layer_errors(record.canvas_layers)
         assert seen.logits is not None
@@ -93,23 +93,23 @@ def _replay_canvas(
         else:  # fast mode: the other positions keep what they last had
             assert logits is not None
             logits[mx.array(computed)] = seen.logits
-        capped = softcapped(logits, model.config.text.softcap)
+        capped = softcapped(logits, network.config.text.softcap)
         ours = summarize_logits(capped, seen.temperature, reference_logits(record, step))
         conditioning = None if state.conditioning is None else to_numpy(state.conditioning)
         metrics.append(measure_step(record, step, ours, state.canvas, conditioning, settings, computed))
     return metrics, layer_errors
 
 
-def _from_reference(model: Network, record: CanvasRecord, step: int, ours: CanvasState) -> CanvasState:
+def _from_reference(network: Network, record: CanvasRecord, step: int, ours: CanvasState) -> CanvasState:
     """The reference's state before `step`. Fast mode keeps its frozen rows and their prediction, to show their cost."""
     canvas = reference_canvas(record, step)
-    if ours.frozen:
-        canvas = replace(canvas, prediction=ours.canvas.prediction)
-    conditioning = mx.array(record.self_conditioning[step - 1]).astype(model.dtype) if step else None
-    return CanvasState(canvas, conditioning, ours.frozen)
+    conditioning = mx.array(record.self_conditioning[step - 1]).astype(network.dtype) if step else None
+    if isinstance(ours, FastState):
+        return FastState(replace(canvas, prediction=ours.canvas.prediction), conditioning, frozen=ours.frozen)
+    return CanvasState(canvas, conditioning)
 
 
-def _free_run(model: Network, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
+def _free_run(model: Engine, tokenizer: Tokenizer, header: Header, recorded: PromptRecord, fast: bool) -> FreeRun:
     response = complete(
         model,
         tokenizer,
@@ -149,8 +149,8 @@ class _Seen:
 
 
 @contextmanager
-def _watching(model: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
-    seen, forward, read_logits = _Seen(probes), model.forward, sampler.read_logits
+def _watching(network: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
+    seen, forward, read_logits = _Seen(probes), network.forward, sampler.read_logits
 
     def watched_forward(x: mx.array, segments: Sequence[Segment]) -> Pass:
         result = forward(x, segments)
@@ -163,5 +163,5 @@ def _watching(model: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
         seen.logits, seen.temperature = logits, float(to_numpy(temperature))
         return read_logits(logits, softcap, temperature, *rest, **named)
 
-    with model.lock, shadowed(model, "forward", watched_forward), shadowed(sampler, "read_logits", watched_read_logits):
+    with shadowed(network, "forward", watched_forward), shadowed(sampler, "read_logits", watched_read_logits):
         yield seen

@@ -14,8 +14,8 @@ from .system import describe_quantization, processor_name, read_schemes, version
 def describe_loaded(model: Engine, path: str, revision: str | None, adapter_path: str | None) -> Setup:
     """From the arguments that `load` was given."""
     settings = {"adapter": adapter_path} if adapter_path else {}
-    if model.ranks.count > 1:
-        settings["ranks"] = str(model.ranks.count)
+    if model.network.group.count > 1:
+        settings["ranks"] = str(model.network.group.count)
     return describe_engine(model, path, describe_quantization(read_schemes(locate(path, revision))), settings)
 
 
@@ -24,7 +24,7 @@ def describe_engine(model: Engine, name: str, quantization: str | None, settings
         runner="mlx-dgemma",
         model=name,
         device=device_name(),
-        dtype=dtype_name(model.dtype),
+        dtype=dtype_name(model.network.dtype),
         quantization=quantization,
         settings={**settings, **_describe_code_path(model)},
         versions=versions("mlx", "mlx-lm"),
@@ -36,7 +36,7 @@ def _describe_code_path(model: Engine) -> dict[str, str]:
     path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
     path["tuning"] = "none" if model.prices == estimated_prices(chip_name()) else "stored"
     defaults = vars(Variants())
-    return path | {name: str(value) for name, value in vars(model.variants).items() if value != defaults[name]}
+    return path | {name: str(value) for name, value in vars(model.network.variants).items() if value != defaults[name]}
 
 
 def device_name() -> str:

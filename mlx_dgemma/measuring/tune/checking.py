@@ -12,7 +12,7 @@ import numpy as np
 
 from ...model.transformer import Network
 from ..shared.shadowing import shadowed
-from .passes import PASSES, Work
+from .passes import PASSES, TimedPass
 
 # On the relative error of each part's output, the median over rows.
 BOUNDS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
@@ -20,7 +20,7 @@ BOUNDS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
 Outputs = Mapping[object, np.ndarray]
 
 
-def run_apart(network: Network, timed_on: str) -> tuple[Work, Outputs]:
+def run_apart(network: Network, timed_on: str) -> tuple[TimedPass, Outputs]:
     """Every layer and the head start from the stack's input, and the sampler from logits that are always the same."""
     seen: defaultdict[object, list[mx.array]] = defaultdict(list)
     run_layer, head = network.run_layer, network.head

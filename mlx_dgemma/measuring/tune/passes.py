@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ...engine.prefill import prefill
+from ...engine.prefill import prefill, run_step
 from ...model.cache import Cache
 from ...model.segments import CanvasSegment, CausalSegment
 from ...model.transformer import Network
 from ...sampling.canvas import Canvas, draw_noise
-from ...sampling.causal import CausalResult, CausalStep, SamplingInputs
-from ...sampling.passes import run_pass
-from ...sampling.step import CanvasState, Step
+from ...sampling.causal import CausalStep, SamplingInputs
+from ...sampling.step import CanvasState, DenoisingStep
 from ...sampling.tokens import SamplingParams
 from ...text.prompt import Prompt
 
 CONTEXT, LONG_CONTEXT, PREFILL, TOKENS = 1024, 8192, 2048, 16
 
 
-class Work(NamedTuple):
+class TimedPass(NamedTuple):
     run: Callable[[], object]  # what is timed
     check: Callable[[], dict[str, mx.array]]  # runs what is checked, and gives what the sampler made, by row
 
@@ -31,35 +30,38 @@ def context(network: Network, tokens: int) -> Cache:
     return prefill(network, Prompt(_tokens(network, min(tokens, network.config.text.max_position_embeddings // 2))))
 
 
-def canvas_step(network: Network, cache: Cache, rows: int, **sampler: Any) -> Work:
+def canvas_step(network: Network, cache: Cache, rows: int, **sampler: Any) -> TimedPass:
     """Of a canvas of noise, with a self-conditioning signal that goes in and one that comes out."""
     tokens = _tokens(network, rows)
     signal = network.embed(mx.array(np.roll(tokens, 1)))
     noise = draw_noise(np.random.default_rng(0), rows, network.config.text.vocab_size)
     unending = replace(network.config.sampler, canvas_length=rows, max_denoising_steps=48, stability_threshold=48)
-    step = Step(cache, CanvasState(Canvas(tokens), signal), noise, replace(unending, **sampler))
+    step = DenoisingStep(CanvasState(Canvas(tokens), signal), noise, replace(unending, **sampler))
+
+    def run() -> CanvasState:
+        _, after = run_step(network, cache, step)
+        mx.eval(after.conditioning)
+        return after
 
     def check() -> dict[str, mx.array]:
-        (after,) = run_pass(network, [step])
-        assert isinstance(after, CanvasState) and after.conditioning is not None and after.canvas.prediction is not None
+        after = run()
+        assert after.conditioning is not None and after.canvas.prediction is not None
         entropy = mx.array(after.canvas.prediction.entropy)[:, None]
         return {"self-conditioning": after.conditioning, "entropy": 1 + entropy}  # near 0, its error is absolute
 
-    return Work(lambda: run_pass(network, [step]), check)
+    return TimedPass(run, check)
 
 
-def causal_pass(network: Network, cache: Cache, rows: int) -> Work:
+def causal_pass(network: Network, cache: Cache, rows: int) -> TimedPass:
     """A token and its guesses. Each run goes on from the last, as in a reply: going back would copy the cache."""
     known, *guess = _tokens(network, rows).tolist()
     sampling = SamplingInputs(SamplingParams(network.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
 
     def run() -> None:
         nonlocal cache
-        (result,) = run_pass(network, [CausalStep(cache, [known], guess, sampling)])
-        assert isinstance(result, CausalResult)
-        cache = result.cache
+        cache, _ = run_step(network, cache, CausalStep(guess, sampling), [known])
 
-    return Work(run, partial(_repeat, run, TOKENS))
+    return TimedPass(run, partial(_repeat, run, TOKENS))
 
 
 def causal_layers(network: Network, cache: Cache, rows: int) -> Callable[[], None]:
@@ -81,19 +83,19 @@ def canvas_layers(network: Network, cache: Cache, rows: int) -> Callable[[], obj
     return lambda: mx.eval(network.forward(x, [CanvasSegment(cache, rows)]).hidden)
 
 
-def _step(network: Network, tokens: int, **sampler: float) -> Work:
+def _step(network: Network, tokens: int, **sampler: float) -> TimedPass:
     return canvas_step(network, context(network, tokens), network.config.sampler.canvas_length, **sampler)
 
 
-def _step_and_tokens(network: Network) -> Work:
+def _step_and_tokens(network: Network) -> TimedPass:
     """For a variant that serves both kinds of decoding. So many tokens cost about what the step does."""
     step, token = _step(network, CONTEXT), causal_pass(network, context(network, CONTEXT), 1)
-    return Work(lambda: (step.run(), _repeat(token.run, TOKENS)), lambda: step.check() | token.check())
+    return TimedPass(lambda: (step.run(), _repeat(token.run, TOKENS)), lambda: step.check() | token.check())
 
 
-def _prefill(network: Network) -> Work:
+def _prefill(network: Network) -> TimedPass:
     run = partial(context, network, PREFILL)
-    return Work(run, partial(_repeat, run, 1))
+    return TimedPass(run, partial(_repeat, run, 1))
 
 
 def _repeat(run: Callable[[], object], times: int) -> dict[str, mx.array]:
@@ -107,7 +109,7 @@ def _tokens(network: Network, count: int) -> np.ndarray:
 
 
 # By `Choice.timed_on`. Each builds its own cache, whose layout may depend on the variants.
-PASSES: dict[str, Callable[[Network], Work]] = {
+PASSES: dict[str, Callable[[Network], TimedPass]] = {
     "step": lambda network: _step(network, CONTEXT),
     "long step": lambda network: _step(network, LONG_CONTEXT),
     # At this temperature every row is unsure, whatever the weights, and so multiplies the whole embedding table.

@@ -12,7 +12,7 @@ from ...system import cpu
 from ...system.device import choose_dtype, dtype_name
 from ...system.tuned import Tuning
 from ...weights.layout import Checkpoint
-from ...weights.loading import build_model
+from ...weights.loading import read_network
 from .checking import BOUNDS, Outputs, largest_error, run_apart
 from .clock import time_in_turn
 from .layers import first_layers
@@ -54,7 +54,7 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
     progress("the type")
     few, variants = first_layers(checkpoint), Variants().without_kernels()
-    candidates = {name: _Candidate(build_model(few, choose_dtype(name)), variants) for name in candidate_types()}
+    candidates = {name: _Candidate(read_network(few, choose_dtype(name)), variants) for name in candidate_types()}
     default = candidate_types()[0]
     decisions = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
     plain = candidates[decisions[0].winner]

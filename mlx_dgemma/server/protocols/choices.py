@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import Field
 
 from ...engine.options import as_tuple
-from ...engine.responses import Draft, GenerationResponse, join
+from ...engine.responses import Draft, GenerationResponse, Progress, join
 from ...text.drafts import read_draft
 from ...text.reply import Part
 from ..api_request import ApiRequest, first_not_none, make_request
 from ..constraints import read_formats
 from ..errors import ApiError
 from ..fields import ApiModel, GenerationBody, Json, ResponseFormat, Stop, Stops, TokenLimit
-from ..jobs import Progress, Update
+from ..jobs import Update, describe_progress
 from ..settings import MAX_CHOICES, Served, Settings
 from ..spelling import SpeltToken
 from ..transcript import Transcript
@@ -89,15 +89,15 @@ class ChoicesWriter(StreamWriter):
 
     def add(self, index: int, update: Update) -> list[Json]:
         if isinstance(update, Progress):
-            return [self.chunk(index, self.delta(index, []) | {"progress": update.as_json()})]
+            return [self.chunk(index, self.delta(index, []) | {"progress": describe_progress(update)})]
         if isinstance(update, GenerationResponse) and update.draft:
-            return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft, update._in_thought)})]
+            return [self.chunk(index, self.delta(index, []) | {"draft": self._draft(update.draft, update.in_thought)})]
         return super().add(index, update)
 
     def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         if not self.request.stream:
             return []
-        deltas = [self.delta(index, [part]) for part in response._ordered]
+        deltas = [self.delta(index, [part]) for part in response.ordered]
         if spelt:
             deltas = deltas or [self.delta(index, [])]
             deltas[-1]["logprobs"] = self.logprobs(index, spelt)
@@ -115,7 +115,7 @@ class ChoicesWriter(StreamWriter):
         for index, reply in enumerate(map(join, self.responses)):
             logprobs = None if self.request.options["logprobs"] is None else self.logprobs(index, self.spelt[index])
             choices.append(
-                _choice(index, self.content(index, reply._ordered) | _finish_fields(reply) | {"logprobs": logprobs})
+                _choice(index, self.content(index, reply.ordered) | _finish_fields(reply) | {"logprobs": logprobs})
             )
         return self._common_fields | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ...engine.responses import GenerationResponse
-from ...engine.scoring import Score
+from ...engine.responses import GenerationResponse, Score
 from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
 from ...text import markers
 from ...text.reply import Part, Parts, Text
@@ -85,7 +84,7 @@ class CompletionWriter(ChoicesWriter):
         *self._scores[prompt], after = update.tokens
         if not request.generates:
             response = self._greedy_response(after, prompt_tokens=len(update.tokens))
-            text = Parts(ordered=response._ordered).text
+            text = Parts(ordered=response.ordered).text
             for choice in range(prompt * request.n, (prompt + 1) * request.n):
                 self.responses[choice].append(response)
                 self.spelt[choice] = [SpeltToken(each, text.encode(), text) for each in response.logprobs]
@@ -141,7 +140,7 @@ class CompletionWriter(ChoicesWriter):
             prompt_tokens=prompt_tokens,
             generation_tokens=len(tokens),
             finish_reason="stop" if {*tokens} & {*tokenizer.end_tokens(self.served.model.config)} else "length",
-            _ordered=[Text(text)],
+            ordered=[Text(text)],
         )
 
 

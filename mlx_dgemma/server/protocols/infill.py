@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from pydantic import ConfigDict, Field
 
-from ...engine.infilling import Infill
+from ...engine.responses import Infill
 from ...text.slots import Slot
 from ..api_request import ApiRequest, make_request
 from ..errors import unsupported

@@ -167,10 +167,10 @@ class MessagesWriter(BlockWriter):
 
     def _stop_fields(self) -> Json:
         last = self.responses[0][-1]
-        if last.finish_reason == "stop" and last._stop_string is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": last._stop_string}
+        if last.finish_reason == "stop" and last.stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
         limit = first_not_none(self.request.options["max_tokens"], DEFAULT_MAX_TOKENS)
-        is_within_limit = limit == -1 or last._positions < limit
+        is_within_limit = limit == -1 or last.positions < limit
         if last.finish_reason == "length" and is_within_limit:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[str(last.finish_reason)], "stop_sequence": None}

@@ -197,9 +197,9 @@ class OllamaWriter(StreamWriter):
         return {}
 
     def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
-        if not self.request.stream or not (response._ordered or spelt):
+        if not self.request.stream or not (response.ordered or spelt):
             return []
-        return [self._line(Parts(ordered=response._ordered), spelt)]
+        return [self._line(Parts(ordered=response.ordered), spelt)]
 
     def finish(self) -> list[Json]:
         return [self._line(Parts(), []) | self._ending()]
@@ -218,7 +218,7 @@ class OllamaWriter(StreamWriter):
         return json.dumps(event) + "\n"
 
     def _whole(self) -> Parts:
-        return Parts(ordered=join(self.responses[0])._ordered)
+        return Parts(ordered=join(self.responses[0]).ordered)
 
     def _line(self, parts: Parts, spelt: list[SpeltToken]) -> Json:
         logprobs = non_empty(logprobs=[token_json(each, self.served.tokenizer) for each in spelt])

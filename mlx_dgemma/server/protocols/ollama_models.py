@@ -30,7 +30,13 @@ def _details() -> Json:
 def _entry(served: Served) -> Json:
     name = tagged_name(served.settings.model_name)
     digest = hashlib.sha256(name.encode()).hexdigest()  # apps use it as a key
-    return {"name": name, "model": name, "size": served.model.weight_bytes(), "digest": digest, "details": _details()}
+    return {
+        "name": name,
+        "model": name,
+        "size": served.model.weights.held_bytes(),
+        "digest": digest,
+        "details": _details(),
+    }
 
 
 def _tags(served: Served) -> Json:

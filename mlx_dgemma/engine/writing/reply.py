@@ -5,22 +5,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..config.model import ModelConfig
-from ..sampling.logprobs import TokenLogprob
-from ..text import markers
-from ..text.prompt import Prompt
-from ..text.reply import ReplyParser
-from ..text.tokenizer import Tokenizer
-from .options import Options
-from .responses import FinishReason, GenerationResponse
+from ...config.model import ModelConfig
+from ...sampling.logprobs import TokenLogprob
+from ...text import markers
+from ...text.reply import ReplyParser
+from ...text.tokenizer import Tokenizer
+from ..requests import ReplyRequest
+from ..responses import FinishReason, GenerationResponse
 
 
 class Reply:
     """Its length counts padding too, so that a model that only pads still reaches max_tokens."""
 
-    def __init__(
-        self, config: ModelConfig, tokenizer: Tokenizer, prompt: Prompt, options: Options, max_length: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, request: ReplyRequest, max_length: int) -> None:
+        prompt, options = request.prompt, request.output
         self.totals = GenerationResponse(prompt_tokens=len(prompt.tokens))
         self.end_tokens = tokenizer.end_tokens(config)
         in_context = config.text.max_position_embeddings - len(prompt.tokens)
@@ -33,7 +31,7 @@ class Reply:
 
     @property
     def positions(self) -> int:
-        return self.totals._positions
+        return self.totals.positions
 
     @property
     def left(self) -> int:
@@ -74,7 +72,7 @@ class Reply:
 
     def write(self, tokens: list[int], logprobs: Sequence[TokenLogprob] | None) -> GenerationResponse:
         """`tokens` are already cut. The response has what is new, and the totals."""
-        self.count(_positions=len(tokens))
+        self.count(positions=len(tokens))
         ended = bool(tokens) and tokens[-1] in self.end_tokens
         last = ended or self.left_in_memory <= 0
         parts = self.parser.feed(self._spoken(tokens), last=last)
@@ -92,9 +90,9 @@ class Reply:
             reasoning=parts.reasoning,
             tool_calls=parts.tool_calls,
             logprobs=list(logprobs or ())[: len(parts.tokens)],
-            _ordered=parts.ordered,
-            _stop_string=self.parser.stop_string,
-            _reasoning_tokens=self.parser.reasoning_tokens,
+            ordered=parts.ordered,
+            stop_string=self.parser.stop_string,
+            reasoning_tokens=self.parser.reasoning_tokens,
         )
 
     def _retry_is_open(self, tokens: list[int]) -> bool:

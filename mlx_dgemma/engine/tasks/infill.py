@@ -1,58 +1,27 @@
-"""`infill`: a reply whose text is fixed but for its slots, which are denoised together."""
+"""A reply whose text is fixed but for its slots, which are denoised together."""
 
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator
+from dataclasses import replace
 from itertools import accumulate, takewhile
-from typing import Any
 
 import numpy as np
 
-from ..api import PromptLike, prepare
-from ..config.sampler import SamplerConfig
-from ..model.memory import PREFILL_TOKENS
-from ..model.transformer import Network
-from ..sampling.canvas import Canvas, draw_noise, draw_tokens
-from ..sampling.constraints import Constraints, Span, banning
-from ..sampling.step import CanvasState, Step
-from ..text import markers
-from ..text.prompt import Prompt
-from ..text.slots import Piece, Slot, read_template
-from ..text.tokenizer import Tokenizer
-from .base import BaseRequest, Commit, Passes
-from .context import Context
-from .options import refuse_others
-from .scheduler import run_alone
+from ...config.sampler import SamplerConfig
+from ...sampling.canvas import Canvas, draw_noise, draw_tokens
+from ...sampling.constraints import ConstrainedState, ConstrainedStep, Constraints, Span, banning
+from ...text import markers
+from ...text.slots import Piece, Slot, read_template
+from ..context import Context
+from ..prompt_cache.snapshots import Snapshots
+from ..requests import InfillRequest
+from ..responses import FilledSlot, Infill
+from ..runtime import Runtime
+from .base import Steps, Task
 
 # In a template longer than a canvas, this share of each canvas is only looked at, and is filled by the next one.
 _LOOKAHEAD = 1 / 4
-OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", "prompt_cache", "prompt_progress_callback")
 # A classifier's canvas is a multiple of this: a tile of Metal's products, and the narrowest known to work.
 _NARROW_CANVAS = 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class FilledSlot:
-    text: str
-    probabilities: dict[str, float] | None = None  # by choice, where the slot has choices
-
-
-@dataclass(frozen=True, kw_only=True)
-class Infill:
-    text: str  # the fixed parts included
-    slots: list[FilledSlot]
-    denoising_steps: int
-    converged: bool  # no canvas was ended by the step cap
-
-
-def infill(
-    model: Network, tokenizer: Tokenizer, prompt: PromptLike, template: Sequence[str | Slot], **options: Any
-) -> Infill:
-    """Answer `prompt` with `template`, a list of fixed strings and `Slot`s.
-
-    The options are `raw`, `seed`, `sampler`, `images`, `image_tokens`, `prompt_cache` and `prompt_progress_callback`.
-    """
-    (result,) = run_alone(model, InfillRequest(model, tokenizer, prompt, template, options))
-    return result
 
 
 def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
@@ -64,71 +33,59 @@ def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
         raise ValueError(f"A choice is longer than the canvas of {canvas_length} tokens. Shorten it.")
 
 
-class InfillRequest(BaseRequest):
-    """Its one output is an `Infill`. With `classify`, a template that has only choices takes one narrow pass."""
+class InfillTask(Task):
+    """Its one output is an `Infill`."""
 
-    def __init__(
-        self,
-        model: Network,
-        tokenizer: Tokenizer,
-        prompt: PromptLike | Prompt,
-        template: Sequence[str | Slot],
-        options: Mapping[str, Any],
-        classify: bool = False,
-    ) -> None:
-        refuse_others(options, OPTIONS, "infill does not take {}, since the template fixes the reply's shape.")
-        built, checked = prepare(model, tokenizer, prompt, options)
-        settings = model.config.sampler.overridden(checked.sampler)
+    request: InfillRequest
+
+    def __init__(self, runtime: Runtime, request: InfillRequest, store: Snapshots | None) -> None:
+        config, tokenizer = runtime.config, runtime.tokenizer
+        settings = config.sampler.overridden(request.sampler)
         if settings.fast:
             raise ValueError("infill has no fast mode. Leave fast out of the SamplerConfig.")
-        self._pieces = read_template(tokenizer, template)
+        self._pieces = read_template(tokenizer, request.template)
         self._width = sum(piece.width for piece in self._pieces)
         self._one_pass = (
-            classify and checked.sampler in (None, SamplerConfig()) and all(p.options for p in self._pieces)
+            request.classify and request.sampler in (None, SamplerConfig()) and all(p.options for p in self._pieces)
         )
         if self._one_pass:
             narrow = min(settings.canvas_length, (self._width // _NARROW_CANVAS + 1) * _NARROW_CANVAS)
             settings = replace(settings, canvas_length=narrow, max_denoising_steps=1, t_max=1.0, t_min=1.0)
-        super().__init__(model, built, Context(model, tokenizer, built, checked, settings.canvas_length))
-        _check_fit(self._pieces, self.context.max_length - len(built.tokens), settings.canvas_length)
+        super().__init__(runtime, request, Context(runtime, request.prompt, store, settings.canvas_length))
+        _check_fit(self._pieces, self.context.max_length - len(request.prompt.tokens), settings.canvas_length)
+        self.context.expect(self._width + settings.canvas_length)
 
-        self._tokenizer, self.template, self._settings = tokenizer, template, settings
-        self.classify = classify
-        self._ends = tokenizer.end_tokens(model.config)
-        self._pad = model.config.pad_token or 0
-        self._steps, self._converged = 0, True
+        self._tokenizer, self._settings = tokenizer, settings
+        self._ends = tokenizer.end_tokens(config)
+        self._pad = config.pad_token or 0
+        self._denoising_steps, self._converged = 0, True
         self._written: dict[int | None, list[int]] = {}  # by free slot
         self._probabilities: dict[int | None, np.ndarray] = {}  # by slot with choices
 
-    @property
-    def memory(self) -> int:
-        return self._cache_bytes(self._width + self._settings.canvas_length)
-
-    def _run(self) -> Passes:
-        self._random = np.random.default_rng(self._model.ranks.seed(self.context.options.seed))
+    def _run(self) -> Steps:
+        self._random = np.random.default_rng(self._runtime.network.group.seed(self.request.seed))
         turn_end = self._tokenizer.vocabulary.markers.get(markers.TURN_END)
         closing = [turn_end] if turn_end in self._ends else self._ends[:1]
         pending = [*self._pieces, *(Piece(1, ((token,),)) for token in closing)]
         settled: list[int] = []
         while any(piece.slot is not None for piece in pending):
-            max_width = self._model.config.text.max_position_embeddings - self.context.cache.length - len(settled)
+            max_width = self._runtime.config.text.max_position_embeddings - self.context.length - len(settled)
             width = min(self._settings.canvas_length, max_width)
             if pending[0].slot is None and sum(piece.width for piece in pending) > width:
                 settled += pending.pop(0).options[0]  # leading text needs no place on the canvas
                 continue
-            for start in range(0, len(settled), PREFILL_TOKENS):
-                yield Commit(settled[start : start + PREFILL_TOKENS])
+            self.context.write(len(self.context.written), settled)
             settled, pending = yield from self._fill_canvas(pending, width)
-        self._outputs.append(self._result())
+        self.outputs.append(self._result())
 
     def _result(self) -> Infill:
         text = ""
         slots: list[FilledSlot] = []
-        for part in self.template:
+        for part in self.request.template:
             if isinstance(part, Slot):
                 slots.append(self._filled(len(slots), part, before=self._tokenizer.encode_text(text[-8:])))
             text += part if isinstance(part, str) else slots[-1].text
-        return Infill(text=text, slots=slots, denoising_steps=self._steps, converged=self._converged)
+        return Infill(text=text, slots=slots, denoising_steps=self._denoising_steps, converged=self._converged)
 
     def _filled(self, number: int, slot: Slot, before: list[int]) -> FilledSlot:
         if slot.choices is None:
@@ -142,7 +99,7 @@ class InfillRequest(BaseRequest):
 
     def _fill_canvas(
         self, pending: list[Piece], width: int
-    ) -> Generator[Step, CanvasState, tuple[list[int], list[Piece]]]:
+    ) -> Generator[ConstrainedStep, ConstrainedState, tuple[list[int], list[Piece]]]:
         """The tokens that this canvas settles, without padding, and the pieces that are left."""
         starts = list(accumulate((piece.width for piece in pending), initial=0))
         constraints = self._constraints(pending, starts, width)
@@ -181,15 +138,17 @@ class InfillRequest(BaseRequest):
                 padded = [[*option, *[self._pad] * (rows - len(option))] for option in options]
                 spans.append(Span(start, options, np.array(padded, dtype=np.int32)))
         banned = [token for token in self._tokenizer.marker_names if token not in (self._pad, *self._ends)]
-        vocab_size = self._model.config.text.vocab_size
+        vocab_size = self._runtime.config.text.vocab_size
         return Constraints(spans, banning(banned, free_rows, vocab_size) if free_rows.any() else None)
 
-    def _denoise(self, constraints: Constraints, width: int) -> Generator[Step, CanvasState, CanvasState]:
-        vocab_size = self._model.config.text.vocab_size
-        state = CanvasState(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
+    def _denoise(
+        self, constraints: Constraints, width: int
+    ) -> Generator[ConstrainedStep, ConstrainedState, ConstrainedState]:
+        vocab_size = self._runtime.config.text.vocab_size
+        state = ConstrainedState(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
-            state = yield Step(self.context.cache, state, noise, self._settings, constraints)
-        self._steps += state.canvas.steps
+            state = yield ConstrainedStep(state, noise, self._settings, constraints=constraints)
+        self._denoising_steps += state.canvas.steps
         self._converged &= state.canvas.converged or self._one_pass
         return state

@@ -3,11 +3,12 @@
 import mlx.core as mx
 from mlx.nn.utils import average_gradients
 
-from ..distributed import ranks
-from .gradients import Arrays
+from .ranks import Ranks
+
+Arrays = dict[str, mx.array]
 
 
-class Ranks(ranks.Ranks):
+class DataParallel(Ranks):
     """The leader alone reads and writes the run's folder, so the others need no shared disk."""
 
     def __init__(self) -> None:

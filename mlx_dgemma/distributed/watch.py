@@ -1,6 +1,4 @@
-"""`--shard`: rank 0 runs the command, and every other rank only follows it."""
-
-from __future__ import annotations
+"""The life of a command's ranks: rank 0 runs the command, the others follow it, and all end if one is lost."""
 
 import os
 import signal
@@ -8,25 +6,19 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
-
-import click
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from ..config.checks import require_number
-from ..text.terminal import printable
-
-if TYPE_CHECKING:
-    from ..distributed.ranks import Ranks
-    from ..engine.engine import Engine
-    from ..text.tokenizer import Tokenizer
+from .engine import ShardedEngine
+from .ranks import Ranks, RanksLostError
 
 _TIMEOUT = "MLX_DGEMMA_SHARD_TIMEOUT"
 # For the server to tell its clients, before the process ends.
 _GRACE_SECONDS = 1.0
 
-shard_option = click.option("--shard", is_flag=True, help="Divide the model among the machines of mlx.launch.")
+Say = Callable[[str], None]
 
 
 def read_timeout() -> float:
@@ -36,22 +28,18 @@ def read_timeout() -> float:
         raise ValueError(f"{_TIMEOUT} must be a positive number of seconds, not {os.environ[_TIMEOUT]!r}.") from None
 
 
-def follow(model: Engine, tokenizer: Tokenizer) -> None:
-    from ..distributed.ranks import RanksLostError
-    from ..distributed.replica import Replica
-
+def follow(engine: ShardedEngine, say: Say) -> None:
+    """Until rank 0's command has ended."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the leader takes Ctrl-C, and may need this rank to save its cache
-    watcher = _watch(model.ranks, lambda: None)
+    watcher = _watch(engine.ranks, say, lambda: None)
     try:
-        Replica(model, tokenizer).follow()
+        engine.follow()
     except RanksLostError:
         watcher.join()
 
 
-def lead(model: Engine, tokenizer: Tokenizer) -> None:
-    """Until the command ends."""
-    from ..distributed.leader import Leader
-
+@contextmanager
+def leading(engine: ShardedEngine, say: Say) -> Iterator[None]:
     # The chat's editor may have the terminal when the process has to end.
     terminal = termios.tcgetattr(sys.stdin) if sys.stdin and sys.stdin.isatty() else None
 
@@ -60,18 +48,17 @@ def lead(model: Engine, tokenizer: Tokenizer) -> None:
         if terminal:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, terminal)
 
-    model.leader, watcher = Leader(model, tokenizer), _watch(model.ranks, before_exit)
-
-    @click.get_current_context().call_on_close
-    def stop() -> None:
-        model.leader.stop()
-        if model.ranks.lost.is_set():
+    leader, watcher = engine.lead(), _watch(engine.ranks, say, before_exit)
+    say(f"The model is divided among {engine.ranks.count} ranks.")
+    try:
+        yield
+    finally:
+        leader.stop()
+        if engine.ranks.lost.is_set():
             watcher.join()
 
-    click.echo(f"The model is divided among {model.ranks.count} ranks.", err=True)
 
-
-def _watch(ranks: Ranks, before_exit: Callable[[], None]) -> threading.Thread:
+def _watch(ranks: Ranks, say: Say, before_exit: Callable[[], None]) -> threading.Thread:
     """Ends the process once a rank is lost, since nothing interrupts a thread that is stuck in an exchange."""
     timeout = read_timeout()
 
@@ -83,7 +70,7 @@ def _watch(ranks: Ranks, before_exit: Callable[[], None]) -> threading.Thread:
                     f"that none is asleep, and start all again. On very slow machines, raise {_TIMEOUT}."
                 )
         with suppress(OSError, termios.error):
-            click.echo(f"Error: {printable(ranks.why_lost)}", err=True)
+            say(f"Error: {ranks.why_lost}")
             before_exit()
         os._exit(1)
 

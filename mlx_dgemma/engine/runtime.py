@@ -1,0 +1,21 @@
+"""The parts of an engine that its tasks use."""
+
+from typing import NamedTuple
+
+from ..config.model import ModelConfig
+from ..config.tuning import Prices
+from ..model.transformer import Network
+from ..text.tokenizer import Tokenizer
+from .ledger import Ledger
+
+
+class Runtime(NamedTuple):
+    network: Network
+    tokenizer: Tokenizer
+    ledger: Ledger
+    prices: Prices
+    prefills_apart: bool
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.network.config

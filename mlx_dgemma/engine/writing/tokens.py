@@ -1,0 +1,97 @@
+"""Writing by causal tokens: one a pass, and with it as many guessed ones as turn out right."""
+
+from collections.abc import Callable, Generator, Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ...sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, SamplingInputs, position_noise
+from ...sampling.logprobs import TokenLogprob
+from ...sampling.speculation import Speculator
+from ...sampling.tokens import SamplingParams
+from ..context import Context
+from ..requests import ReplyRequest
+from .reply import Reply
+
+if TYPE_CHECKING:
+    from ...structured.guide import Guide
+
+
+class TokenRun(NamedTuple):
+    """The guessed tokens that were right, and the one after them."""
+
+    tokens: list[int]
+    logprobs: list[TokenLogprob] | None
+    rows: int  # of the pass that checks the whole guess
+
+
+class TokenWriter:
+    """`latency` gives that of a pass by its rows."""
+
+    def __init__(
+        self,
+        request: ReplyRequest,
+        default_temperature: float,
+        context: Context,
+        reply: Reply,
+        guide: "Guide | None",
+        noise_key: np.ndarray,
+        latency: Callable[[int], float],
+    ) -> None:
+        sampling = request.sampling
+        temperature = default_temperature if sampling.temperature is None else sampling.temperature
+        self._rule = SamplingParams(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        self._request, self._context, self._reply, self._guide = request, context, reply, guide
+        self._noise_key, self._latency = noise_key, latency
+        self._speculator: Speculator | None = None  # made when first needed, which in diffusion is seldom
+
+    def write(self) -> Generator[CausalStep, CausalResult, TokenRun]:
+        """A pass that was queued ahead gives the first token alone. If the guess begins with it, a second follows."""
+        start, guess = self._reply.positions, self._guess()
+        tokens: list[int] = []
+        logprobs: list[TokenLogprob] = []
+        while tokens == guess[: len(tokens)]:
+            self._context.write(start, tokens)
+            result = yield self._step(start + len(tokens), guess[len(tokens) :])
+            self._reply.count(causal_passes=1, speculated_tokens=len(result.tokens) - 1)
+            tokens += result.tokens
+            logprobs += result.logprobs or ()
+        return TokenRun(tokens, None if self._request.output.logprobs is None else logprobs, len(guess) + 1)
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        """All that is written, by either writer."""
+        if self._speculator:
+            self._speculator.observe(tokens)
+
+    def expect(self, draft: Sequence[int]) -> None:
+        """What is left of a canvas, as a guess."""
+        self._started_speculator().offer(draft)
+
+    def _step(self, position: int, guess: list[int]) -> CausalStep:
+        alternatives = self._request.output.logprobs
+        if guess or self._guide or self._reply.left_in_memory <= position - self._reply.positions + 1:
+            uniforms = position_noise(self._noise_key, position, len(guess) + 1)
+            masks = self._guide.masks(guess) if self._guide else None
+            return CausalStep(guess, SamplingInputs(self._rule, uniforms, masks), alternatives)
+        uniforms = position_noise(self._noise_key, position, 2)
+        following = CausalStep([], SamplingInputs(self._rule, uniforms[1:]), alternatives)
+        return CausalStep([], SamplingInputs(self._rule, uniforms[:1]), alternatives, following)
+
+    def _guess(self) -> list[int]:
+        """It stops before an end token, so that only a run's last token can end the reply."""
+        if self._request.sampling.speculate is False:
+            return []
+        limit = self._reply.left_in_memory - 1
+        guess = self._started_speculator().guess(limit, self._latency)
+        guess = list(takewhile(lambda token: token not in self._reply.end_tokens, guess))
+        if self._guide:
+            guess = max(guess[: self._guide.valid_prefix(guess)], self._guide.forced()[:limit], key=len)
+        return guess[: MAX_CAUSAL_ROWS - 1]
+
+    def _started_speculator(self) -> Speculator:
+        if self._speculator is None:
+            self._speculator = Speculator(np.append(self._context.prompt.tokens, self._context.written))
+            if self._request.prediction is not None:
+                self._speculator.offer(self._request.prediction)
+        return self._speculator
