@@ -75,7 +75,7 @@ def test_other_weights_another_adapter_and_another_type_are_refused_by_name(pair
     PromptCache().save(path := tmp_path / "adapted", adapted)
     PromptCache.load(path, adapted)
     refused(path, pair.model, "with an adapter, and this model has none")
-    adapted.decoder.layers[0].mlp.up_proj.scale *= 2
+    adapted.network.decoder.layers[0].mlp.up_proj.scale *= 2
     refused(path, adapted, "with another adapter")
 
 
