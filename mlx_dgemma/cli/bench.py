@@ -13,8 +13,9 @@ from ..config.sampler import DECODINGS, SamplerConfig
 from ..system.files import check_outputs
 from ..text.documents import read_text_file
 from . import measuring
-from .common import Command, load_model, model_options, sampler_options, say, shard_option
+from .common import Command, model_options, sampler_options, say, shard_option
 from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
+from .loading import load_model
 from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
 
 if TYPE_CHECKING:

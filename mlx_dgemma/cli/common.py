@@ -7,19 +7,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..config.checks import DTYPE_NAMES
 from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
-from ..system import cpu
 from ..text.terminal import printable
 from .adapter_base import default_to_base
-
-if TYPE_CHECKING:
-    from ..engine.engine import Engine
-    from ..text.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "mlx-community/diffusiongemma-26B-A4B-it-4bit"
 # What the library raises for bad input.
@@ -52,6 +47,7 @@ class Command(click.Command):
             return
         from ..distributed.ranks import join_ranks
         from ..distributed.watch import read_timeout
+        from .loading import load_model
 
         read_timeout()
         if not join_ranks().leads:
@@ -159,28 +155,3 @@ def sampler_options(function: Callback) -> Callback:
         return function(sampler=sampler, **arguments)
 
     return with_sampler
-
-
-def load_model(
-    model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None, shard: bool = False
-) -> tuple[Engine, Tokenizer]:
-    """On a rank other than the first, it returns only once that one's command has ended."""
-    from ..api import load
-
-    model, tokenizer = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard)
-    if notice := cpu.slowness_notice():
-        click.echo(notice, err=True)
-    if shard:
-        _lead_or_follow(model)
-    return model, tokenizer
-
-
-def _lead_or_follow(model: Engine) -> None:
-    from ..distributed.engine import ShardedEngine
-    from ..distributed.watch import follow, leading
-
-    assert isinstance(model, ShardedEngine)
-    if model.ranks.leads:
-        click.get_current_context().with_resource(leading(model, say))
-    else:
-        follow(model, say)

@@ -22,12 +22,12 @@ from .common import (
     batch_size_option,
     decoding_options,
     image_tokens_option,
-    load_model,
     model_options,
     sampler_options,
     shard_option,
 )
 from .flags import INPUT_FILE, OUTPUT_FILE, prompt_cache_file_option, refuse
+from .loading import load_model
 from .schema_flags import schema_options
 
 if TYPE_CHECKING:

@@ -19,12 +19,12 @@ from .common import (
     Command,
     batch_size_option,
     decoding_options,
-    load_model,
     model_options,
     sampler_options,
     shard_option,
 )
 from .flags import prompt_cache_file_option
+from .loading import load_model
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 

@@ -11,12 +11,12 @@ from ..common import (
     Command,
     decoding_options,
     image_tokens_option,
-    load_model,
     model_options,
     sampler_options,
     shard_option,
 )
 from ..flags import prompt_cache_file_option
+from ..loading import load_model
 from ..schema_flags import schema_options
 
 
