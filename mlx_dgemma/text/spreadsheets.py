@@ -1,0 +1,191 @@
+"""CSV, TSV and JSONL files as people save them, read a row at a time. A pipe will do, since nothing is read twice."""
+
+import codecs
+import csv
+import io
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .records import Entry, split_json
+
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_ARRAY_CHARACTERS = 256_000_000  # one JSON array is read whole
+HEADER_LINES = 50  # the header is among the first so many
+_DELIMITERS = (",", ";", "\t", "|")
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+
+
+class SheetRow(NamedTuple):
+    line: int  # on which it starts
+    place: str
+    values: list[Any]  # of the wanted columns: a cell's text or a JSON value, and None where that is blank
+    content: list[str] | dict[str, Any]  # a cell for each of the header's columns, or the JSON object
+
+
+class Spreadsheet(NamedTuple):
+    header: list[str] | None  # None for JSON
+    delimiter: str
+    has_bom: bool
+    rows: Iterator[SheetRow]  # without the empty ones
+
+
+class _Header(NamedTuple):
+    cells: list[str]
+    delimiter: str
+    last_line: int
+    is_spaced: bool  # whether a space follows the delimiter
+
+
+def fold(name: str) -> str:
+    """What is left of a name when letter case, outer spaces and the way of encoding an accent do not count."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@contextmanager
+def open_spreadsheet(path: Path, columns: Sequence[str]) -> Iterator[Spreadsheet]:
+    """The header is the first row that names all of `columns`, so a title may stand above it."""
+    name, suffix = str(path), path.suffix.lower()
+    with path.open("rb") as binary:
+        has_bom = binary.peek(3).startswith(codecs.BOM_UTF8)
+        lines = _lines(io.TextIOWrapper(binary, encoding="utf-8-sig", newline=""), name)
+        head = list(islice(lines, HEADER_LINES))
+        start = "".join(head).lstrip()[:1]
+        if not start:
+            raise ValueError(f"{name} is empty. Save the table again.")
+        if suffix in (".jsonl", ".ndjson", ".json") or (start in "{[" and suffix not in (".csv", ".tsv")):
+            yield Spreadsheet(None, ",", has_bom, _json_rows(chain(head, lines), name, columns, start == "["))
+            return
+        header = _find_header(head, name, columns)
+        rows = _delimited_rows(chain(head[header.last_line :], lines), name, columns, header)
+        has_one_column = header.delimiter == _NO_DELIMITER
+        delimiter = ("\t" if suffix == ".tsv" else ",") if has_one_column else header.delimiter
+        yield Spreadsheet(header.cells, delimiter, has_bom, rows)
+
+
+def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:
+    try:
+        while line := file.readline(MAX_ARRAY_CHARACTERS + 1):
+            if len(line) > MAX_ARRAY_CHARACTERS:
+                raise ValueError(
+                    f"{name} has a line of over {MAX_ARRAY_CHARACTERS:,} characters. Write one row a line."
+                )
+            yield line
+    except UnicodeDecodeError:
+        raise ValueError(f'{name} is not UTF-8 text. From a spreadsheet, save it as "CSV UTF-8".') from None
+
+
+def _find_header(head: list[str], name: str, columns: Sequence[str]) -> _Header:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    seen = sorted((row for each in _DELIMITERS for row in _possible_headers(head, each)), key=lambda row: row.last_line)
+    wanted = set(map(fold, columns))
+    naming_all = [row for row in seen if wanted <= set(map(fold, row.cells))]
+    if not naming_all:
+        rows = [row.cells for row in seen[: 3 * len(_DELIMITERS)]]
+        likeliest = max(rows, key=lambda cells: (len(wanted & set(map(fold, cells))), _filled(cells)), default=[])
+        missing = next(column for column in columns if fold(column) not in map(fold, likeliest))
+        raise ValueError(f"{name} has no column {missing!r}. Its header seems to be: {_listed(likeliest)}.")
+    first = naming_all[0]
+    if _filled(first.cells) == 1:  # it may be a title that is also a column's name
+        next_line = min((row.last_line for row in seen if row.last_line > first.last_line), default=0)
+        first = next((row for row in naming_all if row.last_line == next_line and _filled(row.cells) > 1), first)
+    return first._replace(delimiter=_NO_DELIMITER) if len(first.cells) == 1 else first
+
+
+def _possible_headers(head: list[str], delimiter: str) -> Iterator[_Header]:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+    with suppress(csv.Error):  # it is reported when the rows are read
+        for cells in reader:
+            if _filled(cells):
+                yield _Header(cells, delimiter, reader.line_num, delimiter + " " in head[reader.line_num - 1])
+
+
+def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], header: _Header) -> Iterator[SheetRow]:
+    width = len(header.cells)
+    indices = [header.cells.index(_find_column(header.cells, column, name) or column) for column in columns]
+    for line, cells in _split(lines, name, header):
+        place = f"{name}, line {line}"
+        if _filled(cells[width:]):
+            raise ValueError(
+                f"{place} has {len(cells)} cells, and the header has {width}. Put quotes around a text that holds "
+                f"{header.delimiter!r}, or name every column."
+            )
+        if _filled(cells):
+            cells = cells[:width] + [""] * (width - len(cells))
+            yield SheetRow(line, place, [_unless_blank(cells[index]) for index in indices], cells)
+
+
+def _split(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Strictly, since a stray quote would otherwise swallow the rows after it."""
+    last = ""
+
+    def remembering() -> Iterator[str]:
+        nonlocal last
+        for text in lines:
+            last = text
+            yield text
+
+    reader = csv.reader(remembering(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+    while True:
+        line = header.last_line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            is_one_line = line == header.last_line + reader.line_num
+            if header.delimiter not in ("\t", _NO_DELIMITER) or not is_one_line or len(last) > MAX_ROW_CHARACTERS:
+                raise ValueError(
+                    f"{name}, line {line}, cannot be read ({error}). Close each quoted cell, write a quote inside it "
+                    f'as "", and keep it under {MAX_ROW_CHARACTERS:,} characters.'
+                ) from None
+            cells = last.rstrip("\r\n").split(header.delimiter)  # many programs write TSV without quoting
+        if cells is None:
+            return
+        yield line, cells
+
+
+def _json_rows(lines: Iterable[str], name: str, columns: Sequence[str], is_array: bool) -> Iterator[SheetRow]:
+    for number, entry in enumerate(_entries(lines, name, is_array)):
+        try:
+            record = json.loads(entry.text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{entry.place} is not JSON ({error}). Write one object on each line.") from None
+        if not isinstance(record, dict):
+            raise ValueError(f"{entry.place} is not a JSON object. Write one object on each line.")
+        keys = [_find_column(list(record), column, entry.place) for column in columns]
+        if number == 0 and None in keys:  # a later object may leave out what is blank
+            raise ValueError(f"{entry.place} has no key {columns[keys.index(None)]!r}. It has: {_listed(record)}.")
+        values = [None if key is None else _unless_blank(record[key]) for key in keys]
+        yield SheetRow(entry.line, entry.place, values, record)
+
+
+def _entries(lines: Iterable[str], name: str, is_array: bool) -> Iterable[Entry]:
+    if not is_array:
+        return (Entry(name, number, line) for number, line in enumerate(lines, 1) if line.strip())
+    whole = io.StringIO()
+    for line in lines:
+        if whole.write(line) and whole.tell() > MAX_ARRAY_CHARACTERS:
+            raise ValueError(f"{name} is one array of over {MAX_ARRAY_CHARACTERS:,} characters. Write one row a line.")
+    return split_json(whole.getvalue(), name)
+
+
+def _find_column(names: Sequence[str], wanted: str, place: str) -> str | None:
+    found = [name for name in names if name == wanted] or [name for name in names if fold(name) == fold(wanted)]
+    if len(found) > 1:
+        raise ValueError(f"{place} has {len(found)} columns named {wanted!r}. Rename all but one.")
+    return found[0] if found else None
+
+
+def _unless_blank(value: Any) -> Any:
+    return None if isinstance(value, str) and not value.strip() else value
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in islice(names, 20))
