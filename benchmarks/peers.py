@@ -20,7 +20,7 @@ from mlx_dgemma.config.model import read_config
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared.engine import device_name
 from mlx_dgemma.measuring.shared.prompts import tokenize
-from mlx_dgemma.measuring.shared.results import RESULTS, Measurement, Results, Run, Setup, make_run, read_results
+from mlx_dgemma.measuring.shared.results import RESULTS, BenchRun, Measurement, Results, Setup, make_run, read_results
 from mlx_dgemma.system.files import check_outputs
 from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.weights.hub import locate
@@ -72,14 +72,14 @@ def main(
             RESULTS.write(Results(runs), json_path)
 
 
-def run_ours(flags: list[str]) -> list[Run]:
+def run_ours(flags: list[str]) -> list[BenchRun]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "ours.json")
         _call("mlx-dgemma bench", [sys.executable, "-m", "mlx_dgemma", "bench", *flags, f"--json={path}"])
         return read_results(path.read_text(), path)
 
 
-def run_peer(python: str, job: dict[str, Any], name: str, workload: str) -> Run:
+def run_peer(python: str, job: dict[str, Any], name: str, workload: str) -> BenchRun:
     say(f"{job['runner']}: {job['mode']}")
     report = json.loads(_call(job["runner"], [python, str(WORKER)], json.dumps(job)).splitlines()[-1])
     setup = Setup(runner=job["runner"], model=name, device=device_name(), **report["setup"])

@@ -96,7 +96,7 @@ def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("decoding", "passes"), [("diffusion", "20"), ("causal", "70")])
 def test_the_built_in_questions_are_asked_and_checked(pair, tmp_path, monkeypatch, decoding, passes):
     """A model that answers everything alike, in six tokens and an end token."""
-    monkeypatch.setattr(prompts, "BUILT_IN", [prompts.Task.asking("only", "Hi")])
+    monkeypatch.setattr(prompts, "BUILT_IN", [prompts.PromptTask.asking("only", "Hi")])
     script_replies(monkeypatch, pair, "Ottawa<eos>")
     output = run("--model", pair.folder, "--decoding", decoding, "--json", tmp_path / "out.json").stdout
     rows = {line.split("  ")[0]: line.split("  ")[-1].strip() for line in output.splitlines()}
@@ -240,7 +240,7 @@ def test_any_json_line_is_a_prompt_or_an_error_with_its_line(value):
 
 def test_a_text_file_has_a_prompt_on_each_line():
     tasks = prompts.parse_tasks('One\n\n {"prompt": 2} \n', "p.txt")
-    assert tasks == [prompts.Task.asking("line 1", "One"), prompts.Task.asking("line 3", '{"prompt": 2}')]
+    assert tasks == [prompts.PromptTask.asking("line 1", "One"), prompts.PromptTask.asking("line 3", '{"prompt": 2}')]
     with pytest.raises(ValueError, match="has no prompts"):
         prompts.parse_tasks(" \n", "p.txt")
     with pytest.raises(ValueError, match="'system' is not supported"):

@@ -19,7 +19,7 @@ from .loading import load_model
 from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
 
 if TYPE_CHECKING:
-    from ..measuring.shared.results import Run
+    from ..measuring.shared.results import BenchRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
         RESULTS.write(Results(runs), json_path)
 
 
-def _time_mlx(job: _Job) -> list[Run]:
+def _time_mlx(job: _Job) -> list[BenchRun]:
     refuse(["device", "compiled", "random_weights", "config_path", "steps"], "it is for --backend torch.")
     if set(job.decodings) == {"causal"}:
         used = {"t_min", "t_max"} if job.sampler.t_min is not None else set()
@@ -111,7 +111,7 @@ def _time_mlx(job: _Job) -> list[Run]:
     ]
 
 
-def _time_torch(job: _Job) -> Run:
+def _time_torch(job: _Job) -> BenchRun:
     refuse(["config_path", "steps"], "it is for --random-weights.")
     if "model_path" not in given_flags():
         raise click.UsageError(
@@ -129,7 +129,7 @@ def _time_torch(job: _Job) -> Run:
     return benchmark(reference, tokenizer, tasks, job.sampler, job.max_tokens, job.seed, job.compiled, say)
 
 
-def _time_random_weights(job: _Job) -> Run:
+def _time_random_weights(job: _Job) -> BenchRun:
     refuse(["model_path", "revision"], "random weights take their shapes from --config.")
     unused = {*PROMPT_FLAGS, "max_tokens", *SAMPLER_FLAGS} - {"canvas_length"}
     refuse(unused, "random weights write no text, and run for --steps steps.")

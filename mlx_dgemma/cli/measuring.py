@@ -16,7 +16,7 @@ from .common import Callback
 from .flags import INPUT_FILE
 
 if TYPE_CHECKING:
-    from ..measuring.shared.prompts import Task
+    from ..measuring.shared.prompts import PromptTask
 
 # All but `fast`, which both commands run beside the default mode.
 SAMPLER_FLAGS = tuple(field.name for field in fields(SamplerConfig) if field.name != "fast")
@@ -36,13 +36,13 @@ def prompt_options(function: Callback) -> Callback:
     return one(many(function))
 
 
-def read_tasks(texts: Sequence[str], path: Path | None) -> list[Task]:
-    from ..measuring.shared.prompts import BUILT_IN, Task, parse_tasks
+def read_tasks(texts: Sequence[str], path: Path | None) -> list[PromptTask]:
+    from ..measuring.shared.prompts import BUILT_IN, PromptTask, parse_tasks
     from ..text.messages import require_text
 
     if not all(require_text("--prompt", text).strip() for text in texts):
         raise click.UsageError("--prompt is empty. Give the model something to answer.")
-    tasks = [Task.asking(f"prompt {number}", text) for number, text in enumerate(texts, 1)]
+    tasks = [PromptTask.asking(f"prompt {number}", text) for number, text in enumerate(texts, 1)]
     if path is not None:
         tasks += parse_tasks(read_text_file(path), str(path))
     return tasks or list(BUILT_IN)

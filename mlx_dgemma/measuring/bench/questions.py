@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..shared.prompts import Task
+from ..shared.prompts import PromptTask
 
 Check = Callable[[str], bool]
 
@@ -16,8 +16,8 @@ class Question(NamedTuple):
     is_right: Check
 
     @property
-    def task(self) -> Task:
-        return Task.asking(self.kind, self.text)
+    def task(self) -> PromptTask:
+        return PromptTask.asking(self.kind, self.text)
 
 
 def says(word: str) -> Check:

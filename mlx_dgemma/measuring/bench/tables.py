@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...text.tables import layout, number
-from ..shared.results import Answer, Run, describe, summarize
+from ..shared.results import Answer, BenchRun, describe, summarize
 from .modes import label_of
 
 _FIGURES = {
@@ -15,7 +15,7 @@ _FIGURES = {
 }
 
 
-def side_by_side(runs: Sequence[Run]) -> str:
+def side_by_side(runs: Sequence[BenchRun]) -> str:
     marks = [f"[{index}]" for index in range(1, len(runs) + 1)]
     rows = [
         ["", *(f"{mark} {run.setup.runner}" for mark, run in zip(marks, runs, strict=True))],

@@ -13,8 +13,8 @@ from ...engine.engine import Engine
 from ...sampling import causal, reading, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
-from ..shared.prompts import Task, tokenize
-from ..shared.results import Answer, Measurement, Run, Setup, describe_overrides, describe_workload, make_run
+from ..shared.prompts import PromptTask, tokenize
+from ..shared.results import Answer, BenchRun, Measurement, Setup, describe_overrides, describe_workload, make_run
 from ..shared.shadowing import shadowed
 from .modes import Mode
 from .questions import Question
@@ -26,13 +26,13 @@ def benchmark(
     model: Engine,
     tokenizer: Tokenizer,
     setup: Setup,
-    tasks: Sequence[Task],
+    tasks: Sequence[PromptTask],
     questions: Sequence[Question],
     mode: Mode,
     max_tokens: int,
     seed: int,
     progress: Callable[[str], None],
-) -> Run:
+) -> BenchRun:
     model.prefills_apart = True  # so that the prefill and the steps each have a time of their own
     prompts = [tokenize(task, model.config, tokenizer, max_tokens) for task in tasks]
     asked = [tokenize(question.task, model.config, tokenizer, max_tokens) for question in questions]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...config.sampler import SamplerSettings
 from ...sampling.canvas import Canvas, Noise, Prediction, advance
-from ..shared.trace import CanvasRecord, Reply
+from ..shared.trace import CanvasRecord, RecordedReply
 
 # The sampler approximates the entropy. It must be within these tolerances of the exact value.
 _ENTROPY_ATOL, _ENTROPY_RTOL = 5e-4, 0.01
@@ -159,7 +159,7 @@ def relative_error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return _finite(np.median(np.linalg.norm(ours - theirs, axis=-1) / scale, axis=-1))
 
 
-def compare_replies(recorded: Reply, other: Reply) -> FreeRun:
+def compare_replies(recorded: RecordedReply, other: RecordedReply) -> FreeRun:
     similarity = SequenceMatcher(None, recorded.tokens, other.tokens, autojunk=False).ratio()
     return FreeRun(text=other.text, steps=other.steps, same=other.tokens == recorded.tokens, similarity=similarity)
 

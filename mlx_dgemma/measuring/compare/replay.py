@@ -23,7 +23,7 @@ from ...sampling.vocabulary import SamplerOutput
 from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
 from ..shared.shadowing import shadowed
-from ..shared.trace import CanvasRecord, Header, PromptRecord, Reply, Trace, probed_step
+from ..shared.trace import CanvasRecord, Header, PromptRecord, RecordedReply, Trace, probed_step
 from .metrics import (
     CanvasReport,
     CausalMetrics,
@@ -119,7 +119,9 @@ def _free_run(model: Engine, tokenizer: Tokenizer, header: Header, recorded: Pro
         seed=header.seed,
         retry_empty=False,
     )
-    reply = Reply(text=tokenizer.decode(response.tokens), tokens=response.tokens, steps=response.denoising_steps)
+    reply = RecordedReply(
+        text=tokenizer.decode(response.tokens), tokens=response.tokens, steps=response.denoising_steps
+    )
     return compare_replies(recorded.reply, reply)
 
 

@@ -16,7 +16,7 @@ REPORT = Format("mlx-dgemma comparison", 1, "Give a file that mlx-dgemma compare
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
+class ModelSummary:
     logit_difference: float  # the largest; the others are means over all steps
     kl: float
     top1_agreement: float
@@ -34,7 +34,7 @@ class ModelReport:
     agrees: bool
     findings: list[Finding]
     checks: list[CheckResult]
-    summary: Summary
+    summary: ModelSummary
     own_layer_errors: LayerErrors | None
     prompts: list[PromptReport]
 
@@ -82,7 +82,7 @@ def make_model_report(
     findings = [Finding(check="configuration", place="the configuration", detail=each) for each in config_differences]
     findings += found
     steps = [step for prompt in prompts for canvas in prompt.canvases for step in canvas.steps]
-    summary = Summary(
+    summary = ModelSummary(
         logit_difference=max(step.logit_difference for step in steps),
         kl=fmean(step.kl for step in steps),
         top1_agreement=fmean(step.top1_agreement for step in steps),

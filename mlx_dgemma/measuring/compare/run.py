@@ -16,7 +16,7 @@ from ...config.sampler import SamplerConfig
 from ...system import cpu
 from ...text.tokenizer import Tokenizer
 from ..shared.matching import sample_vocabulary
-from ..shared.prompts import Task, tokenize
+from ..shared.prompts import PromptTask, tokenize
 from ..shared.trace import MAX_CANVASES, Trace, describe_shapes
 from .page import write_page
 from .report import REPORT, Report, make_report
@@ -47,7 +47,7 @@ class Comparison:
     thresholds: dict[str, float | None]
 
 
-def run_comparison(job: Comparison, tasks: Sequence[Task], progress: Progress) -> Report | None:
+def run_comparison(job: Comparison, tasks: Sequence[PromptTask], progress: Progress) -> Report | None:
     """Without a model it only records, and there is no report."""
     # On recent GPUs, float32 products would otherwise run at a lower precision.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -72,7 +72,7 @@ def _open_models(job: Comparison, shapes: dict[str, list[int]], vocabulary: dict
     return [Candidate.open(name, job.revision, job.adapter_path, shapes, vocabulary) for name in job.model_paths]
 
 
-def _record(job: Comparison, tasks: Sequence[Task], path: Path, progress: Progress) -> list[Candidate]:
+def _record(job: Comparison, tasks: Sequence[PromptTask], path: Path, progress: Progress) -> list[Candidate]:
     """Checks the prompts and the models before it loads the reference, and frees the reference before MLX loads."""
     if len(tasks) * job.canvases > MAX_CANVASES:
         raise ValueError(

@@ -14,7 +14,7 @@ from .devices import synchronize
 from .loading import Reference
 
 
-class Reply(NamedTuple):
+class ReferenceReply(NamedTuple):
     tokens: list[int]  # without padding and the end token
     measurement: Measurement
 
@@ -53,7 +53,7 @@ def generate(
     compiled: bool = False,
     after_prefill: Callable[[], None] | None = None,
     **extras: Any,
-) -> Reply:
+) -> ReferenceReply:
     streamer = _TimingStreamer(reference, max_tokens)
 
     def prefilled(*_: object) -> None:
@@ -79,7 +79,7 @@ def generate(
         canvases=streamer.canvases,
         first_text_seconds=streamer.first_text_seconds,
     )
-    return Reply(streamer.tokens, measurement)
+    return ReferenceReply(streamer.tokens, measurement)
 
 
 class _TimingStreamer:

@@ -17,7 +17,7 @@ from ..shared import trace
 from ..shared.matching import sample_vocabulary
 from ..shared.results import sampler_values
 from ..shared.shadowing import shadowed
-from .generating import Reply, generate, resolved_settings
+from .generating import ReferenceReply, generate, resolved_settings
 from .loading import Reference
 from .passes import as_stored, record_causal, record_layers, require_finite, summarize_logits
 
@@ -38,8 +38,10 @@ def record(
     probe_count = trace.probe_count(reference.config.text, settings, reference.dtype)
     max_tokens = canvases * settings.canvas_length
 
-    def as_record(reply: Reply) -> trace.Reply:
-        return trace.Reply(text=tokenizer.decode(reply.tokens), tokens=reply.tokens, steps=reply.measurement.steps)
+    def as_record(reply: ReferenceReply) -> trace.RecordedReply:
+        return trace.RecordedReply(
+            text=tokenizer.decode(reply.tokens), tokens=reply.tokens, steps=reply.measurement.steps
+        )
 
     prompt_records = []
     records: dict[str, Any] = {}

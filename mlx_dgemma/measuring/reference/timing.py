@@ -10,8 +10,8 @@ import numpy as np
 from ...config.sampler import SamplerConfig
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
-from ..shared.prompts import Task, tokenize
-from ..shared.results import Measurement, Run, describe_overrides, describe_workload, make_run
+from ..shared.prompts import PromptTask, tokenize
+from ..shared.results import BenchRun, Measurement, describe_overrides, describe_workload, make_run
 from . import devices
 from .generating import generate
 from .loading import Reference
@@ -30,13 +30,13 @@ class _Timings(NamedTuple):
 def benchmark(
     reference: Reference,
     tokenizer: Tokenizer,
-    tasks: Sequence[Task],
+    tasks: Sequence[PromptTask],
     sampler: SamplerConfig,
     max_tokens: int,
     seed: int,
     compiled: bool | None,
     progress: Progress,
-) -> Run:
+) -> BenchRun:
     prompts = {task.name: tokenize(task, reference.config, tokenizer, max_tokens) for task in tasks}
     # Compiling needs the static cache, which gives other logits once the cached tokens fill the sliding window.
     width = reference.config.sampler.overridden(sampler).canvas_length
@@ -51,7 +51,7 @@ def benchmark(
 
 def benchmark_steps(
     reference: Reference, steps: int, canvas_length: int | None, seed: int, compiled: bool | None, progress: Progress
-) -> Run:
+) -> BenchRun:
     """Times one canvas for a fixed number of steps, because random weights never converge."""
     text = reference.config.text
     width = canvas_length or reference.config.sampler.canvas_length

@@ -19,14 +19,14 @@ _UNSUPPORTED_KEYS = ("system", "image", "images", "tools")
 
 
 @dataclass(frozen=True)
-class Task:
+class PromptTask:
     """A named prompt."""
 
     name: str
     messages: list[dict[str, Any]]
 
     @classmethod
-    def asking(cls, name: str, text: str) -> "Task":
+    def asking(cls, name: str, text: str) -> "PromptTask":
         return cls(name, [{"role": "user", "content": text}])
 
 
@@ -42,20 +42,25 @@ def _sales_table() -> str:
 # Results can be compared only on the same prompts, so these never change. Short and long replies take different
 # numbers of steps, and so do code and prose.
 BUILT_IN = (
-    Task.asking("prose", "Explain to a curious teenager why the sea has two tides a day, in four paragraphs."),
-    Task.asking("code", "Write a Python class for an LRU cache whose entries expire, with docstrings and three tests."),
-    Task.asking("math", "One pipe fills a tank in 6 hours, another in 9, and a drain empties it in 12. With all three "
-                "open, how long does it take to fill? Show each step."),
-    Task.asking("short", "What is the capital of Australia?"),
-    Task.asking("long", f"Describe the trend and the weekly pattern in these sales.\n\n{_sales_table()}"),
-)  # fmt: skip
+    PromptTask.asking("prose", "Explain to a curious teenager why the sea has two tides a day, in four paragraphs."),
+    PromptTask.asking(
+        "code", "Write a Python class for an LRU cache whose entries expire, with docstrings and three tests."
+    ),
+    PromptTask.asking(
+        "math",
+        "One pipe fills a tank in 6 hours, another in 9, and a drain empties it in 12. With all three open, how long "
+        "does it take to fill? Show each step.",
+    ),
+    PromptTask.asking("short", "What is the capital of Australia?"),
+    PromptTask.asking("long", f"Describe the trend and the weekly pattern in these sales.\n\n{_sales_table()}"),
+)
 
 
-def parse_tasks(text: str, file_name: str) -> list[Task]:
+def parse_tasks(text: str, file_name: str) -> list[PromptTask]:
     tasks = []
     for _, place, record in read_prompts(text, file_name, MAX_PROMPTS):
         with naming(place):
-            tasks.append(Task(place.removeprefix(f"{file_name}, "), _messages_of(record)))
+            tasks.append(PromptTask(place.removeprefix(f"{file_name}, "), _messages_of(record)))
     return tasks
 
 
@@ -68,7 +73,7 @@ def _messages_of(record: dict[str, Any]) -> list[dict[str, Any]]:
     return messages
 
 
-def tokenize(task: Task, config: ModelConfig, tokenizer: Tokenizer, reply_positions: int) -> list[int]:
+def tokenize(task: PromptTask, config: ModelConfig, tokenizer: Tokenizer, reply_positions: int) -> list[int]:
     try:
         tokens = build_prompt(config, tokenizer, task.messages).tokens.tolist()
     except ValueError as error:
@@ -81,5 +86,5 @@ def tokenize(task: Task, config: ModelConfig, tokenizer: Tokenizer, reply_positi
     return tokens
 
 
-def fingerprint(tasks: Sequence[Task]) -> str:
+def fingerprint(tasks: Sequence[PromptTask]) -> str:
     return hashlib.sha256(json.dumps([task.messages for task in tasks], sort_keys=True).encode()).hexdigest()[:8]

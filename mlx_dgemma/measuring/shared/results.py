@@ -7,7 +7,7 @@ from typing import Any
 
 from ...system.versioned import Format
 from ...text.tables import one_line, pairs
-from .prompts import Task, fingerprint
+from .prompts import PromptTask, fingerprint
 
 RESULTS = Format("mlx-dgemma benchmark result", 1, "Give a file that mlx-dgemma bench --json wrote.")
 
@@ -63,7 +63,7 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class BenchRun:
     setup: Setup
     mode: str
     workload: str  # equal where two runs were given the same work
@@ -76,7 +76,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Results:
-    runs: list[Run]
+    runs: list[BenchRun]
 
 
 def make_run(
@@ -86,8 +86,8 @@ def make_run(
     replies: Sequence[Measurement],
     peak_bytes: int,
     parts: Mapping[str, float] | None = None,
-) -> Run:
-    return Run(
+) -> BenchRun:
+    return BenchRun(
         setup=setup,
         mode=mode,
         workload=workload,
@@ -121,7 +121,7 @@ def describe(setup: Setup, *more: str) -> str:
     return "\n    ".join(one_line(line) for line in lines if line)
 
 
-def describe_workload(tasks: Sequence[Task], max_tokens: int) -> str:
+def describe_workload(tasks: Sequence[PromptTask], max_tokens: int) -> str:
     return f"{len(tasks)} prompt{'s' * (len(tasks) > 1)} ({fingerprint(tasks)}), up to {max_tokens} tokens each"
 
 
@@ -134,7 +134,7 @@ def describe_overrides(overrides: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in sampler_values(overrides).items()}
 
 
-def read_results(text: str, path: Path) -> list[Run]:
+def read_results(text: str, path: Path) -> list[BenchRun]:
     runs = RESULTS.load(Results, text, path).runs
     if not runs:
         raise RESULTS.damaged(path, "it holds no runs")

@@ -75,7 +75,7 @@ _STORED_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.ui
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class RecordedReply:
     text: str
     tokens: list[int]
     steps: int
@@ -88,8 +88,8 @@ class PromptRecord:
     tokens: list[int]
     checksums: list[int]  # one for each canvas
     causal_checksum: int | None  # None in a trace from 0.1.0
-    reply: Reply
-    other_seed: Reply
+    reply: RecordedReply
+    other_seed: RecordedReply
     timing: Measurement  # of the run with the other seed, which ran without the recording hooks
 
 
