@@ -18,7 +18,7 @@ from PIL import Image
 
 from mlx_dgemma import convert, generate, load
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.system import cpu
+from mlx_dgemma.system import cpu, device
 from mlx_dgemma.weights import codes, writing
 from mlx_dgemma.weights.foreign import gguf_blocks, gguf_files
 from mlx_dgemma.weights.foreign.gguf_header import read_header
@@ -107,7 +107,17 @@ def test_scales_take_16_bits_by_default_and_the_report_has_their_error(q4, tmp_p
     row = next(line for line in messages.splitlines() if line.startswith("Experts"))
     assert row.split()[-2:] == ["5.83", f"{100 * of_experts:.2g}%"]  # (5 + 5 + 6 + 5 + 5 + 9) / 6 bits
     assert f"{100 * errors[f'{EMBEDDING}.weight']:.2g}%, in {EMBEDDING}" in messages
-    assert "no form for Q6_K" in messages and "Run it with --dtype float16" in messages
+    assert "no form for Q6_K" in messages
+
+
+def test_on_an_m3_the_default_type_keeps_float16_scales(q4, from_bf16, tmp_path, monkeypatch):
+    folder = convert(q4[0], tmp_path / "out")
+    assert load(folder, lazy=True)[0].network.dtype == (mx.float32 if cpu.is_in_use() else mx.float16)
+    monkeypatch.setattr(device, "chip_name", lambda: "Apple M3 Pro")
+    monkeypatch.setattr(cpu, "is_in_use", lambda: False)
+    assert load(folder, lazy=True)[0].network.dtype == open_checkpoint(folder).default_dtype("bfloat16") == mx.float16
+    assert load(folder, lazy=True, dtype="bfloat16")[0].network.dtype == mx.bfloat16
+    assert load(from_bf16[0], lazy=True)[0].network.dtype == mx.bfloat16
 
 
 def test_quantizing_rounds_only_the_experts_that_have_more_bits(q4, tmp_path):

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..config.model import ModelConfig, read_config
+from ..system.device import choose_dtype
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor, check_quantization_config, read_headers
 from .quantization import GLOBAL_SCALES, Scheme, global_scales_shape, stored_schemes
 
@@ -25,6 +26,12 @@ class Checkpoint:
     schemes: dict[str, Scheme]
     # Each thread's lazy arrays from the files that it has opened. They cannot cross threads.
     _unread: threading.local = field(default_factory=threading.local, repr=False, compare=False)
+
+    def default_dtype(self, tuned: str | None = None) -> mx.Dtype:
+        """The tuned type, or the device's. But bfloat16 would round what is stored in float16, like a GGUF's scales."""
+        chosen = choose_dtype(tuned)
+        stored = {tensor.dtype for name, tensor in self.tensors.items() if not name.startswith(VISION_PREFIXES)}
+        return mx.float16 if chosen == mx.bfloat16 and "F16" in stored and "BF16" not in stored else chosen
 
     def read(self, name: str) -> mx.array:
         """Evaluated: Metal kills a command buffer that waits 5 s for a slow disk. The checkpoint keeps no reference."""

@@ -69,7 +69,8 @@ def open_model(options: LoadOptions, ranks: int = 1) -> OpenedModel:
         adapter = read_adapter(options.adapter_path, checkpoint)
     tuning = read_tuning(checkpoint.config.text)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config.text.vocab_size)
-    return OpenedModel(checkpoint, adapter, choose_dtype(options.dtype or tuning.dtype), tuning, tokenizer)
+    dtype = choose_dtype(options.dtype) if options.dtype else checkpoint.default_dtype(tuning.dtype)
+    return OpenedModel(checkpoint, adapter, dtype, tuning, tokenizer)
 
 
 class Weights:

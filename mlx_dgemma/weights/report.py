@@ -8,7 +8,6 @@ import mlx.core as mx
 from ..config.checks import format_size
 from ..config.model import ModelConfig
 from ..model.memory import cache_bytes, in_flight_bytes, workspace_bytes
-from ..system.device import dtype_name
 from ..system.macs import WORKING_SETS, raising_command, smallest_mac
 from ..text.tables import layout
 from .checkpoint import VISION_PREFIXES
@@ -56,9 +55,8 @@ def describe_use(plan: Plan, config: ModelConfig) -> list[str]:
         lines.append("transformers loads it with DiffusionGemmaForBlockDiffusion.from_pretrained.")
     elif config.vision is None:
         lines.append("It is text-only, like its source.")
-    if plan.dtype != mx.bfloat16 and any(scheme.mode == "affine" for scheme in plan.schemes.values()):
-        name = dtype_name(plan.dtype)
-        lines.append(f"Its scales are {name}. Run it with --dtype {name}, or loading may round them to another type.")
+    if plan.dtype == mx.float32 and any(scheme.mode == "affine" for scheme in plan.schemes.values()):
+        lines.append("Its scales are float32. Run it with --dtype float32, or a GPU rounds them to 16 bits.")
     if any(scheme.has_global_scales for scheme in plan.schemes.values()):
         lines.append("Other MLX runners refuse it, for its global scales. For them, convert with -q --q-mode affine.")
     return lines
