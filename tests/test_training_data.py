@@ -11,6 +11,7 @@ from mlx_dgemma.text.prompt import build_prompt
 from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.training.data import encode_rows, fingerprint
 from mlx_dgemma.training.rows import find_files, read_rows
+from mlx_dgemma.training.shapes import read_row
 
 from .checkpoints import END_TOKENS, ID, TEMPLATE
 from .templates import TEMPLATES, source_of
@@ -351,3 +352,76 @@ def test_a_folder_is_laid_out_as_for_mlx_lm(tmp_path):
         (tmp_path / name).touch()
     assert find_files(tmp_path, None) == (tmp_path / "Train.JSONL", tmp_path / "valid.jsonl")
     assert find_files(tmp_path, tmp_path / "test.jsonl")[1] == tmp_path / "test.jsonl"
+
+
+def tool_row(properties, arguments, **padding):
+    tool = {"name": "f", "parameters": {"type": "object", "properties": properties}, **padding}
+    call = {"function": {"name": "f", "arguments": arguments}, **padding}
+    return {"messages": [USER | padding, {"role": "assistant", "tool_calls": [call]}], "tools": [tool]}
+
+
+TEXT = {"type": "string"}
+PLACES = {"type": "array", "items": {"type": "object", "properties": {"city": TEXT}}}
+
+
+@pytest.mark.parametrize(
+    ("exported", "clean"),
+    [
+        (tool_row({"a": TEXT, "ghost": None}, {"a": "1", "ghost": None}), tool_row({"a": TEXT}, {"a": "1"})),
+        (tool_row({"a": TEXT, "ghost": None}, '{"a": "1", "ghost": null}'), tool_row({"a": TEXT}, {"a": "1"})),
+        (tool_row({"a": TEXT | {"const": None, "items": None}}, {"a": None}), tool_row({"a": TEXT}, {})),
+        (tool_row({"a": PLACES}, {"a": [{"city": "X", "zip": None}]}), tool_row({"a": PLACES}, {"a": [{"city": "X"}]})),
+        (
+            tool_row({"a": {"type": "object"}}, {"a": {"b": 1, "c": None}}, input_schema=None),
+            tool_row({"a": {"type": "object"}}, {"a": {"b": 1}}),
+        ),
+        (
+            {
+                "messages": [
+                    USER | {"name": None},
+                    CALL | {"tool_responses": [{"response": {"a": 1, "b": None}}]},
+                    REPLY,
+                ]
+            },
+            {"messages": [USER, CALL | {"tool_responses": [{"response": {"a": 1}}]}, REPLY]},
+        ),
+    ],
+    ids=["ghost", "in a string", "keywords", "nested", "free-form", "results"],
+)
+def test_a_tables_nulls_do_not_train(encode, folder, exported, clean):
+    tokenizer = with_template(folder, source_of("newer"))
+    assert fingerprint(encode([exported], tokenizer, 4096)) == fingerprint(encode([clean], tokenizer, 4096))
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": ["string", "null"]}, None),
+        ({"anyOf": [TEXT, {"type": "null"}]}, None),
+        ({"type": "array"}, [None]),
+        ({"type": "object"}, {"b": None}),
+    ],
+)
+def test_a_null_that_is_meant_trains(encode, folder, schema, value):
+    tokenizer = with_template(folder, source_of("newer"))
+    (example,) = encode([tool_row({"a": schema}, {"a": value})], tokenizer, 4096)
+    assert "null" in reply_of(example, tokenizer)
+
+
+SCHEMA_KEYS = st.sampled_from(["a", "type", "properties", "items", "anyOf", "enum", "const", "nullable"])
+NESTED = st.recursive(
+    st.sampled_from([None, 1, "null", "a"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(SCHEMA_KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(NESTED, NESTED)
+def test_any_tool_and_call_are_read_or_named(tmp_path_factory, properties, arguments):
+    try:
+        body, _ = read_row(tool_row(properties, arguments), tmp_path_factory.getbasetemp())
+    except ValueError as error:
+        assert "arguments" in str(error)
+    else:
+        declared = body.tools[0]["function"]["parameters"].get("properties")
+        assert not isinstance(declared, dict) or declared == {"const": None} or None not in declared.values()

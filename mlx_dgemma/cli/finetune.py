@@ -11,6 +11,8 @@ from click.core import ParameterSource
 
 from ..config.checks import require_int
 from ..training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, flag_of
+from ..weights.adapter_files import CONFIG_FILE
+from .adapter_base import default_to_base
 from .common import DEFAULT_MODEL, Callback, Command, revision_option
 
 _PATH = click.Path(path_type=Path)
@@ -36,7 +38,8 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 @click.option(
     "--output", "--adapter-path", type=_PATH, default="adapters", show_default=True, help="The folder to write."
 )
-@click.option("--resume", is_flag=True, help="Go on with the run in that folder, from its last checkpoint.")
+@click.option("--resume", is_flag=True, help="Go on with the run in that folder. A larger --iters trains on.")
+@click.option("--resume-adapter-file", type=_PATH, help="Start a new run from this adapter: its file or its folder.")
 @click.option("--dry-run", is_flag=True, help="Check and count the rows, and print the first. It needs no weights.")
 @_setting("fine_tune_type", "An adapter, or all weights.", FINE_TUNE_TYPES)
 @click.option("--from-scratch", is_flag=True, help="Train all weights from random values; --model needs none.")
@@ -66,32 +69,39 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 @_setting("steps_per_eval", "Steps between two validations.")
 @_setting("val_examples", "The most replies in a validation.")
 @_setting("save_every", "Steps between two checkpoints.")
-def finetune(**arguments: Any) -> None:
+@click.pass_context
+def finetune(context: click.Context, /, **_: Any) -> None:
     """Train a LoRA adapter or a whole model. The defaults are DeepMind's recipe."""
+    if context.params["resume"] and (context.params["output"].expanduser() / CONFIG_FILE).is_file():
+        default_to_base(context, "output")
+    else:
+        default_to_base(context, "resume_adapter_file")
+    paths = {name: value.expanduser() for name, value in context.params.items() if isinstance(value, Path)}
+    arguments: dict[str, Any] = context.params | paths
+    if arguments["resume_adapter_file"]:
+        from ..training.starting import read_lora_settings
+
+        settings = read_lora_settings(arguments["resume_adapter_file"])
+        arguments |= {name: value for name, value in settings.items() if not _was_given(name)}
     if arguments["from_scratch"] and not _was_given("fine_tune_type"):
         arguments["fine_tune_type"] = "full"
     recipe = Recipe(**{field.name: arguments.pop(field.name) for field in fields(Recipe)})
     intervals = Intervals(**{field.name: arguments.pop(field.name) for field in fields(Intervals)})
     require_int("--max-seq-length", arguments["max_seq_length"])
-    if not recipe.is_lora and (_was_given("lora_rank") or _was_given("lora_scale")):
-        raise click.UsageError("--lora-rank and --lora-scale have no effect on full training. Leave them out.")
-    arguments |= {name: value.expanduser() for name, value in arguments.items() if isinstance(value, Path)}
+    if not recipe.is_lora and any(map(_was_given, ("lora_rank", "lora_scale", "resume_adapter_file"))):
+        raise click.UsageError(
+            "--lora-rank, --lora-scale and --resume-adapter-file have no effect on full training. Leave them out."
+        )
 
     from ..training import run
 
     if arguments.pop("dry_run"):
-        del arguments["dtype"]
+        del arguments["dtype"], arguments["resume_adapter_file"]
         click.echo(run.describe_dry_run(recipe=recipe, **arguments))
     elif run.finetune(recipe=recipe, intervals=intervals, **arguments):
-        click.echo(f"Chat with it: {shlex.join(['mlx-dgemma', 'chat', *_model_flags(recipe, arguments)])}", err=True)
+        flag = "--adapter-path" if recipe.is_lora else "--model"
+        click.echo(f"Chat with it: mlx-dgemma chat {flag} {shlex.quote(str(arguments['output']))}", err=True)
 
 
 def _was_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
-
-
-def _model_flags(recipe: Recipe, arguments: dict[str, Any]) -> list[str]:
-    if not recipe.is_lora:
-        return ["--model", str(arguments["output"])]
-    revision = ["--revision", arguments["revision"]] if arguments["revision"] else []
-    return ["--model", arguments["model_path"], *revision, "--adapter-path", str(arguments["output"])]

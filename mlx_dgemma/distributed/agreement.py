@@ -48,5 +48,5 @@ def _describe(opened: OpenedModel) -> dict[str, str]:
         "configuration": digest([repr((checkpoint.config, sorted(checkpoint.schemes.items()))).encode()]),
         "weights": identify_weights(checkpoint.tensors),
         "tokenizer or template": identify_side_files(checkpoint.folder),
-        "adapter": identify_adapter(opened.adapter.file.parent) if opened.adapter else "none",
+        "adapter": identify_adapter(opened.adapter.file) if opened.adapter else "none",
     }

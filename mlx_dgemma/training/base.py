@@ -14,15 +14,18 @@ from ..config.tuning import Variants
 from ..model.transformer import Network
 from ..system.device import choose_dtype, configure_memory, dtype_name
 from ..weights import adapters
+from ..weights.adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterBase
 from ..weights.attaching import attach_updates
-from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES
-from ..weights.hub import HubLocation, find, locate
+from ..weights.checkpoint import SIDE_FILES, VISION_PREFIXES, files_in, listed_shards
+from ..weights.hub import HubLocation, find, locate, pinned_name
+from ..weights.identity import identify_weights
 from ..weights.layout import Checkpoint, open_checkpoint, parameters_of
 from ..weights.loading import read_network
 from .folder import write_bytes, write_tensors
 from .gradients import Arrays, set_weights, trainable
 from .initial import random_weights, zero_update
 from .recipe import Recipe
+from .starting import require_trainable, with_adapter
 
 _SAMPLED_BYTES = 1 << 16
 
@@ -34,6 +37,8 @@ class Base:
     checkpoint: Checkpoint | None  # None where training starts from the config alone
     dtype: mx.Dtype
     recipe: Recipe
+    record: AdapterBase | None = None  # what an adapter says of this model
+    start: adapters.Adapter | None = None
 
     def build(self) -> Network:
         """With its weights in memory, and only those to train unfrozen."""
@@ -46,6 +51,8 @@ class Base:
             if self.recipe.is_lora:
                 network.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)
+                if self.start:
+                    factors = with_adapter(factors, self.start, self.recipe.lora_scale)
                 attach_updates(network, adapters.as_updates(factors, self.recipe.lora_scale))
         network.variants = Variants().without_kernels()
         # Buffers in the reference. The causal pass's scalars belong to no module but the root, so they go by full name.
@@ -53,9 +60,10 @@ class Base:
         return network
 
     def fingerprint(self) -> str:
-        """Of the architecture, and of samples of the weights: reading all of them would take a minute."""
+        """Of the architecture, and of samples of the weights. Stored runs hold it, so it must not change."""
         digest = hashlib.sha256(json.dumps(read_json_object(self.folder / "config.json"), sort_keys=True).encode())
-        for path in sorted({tensor.file for tensor in self.checkpoint.tensors.values()} if self.checkpoint else ()):
+        for name in listed_shards(self.folder, files_in(self.folder)) if self.checkpoint else ():
+            path = self.folder / name
             with path.open("rb") as file:
                 for part in range(64):
                     file.seek(path.stat().st_size * part // 64)
@@ -66,9 +74,11 @@ class Base:
         """An adapter, or a whole model. The config comes last, so the folder is never taken for whole too early."""
         if self.recipe.is_lora:
             assert self.checkpoint is not None
-            write_tensors(folder / adapters.WEIGHTS_FILE, trainable(network))
-            config = adapters.adapter_config(self.checkpoint, self.recipe.lora_rank, self.recipe.lora_scale)
-            write_bytes(folder / adapters.CONFIG_FILE, _as_json(config))
+            write_tensors(folder / WEIGHTS_FILE, trainable(network))
+            config = adapters.adapter_config(
+                self.checkpoint, self.recipe.lora_rank, self.recipe.lora_scale, self.record
+            )
+            write_bytes(folder / CONFIG_FILE, _as_json(config))
             return
         write_tensors(folder / "model.safetensors", parameters_of(network) | self._tower())
         for name in SIDE_FILES:
@@ -85,13 +95,15 @@ class Base:
 
     def _exported_config(self) -> dict[str, Any]:
         config = with_hub_spelling(read_json_object(self.folder / "config.json"), self.config.text)
-        dropped = {"quantization", "quantization_config", "torch_dtype", *["vision_config"] * (not self.config.vision)}
+        dropped = {"quantization", "quantization_config", "torch_dtype", "optiq_vision"}
+        if self.config.vision is None:
+            dropped.add("vision_config")
         kept = {key: value for key, value in config.items() if key not in dropped}
         return kept | {"dtype": dtype_name(self.dtype), FORMAT_KEY: {"format_version": FORMAT_VERSION}}
 
 
-def open_base(source: str, revision: str | None, dtype: str | None, recipe: Recipe) -> Base:
-    """Reads no weights."""
+def open_base(source: str, revision: str | None, dtype: str | None, recipe: Recipe, start: Path | None = None) -> Base:
+    """Reads no weights, but those of the adapter at `start`."""
     chosen = _choose_dtype(dtype, recipe)
     if recipe.from_scratch:
         folder = _config_folder(source, revision)
@@ -101,7 +113,11 @@ def open_base(source: str, revision: str | None, dtype: str | None, recipe: Reci
         raise ValueError(
             f"{source} is quantized, so its weights cannot be trained. Use LoRA, or an unquantized checkpoint."
         )
-    return Base(checkpoint.folder, checkpoint.config, checkpoint, chosen, recipe)
+    record = AdapterBase(*pinned_name(source, checkpoint.folder), identify_weights(checkpoint.tensors))
+    adapter = None if start is None else adapters.read_adapter(start, checkpoint)
+    if adapter:
+        require_trainable(adapter, adapters.adaptable(checkpoint), recipe)
+    return Base(checkpoint.folder, checkpoint.config, checkpoint, chosen, recipe, record, adapter)
 
 
 def open_without_weights(source: str, revision: str | None, recipe: Recipe) -> tuple[Path, ModelConfig]:
@@ -112,9 +128,7 @@ def open_without_weights(source: str, revision: str | None, recipe: Recipe) -> t
     location = find(source, revision)
     location.refuse_if_foreign()
     if isinstance(location, HubLocation):
-        wanted = [name for name in location.wanted if name in SIDE_FILES and name in location.sizes]
-        if missing := sum(location.size(name) for name in wanted if not (location.folder / name).exists()):
-            replace(location, wanted=wanted, missing_bytes=missing).download()
+        location.fetch([name for name in location.wanted if name in SIDE_FILES])
     return location.folder, read_config(location.folder)
 
 

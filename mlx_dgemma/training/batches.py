@@ -39,7 +39,7 @@ class Stack(NamedTuple):
     images: tuple[tuple[int, int], ...]  # the (start, stop) of each one's placeholders
 
 
-class Rows(NamedTuple):
+class PassRows(NamedTuple):
     """One pass's rows, over all examples."""
 
     inputs: mx.array
@@ -47,10 +47,10 @@ class Rows(NamedTuple):
     weights: mx.array  # each row's share of the mean loss: examples count alike, whatever their length
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     stacks: list[Stack]  # the conditioned ones first
-    causal: Rows
-    canvas: Rows
+    causal: PassRows
+    canvas: PassRows
     images: list[tuple[int, mx.array]]  # each one's first row in the causal pass, and its features
 
 
@@ -82,7 +82,7 @@ def add_noise(
     return Noised(example.tokens, example.prompt_length, start, canvas, conditioned, example.images)
 
 
-def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: Network | None = None) -> Batch:
+def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: Network | None = None) -> TrainingBatch:
     """Examples with images need the `model`, for its tower."""
 
     def shape(example: Noised) -> tuple[int, int, int, bool, tuple[tuple[int, int], ...]]:
@@ -94,7 +94,7 @@ def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: N
     causal = _rows([(each.tokens[:-1], each.tokens[1:], _counted(each, mask_prompt)[1:]) for each in ordered])
     targets = [(each.canvas, each.tokens[each.start :][: len(each.canvas)]) for each in ordered]
     canvas = _rows([(noisy, clean, np.ones(len(clean), bool)) for noisy, clean in targets])
-    return Batch(stacks, causal, canvas, list(_see_images(network, ordered)))
+    return TrainingBatch(stacks, causal, canvas, list(_see_images(network, ordered)))
 
 
 def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
@@ -105,11 +105,11 @@ def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
     return counted
 
 
-def _rows(examples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Rows:
+def _rows(examples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> PassRows:
     """From each example's inputs, its targets, and which of those count."""
     inputs, targets, counted = zip(*examples, strict=True)
     weights = [(each / (each.sum() * len(examples))).astype(np.float32) for each in counted]
-    return Rows(*(mx.array(np.concatenate(arrays)) for arrays in (inputs, targets, weights)))
+    return PassRows(*(mx.array(np.concatenate(arrays)) for arrays in (inputs, targets, weights)))
 
 
 def _see_images(network: Network | None, examples: Sequence[Noised]) -> Iterator[tuple[int, mx.array]]:

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ from .turns import find_turns, render_turn
 _MAX_PROBLEMS = 10
 # Other models' notation, and the key that holds the same here.
 _FOREIGN_TAGS = {"<think>": "reasoning", "<tool_call>": "tool_calls"}
+
+
+class Rendering(IntEnum):
+    """How rows become examples. A run stores its own, and resumes with that."""
+
+    LAST_REPLY = 1
+    WITH_NULLS = 2
+    CURRENT = 3
 
 
 class Image(NamedTuple):
@@ -60,17 +69,21 @@ class Dataset:
 
 
 def encode_rows(
-    rows: Sequence[Row], config: ModelConfig, tokenizer: Tokenizer, max_length: int, first_release: bool = False
+    rows: Sequence[Row],
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    max_length: int,
+    rendering: Rendering = Rendering.CURRENT,
 ) -> Dataset:
-    """All of them, or an error that names the bad ones. `first_release` is for a run that began with that."""
+    """All of them, or an error that names the bad ones."""
     encoder, dataset, problems = _Encoder(config, tokenizer, max_length), Dataset(), []
     for row in tqdm(rows, desc="Checking rows", unit="row", delay=2, leave=False):
         try:
             notes: list[str] = []
-            if first_release:
+            if rendering == Rendering.LAST_REPLY:
                 examples = [encoder.encode(*render_last_turn(row.read(), tokenizer.template))]
             else:
-                examples = encoder.encode_row(row, notes)
+                examples = encoder.encode_row(row, notes, keeps_nulls=rendering == Rendering.WITH_NULLS)
             dataset.examples.extend(examples)
             dataset.replies.append(len(examples))
             dataset.notes.update(notes)
@@ -99,8 +112,8 @@ class _Encoder:
     tokenizer: Tokenizer
     max_length: int
 
-    def encode_row(self, row: Row, notes: list[str]) -> list[Example]:
-        body, unread = read_row(row.read(), Path(row.file_name).parent)
+    def encode_row(self, row: Row, notes: list[str], keeps_nulls: bool) -> list[Example]:
+        body, unread = read_row(row.read(), Path(row.file_name).parent, keeps_nulls)
         notes += [f"The key {key[:40]!r} is ignored." for key in unread]
         if isinstance(body, str):
             return [self.encode(markers.BOS, escape(body) + markers.EOS)]

@@ -18,7 +18,7 @@ from ..system.versioned import Format
 from ..weights.adapter_files import WEIGHTS_FILE
 from ..weights.checkpoint import read_shard_header
 from .gradients import Arrays
-from .log import Entry, as_lines, as_svg
+from .log import LogEntry, as_lines, as_svg
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 LOG_FILE = "log.jsonl"
@@ -29,14 +29,14 @@ CHECKPOINT = Format("mlx-dgemma training checkpoint", 1, "Train into another fol
 _LEFTOVER = re.compile(r"\.[0-9a-f]{8}\.[\w.-]+\.(safetensors|json|jsonl|jinja|model|svg)")
 
 
-class Progress(NamedTuple):
+class SavedRun(NamedTuple):
     identity: dict[str, Any]  # all that decides the weights, by the name under which users know it
     step: int
-    log: list[Entry]
+    log: list[LogEntry]
 
 
 @contextmanager
-def claimed(folder: Path, resume: bool) -> Iterator[Progress | None]:
+def claimed(folder: Path, resume: bool) -> Iterator[SavedRun | None]:
     """Lock the folder, and yield how far its run has come. The system drops the lock if the process dies."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Choose another folder with --output.")
@@ -90,7 +90,7 @@ def read_checkpoint(folder: Path, like: Arrays) -> Arrays:
     return arrays
 
 
-def write_checkpoint(folder: Path, arrays: Arrays, progress: Progress) -> None:
+def write_checkpoint(folder: Path, arrays: Arrays, progress: SavedRun) -> None:
     """One file, so that the weights, the optimizer and the log always belong to the same step."""
     record = json.dumps(CHECKPOINT.stamp | progress._asdict())
     write_tensors(folder / CHECKPOINT_FILE, arrays, {FORMAT_KEY: record})
@@ -110,12 +110,12 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def write_log(folder: Path, log: Sequence[Entry], steps: int) -> None:
+def write_log(folder: Path, log: Sequence[LogEntry], steps: int) -> None:
     write_bytes(folder / LOG_FILE, as_lines(log).encode())
     write_bytes(folder / PLOT_FILE, as_svg(log, steps).encode())
 
 
-def inspect_run(folder: Path, resume: bool) -> Progress | None:
+def inspect_run(folder: Path, resume: bool) -> SavedRun | None:
     """How far the folder's run has come, if it has one."""
     _require_folder(folder)
     names = {path.name for path in folder.iterdir() if not _LEFTOVER.fullmatch(path.name)} - {".DS_Store"}
@@ -138,7 +138,7 @@ def _require_folder(folder: Path) -> None:
         raise FileNotFoundError(f"There is no run in {folder} to resume. Leave out --resume, or correct --output.")
 
 
-def _read_progress(path: Path) -> Progress:
+def _read_progress(path: Path) -> SavedRun:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             record = json.loads(file.metadata()[FORMAT_KEY])
@@ -146,6 +146,6 @@ def _read_progress(path: Path) -> Progress:
         raise CHECKPOINT.damaged(path, "it has no record of a run") from None
     CHECKPOINT.check_version(record, path)
     try:
-        return Progress(dict(record["identity"]), int(record["step"]), [Entry(*entry) for entry in record["log"]])
+        return SavedRun(dict(record["identity"]), int(record["step"]), [LogEntry(*entry) for entry in record["log"]])
     except (ValueError, TypeError, KeyError):
         raise CHECKPOINT.damaged(path, "its record of the run is malformed") from None

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..model.transformer import Network
-from .batches import Batch, Rows
+from .batches import PassRows, TrainingBatch
 from .loss import chunks, condition, cross_entropy, embed, run_layer, run_passes
 
 Arrays = dict[str, mx.array]
@@ -25,7 +25,7 @@ def set_weights(network: Network, weights: Arrays) -> None:
         network.update(tree_unflatten(list(weights.items())))
 
 
-def in_one_graph(network: Network, batch: Batch) -> tuple[mx.array, Arrays]:
+def in_one_graph(network: Network, batch: TrainingBatch) -> tuple[mx.array, Arrays]:
     """The next-token loss and the canvas loss, and the gradient of their sum."""
 
     def objective(_: tuple[()]) -> tuple[mx.array, mx.array]:
@@ -40,7 +40,7 @@ def in_one_graph(network: Network, batch: Batch) -> tuple[mx.array, Arrays]:
     return losses, gradients
 
 
-def layer_by_layer(network: Network, batch: Batch) -> tuple[mx.array, Arrays]:
+def layer_by_layer(network: Network, batch: TrainingBatch) -> tuple[mx.array, Arrays]:
     """The same, holding the temporaries of one layer or of one chunk of logits at a time.
 
     `mx.checkpoint` would leave the order of evaluation, and so the peak, to MLX.
@@ -70,7 +70,7 @@ class _Backward:
         self._weights = trainable(network)
         self.gradients = {name: mx.zeros_like(weight) for name, weight in self._weights.items()}
 
-    def through_head(self, x: mx.array, rows: Rows) -> tuple[mx.array, mx.array]:
+    def through_head(self, x: mx.array, rows: PassRows) -> tuple[mx.array, mx.array]:
         losses, cotangents = [], []
         for chunk in chunks(self._model, x.shape[0]):
             objective = partial(cross_entropy, self._model, rows=rows, chunk=chunk)

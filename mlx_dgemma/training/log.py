@@ -11,7 +11,7 @@ _COLOURS = {"canvas_loss": "#0b6bcb", "next_token_loss": "#c2570c"}
 _LOWEST = 1e-6  # the axis is logarithmic
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     step: int
     split: str  # "train": the mean since the entry before; "valid": on the validation rows
     next_token_loss: float
@@ -22,11 +22,11 @@ class Entry(NamedTuple):
         return self.next_token_loss + self.canvas_loss
 
 
-def as_lines(entries: Sequence[Entry]) -> str:
+def as_lines(entries: Sequence[LogEntry]) -> str:
     return "".join(json.dumps(entry._asdict() | {"loss": entry.loss}) + "\n" for entry in entries)
 
 
-def as_svg(entries: Sequence[Entry], steps: int) -> str:
+def as_svg(entries: Sequence[LogEntry], steps: int) -> str:
     def power(loss: float) -> float:
         return math.log10(max(loss, _LOWEST))
 

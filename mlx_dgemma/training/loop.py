@@ -14,16 +14,16 @@ from ..distributed.data_parallel import DataParallel
 from .base import Base
 from .batches import draw_training, draw_validation, make_batch
 from .data import Example
-from .folder import Progress, read_checkpoint, write_checkpoint, write_log
+from .folder import SavedRun, read_checkpoint, write_checkpoint, write_log
 from .gradients import Arrays, in_one_graph, layer_by_layer, set_weights, trainable
-from .log import Entry
+from .log import LogEntry
 from .loss import measure
 from .optimizer import Optimizer
 from .recipe import Intervals
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingJob:
     base: Base
     train: Sequence[Example]
     valid: Sequence[Example]
@@ -33,16 +33,16 @@ class Job:
 
 
 class Trainer:
-    def __init__(self, job: Job, ranks: DataParallel) -> None:
+    def __init__(self, job: TrainingJob, ranks: DataParallel) -> None:
         self._job, self._ranks, self._recipe = job, ranks, job.base.recipe
         self._model = job.base.build()
         self._optimizer = Optimizer(self._recipe, trainable(self._model), job.base.config.text.hidden_size)
         self._step = 0
         self._saved_step: int | None = None
-        self._log: list[Entry] = []
+        self._log: list[LogEntry] = []
         self._unreported: list[np.ndarray] = []
 
-    def restore(self, progress: Progress | None) -> None:
+    def restore(self, progress: SavedRun | None) -> None:
         """Every rank calls it. The leader alone has a `progress`, and hands its state to the others."""
         step = int(self._ranks.all_sum(mx.array(progress.step if progress else 0)))
         if progress:
@@ -54,7 +54,7 @@ class Trainer:
             self._optimizer.restore(state)
             self._step = step
 
-    def run(self) -> list[Entry]:
+    def run(self) -> list[LogEntry]:
         steps, intervals = self._recipe.iters, self._job.intervals
         with tqdm(total=steps, initial=self._step, desc="Training", unit="step", disable=not self._ranks.leads) as bar:
             while True:
@@ -131,8 +131,8 @@ class Trainer:
         self._unreported.clear()
         bar.set_postfix_str(f"loss {entry.loss:.4f}, peak {mx.get_peak_memory() / 1e9:.1f} GB", refresh=False)
 
-    def _record(self, split: str, losses: np.ndarray) -> Entry:
-        self._log.append(Entry(self._step, split, *losses.tolist()))
+    def _record(self, split: str, losses: np.ndarray) -> LogEntry:
+        self._log.append(LogEntry(self._step, split, *losses.tolist()))
         if self._ranks.leads and self._saved_step is not None:  # a folder without a checkpoint must stay empty
             write_log(self._job.folder, self._log, self._recipe.iters)
         return self._log[-1]
@@ -140,7 +140,7 @@ class Trainer:
     def _save(self) -> None:
         job = self._job
         if self._ranks.leads:
-            write_checkpoint(job.folder, self._state(), Progress(job.identity, self._step, self._log))
+            write_checkpoint(job.folder, self._state(), SavedRun(job.identity, self._step, self._log))
             self._saved_step = self._step
             job.base.export(self._model, job.folder)
             write_log(job.folder, self._log, self._recipe.iters)

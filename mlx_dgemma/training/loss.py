@@ -9,7 +9,7 @@ from ..model.cache import Block, Cache
 from ..model.segments import CanvasSegment, CausalSegment
 from ..model.transformer import Network, softcapped
 from ..sampling.conditioning import condition_on_logits
-from .batches import Batch, Rows, Stack
+from .batches import PassRows, Stack, TrainingBatch
 
 # Logits are made for this many (row, token) pairs at a time: 128 rows of the real vocabulary.
 CHUNK_LOGITS = 1 << 25
@@ -22,13 +22,13 @@ class Hidden(NamedTuple):
     canvas: mx.array
 
 
-class Trace(NamedTuple):
+class Activations(NamedTuple):
     first: mx.array | None  # the first canvas pass's last layer, for the rows of the conditioned stacks
     conditioning: mx.array | None  # what self-conditioning makes of it
     hidden: list[Hidden]  # each layer's input, and the last one's output
 
 
-def run_passes(network: Network, batch: Batch, *, stepwise: bool) -> Trace:
+def run_passes(network: Network, batch: TrainingBatch, *, stepwise: bool) -> Activations:
     """With `stepwise`, each layer is evaluated as it is built, and only its output stays in memory."""
     causal, blocks = [network.embed(batch.causal.inputs, batch.images)], []
     for index in range(len(network.config.text.layers)):
@@ -52,10 +52,10 @@ def run_passes(network: Network, batch: Batch, *, stepwise: bool) -> Trace:
         *_, first = run_canvas(network.embed_canvas(tokens, None), conditioned)
         conditioning = _condition_in_chunks(network, first, stepwise)
     canvas = run_canvas(embed(network, batch, conditioning).canvas, batch.stacks)
-    return Trace(first, conditioning, [Hidden(*pair) for pair in zip(causal, canvas, strict=True)])
+    return Activations(first, conditioning, [Hidden(*pair) for pair in zip(causal, canvas, strict=True)])
 
 
-def embed(network: Network, batch: Batch, conditioning: mx.array | None = None) -> Hidden:
+def embed(network: Network, batch: TrainingBatch, conditioning: mx.array | None = None) -> Hidden:
     tokens = batch.canvas.inputs
     count = 0 if conditioning is None else conditioning.shape[0]
     parts = [(tokens[:count], conditioning), (tokens[count:], None)]
@@ -69,7 +69,7 @@ def run_layer(network: Network, index: int, hidden: Hidden, stacks: Sequence[Sta
     return Hidden(causal, _canvas_layer(network, index, hidden.canvas, stacks, blocks))
 
 
-def cross_entropy(network: Network, x: mx.array, rows: Rows, chunk: slice = slice(None)) -> mx.array:
+def cross_entropy(network: Network, x: mx.array, rows: PassRows, chunk: slice = slice(None)) -> mx.array:
     """The share of the mean loss that falls on `chunk`, from the last layer's output `x` for those rows."""
     logits = _logits(network, x)
     chosen = mx.take_along_axis(logits, rows.targets[chunk, None], axis=-1)[:, 0]
@@ -86,7 +86,7 @@ def chunks(network: Network, rows: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def measure(network: Network, batch: Batch) -> mx.array:
+def measure(network: Network, batch: TrainingBatch) -> mx.array:
     """The next-token loss and the canvas loss, without gradients."""
     last = run_passes(network, batch, stepwise=True).hidden[-1]
     return mx.array(

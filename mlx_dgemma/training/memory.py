@@ -66,12 +66,13 @@ def require_fit(base: Base, tokens: int, with_images: bool) -> None:
     if with_images and base.checkpoint:
         needed += CheckpointWeights(base.checkpoint, base.dtype).vision_bytes
     if needed > memory_budget():
-        remedies = [
-            *["--grad-checkpoint"] * (not base.recipe.grad_checkpoint),
-            *["LoRA"] * (not base.recipe.is_lora),
-            *["a lower --batch-size with more --grad-accumulation-steps"] * (base.recipe.batch_size > 1),
-            "shorter rows",
-        ]
+        helps = {
+            "--grad-checkpoint": not base.recipe.grad_checkpoint,
+            "LoRA": not base.recipe.is_lora,
+            "a lower --batch-size with more --grad-accumulation-steps": base.recipe.batch_size > 1,
+            "shorter rows": True,
+        }
+        remedies = [remedy for remedy, applies in helps.items() if applies]
         raise ValueError(
             f"Training on rows of up to {tokens:,} tokens needs about {format_size(needed)}, more than the "
             f"{format_size(memory_budget())} of memory that this device can work with. Use {', '.join(remedies)} or a "

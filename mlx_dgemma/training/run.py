@@ -12,13 +12,14 @@ from ..distributed.data_parallel import DataParallel
 from ..system import cpu
 from ..system.device import dtype_name
 from ..text.tokenizer import Tokenizer
-from .data import Dataset, encode_rows, fingerprint
-from .folder import Progress, claimed, clear_leftovers, inspect_run, require_same_run
+from ..weights.identity import identify_adapter
+from .data import Dataset, Rendering, encode_rows, fingerprint
+from .folder import SavedRun, claimed, clear_leftovers, inspect_run, require_same_run
 from .recipe import Intervals, Recipe, flag_of
 from .report import describe_counts, describe_rows
 from .rows import find_files, read_rows
 
-# A run that was saved without this key is from the first release, and goes on with that release's examples.
+# The first release's runs lack this key.
 _RENDERING = "the rendering of rows"
 
 
@@ -34,6 +35,7 @@ def finetune(
     resume: bool,
     recipe: Recipe,
     intervals: Intervals,
+    resume_adapter_file: Path | None,
 ) -> bool:
     """Whether this process wrote the result: of several ranks, only the first does."""
     ranks = DataParallel()
@@ -42,13 +44,13 @@ def finetune(
 
         # These take seconds to import, which a wrong folder or file should not wait for.
         from .base import open_base
-        from .loop import Job, Trainer
+        from .loop import Trainer, TrainingJob
         from .memory import require_fit
 
-        base = open_base(model_path, revision, dtype, recipe)
+        base = open_base(model_path, revision, dtype, recipe, resume_adapter_file)
         tokenizer = _open_tokenizer(base.folder, base.config)
-        first_release = ranks.any(_is_from_first_release(progress))
-        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, first_release) for each in rows)
+        rendering = next(each for each in Rendering if ranks.any(ranks.leads and each == _rendering_of(progress)))
+        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, rendering) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
             "--dtype": dtype_name(base.dtype),
@@ -56,18 +58,24 @@ def finetune(
             "the model": base.fingerprint(),
             "the training data": fingerprint(train.examples),
             "the validation data": fingerprint(valid.examples),
-            **({} if first_release else {_RENDERING: 2}),
         }
+        if rendering != Rendering.LAST_REPLY:
+            identity[_RENDERING] = int(rendering)
+        if resume_adapter_file:
+            identity["the starting adapter"] = identify_adapter(resume_adapter_file)
         ranks.require_same(json.dumps([identity, asdict(intervals)]))
         if progress:
             require_same_run(output, progress.identity, identity)
+            identity = progress.identity | identity  # a resumed run need not name its starting adapter again
         examples = train.examples + valid.examples
         require_fit(base, max(len(each.tokens) for each in examples), any(each.images for each in examples))
         if ranks.leads:
             clear_leftovers(output)
             lines = [cpu.slowness_notice(), *_summarize(train, valid, base.config, recipe, ranks.count)]
+            if progress and progress.step == recipe.iters:
+                lines.append(f"This run has done its {recipe.iters:,} steps. To train on, raise --iters.")
             print(*filter(None, lines), sep="\n", file=sys.stderr)
-        job = Job(
+        job = TrainingJob(
             base=base, train=train.examples, valid=valid.examples, folder=output, intervals=intervals, identity=identity
         )
         trainer = Trainer(job, ranks)
@@ -88,20 +96,20 @@ def describe_dry_run(
     recipe: Recipe,
 ) -> str:
     """The first rows as they would be trained, and the counts. It reads no weights, and writes nothing."""
-    first_release = resume and _is_from_first_release(inspect_run(output, resume))
+    rendering = _rendering_of(inspect_run(output, resume) if resume else None)
     rows = [read_rows(path) if path else [] for path in find_files(data, valid_data)]
 
     from .base import open_without_weights
 
     folder, config = open_without_weights(model_path, revision, recipe)
     tokenizer = _open_tokenizer(folder, config)
-    train, valid = (encode_rows(each, config, tokenizer, max_seq_length, first_release) for each in rows)
+    train, valid = (encode_rows(each, config, tokenizer, max_seq_length, rendering) for each in rows)
     shown = describe_rows(rows[0], train, tokenizer, recipe.mask_prompt)
     return "\n".join([*shown, "", *_summarize(train, valid, config, recipe, ranks=1)])
 
 
-def _is_from_first_release(progress: Progress | None) -> bool:
-    return progress is not None and _RENDERING not in progress.identity
+def _rendering_of(progress: SavedRun | None) -> Rendering:
+    return Rendering(progress.identity.get(_RENDERING, Rendering.LAST_REPLY)) if progress else Rendering.CURRENT
 
 
 def _open_tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
@@ -119,4 +127,6 @@ def _summarize(train: Dataset, valid: Dataset, config: ModelConfig, recipe: Reci
         lines.append("There will be no validation loss. For one, add valid.jsonl or give --valid-data.")
     epochs = recipe.iters * per_step / len(train.examples)
     lines.append(f"{recipe.iters:,} steps of {per_step} make {epochs:.2f} epochs.")
-    return lines + ["The run ends within the warm-up: lower --warmup-steps."] * (recipe.warmup_steps > recipe.iters)
+    if recipe.warmup_steps > recipe.iters:
+        lines.append("The run ends within the warm-up: lower --warmup-steps.")
+    return lines

@@ -10,6 +10,7 @@ from ..config.checks import require_choice
 from ..text import markers
 from ..text.history import THOUGHT_KEYS, Message
 from ..text.messages import Conversation, read_conversation, require_text
+from .nulls import is_padded, without_filler, without_nulls
 
 _SHAPES = "'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or 'text'"
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
@@ -28,14 +29,17 @@ class Content(NamedTuple):
     unread: list[str]  # the other keys of the row and of its messages
 
 
-def read_row(row: object, folder: Path) -> Content:
-    """`folder` is where the paths of images start."""
+def read_row(row: object, folder: Path, keeps_nulls: bool = False) -> Content:
+    """`folder` is where the paths of images start. `keeps_nulls` is for a run that began with them."""
     left = _fields("a row", row)
     body: Conversation | str
     if "text" in left and not left.keys() & {"messages", "conversations", "prompt", "completion", "output"}:
         body = _read_text(left.pop("text"))
     else:
-        body = _read_chat(left, folder)
+        try:
+            body = _read_chat(left, folder, keeps_nulls)
+        except RecursionError:
+            raise ValueError("it is nested too deeply.") from None
     for key in _PROMPT_KEYS:
         if left.get(key):
             raise ValueError(
@@ -63,13 +67,17 @@ def _read_text(text: Any) -> str:
     return text
 
 
-def _read_chat(left: dict[str, Any], folder: Path) -> Conversation:
+def _read_chat(left: dict[str, Any], folder: Path, keeps_nulls: bool) -> Conversation:
     """Takes the keys that it reads out of `left`."""
+    padded = is_padded(left)
     messages = _read_messages(left)
+    tools = _read_tools(left.pop("tools", None) or left.pop("functions", None), keeps_nulls)
+    if not keeps_nulls:
+        messages = [without_filler(message, tools, padded) for message in messages]
     images = left.pop("images", None) or left.pop("image", None) or []
     if images := images if isinstance(images, list) else [images]:
         messages = _with_image_parts(messages, len(images))
-    conversation = read_conversation(messages, _read_tools(left.pop("tools", None) or left.pop("functions", None)))
+    conversation = read_conversation(messages, tools)
     if (places := conversation.images.count(None)) != len(images):
         raise ValueError(f"it has {len(images)} image(s) in 'images' for {places} place(s) in its messages.")
     given = iter(images)
@@ -155,8 +163,10 @@ def _parsed(name: str, value: object) -> Any:
         raise ValueError(f"{name} is a string, and not valid JSON ({error}).") from None
 
 
-def _read_tools(given: object) -> object:
+def _read_tools(given: object, keeps_nulls: bool) -> object:
     tools = _parsed("'tools'", given or None)
+    if not keeps_nulls:
+        tools = without_nulls(tools)
     if not isinstance(tools, list):
         return tools
     if any(isinstance(tool, dict) and "input_schema" in tool for tool in tools):

@@ -16,7 +16,7 @@ EMPTY_THOUGHT = _OPEN_THOUGHT + markers.THOUGHT_END
 _QUESTION = {"role": "user", "content": "0"}
 
 
-class Turn(NamedTuple):
+class ReplyTurn(NamedTuple):
     """The messages from `start` to `stop`, which the model writes in one go."""
 
     start: int
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     thinking: bool
 
 
-def find_turns(messages: list[Message]) -> Iterator[Turn]:
+def find_turns(messages: list[Message]) -> Iterator[ReplyTurn]:
     """Those that train. Thinking is on from one user's message to the next, if any reply between them has a thought."""
     for _, run in groupby(range(len(messages)), key=lambda index: messages[index]["role"] == "user"):
         replies = [index for index in run if messages[index]["role"] == "assistant"]
@@ -35,10 +35,10 @@ def find_turns(messages: list[Message]) -> Iterator[Turn]:
             while stop < len(messages) and _goes_on(messages[stop - 1], messages[stop]):
                 stop += 1
             if start and messages[start].get("weight", 1):  # a greeting answers nothing
-                yield Turn(start, stop, thinking)
+                yield ReplyTurn(start, stop, thinking)
 
 
-def render_turn(conversation: Conversation, turn: Turn, template: Template) -> tuple[str, str]:
+def render_turn(conversation: Conversation, turn: ReplyTurn, template: Template) -> tuple[str, str]:
     """The prompt just as generation builds it, and the reply."""
     prompt = template.render(replace(conversation, messages=conversation.messages[: turn.start]), turn.thinking, True)
     reply = _render_reply(conversation.messages[turn.start : turn.stop], turn.thinking, template)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 
 from ..text.terminal import printable
-from .adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterBase, AdapterFiles, AdapterRecord, find_adapter  # noqa: F401
+from .adapter_files import AdapterBase, AdapterFiles, AdapterRecord, find_adapter
 from .checkpoint import VISION_PREFIXES, Tensor, read_shard_header
 from .factors import SHAPES_REMEDY, Update, check_factor, projection_sizes, read_factors
 from .identity import identify_weights
