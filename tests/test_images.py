@@ -3,6 +3,8 @@
 import base64
 import io
 import sys
+from dataclasses import replace
+from itertools import product
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +12,10 @@ import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageOps
-from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import (
+    Gemma4ImageProcessorPil,
+    get_aspect_ratio_preserving_size,
+)
 
 import mlx_dgemma
 from mlx_dgemma import canvas_logits, complete, stream_generate
@@ -68,6 +73,16 @@ def test_logits_at_another_budget(pair, budget):
     built = build_prompt(pair.model.config, pair.tokenizer, ids, images=[noise(90, 60)], image_tokens=budget)
     ours = softcapped(pair.model.network.predict(prefill.prefill(pair.model.network, built), mx.array(CANVAS)), 30.0)
     assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
+
+
+def test_every_shape_is_scaled_as_the_processor_scales_it(pair):
+    drawn = np.random.default_rng(0).integers(50, 9000, 60).tolist()
+    sides = [*range(1, 50), 70, 71, 140, 279, 280, 281, 1120, 1121, 250_000, *drawn]
+    for budget, patch in product(image_reading.IMAGE_TOKENS, (4, 16)):
+        config = replace(pair.model.config.vision, max_soft_tokens=budget, patch_size=patch, pooling_kernel_size=3)
+        for width, height in product(sides, repeat=2):
+            expected = get_aspect_ratio_preserving_size(height, width, patch, budget * 9, 3)[::-1]
+            assert image_reading.scaled_size(width, height, config) == expected, (width, height, budget)
 
 
 def test_pixels_at_every_budget_are_the_processors_and_are_told_apart(pair):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import math
 import os
 import threading
 import warnings
@@ -110,18 +111,25 @@ def _decode(name: str, source: bytes | Image.Image) -> tuple[Image.Image, int]:
     return image, orientation
 
 
+def scaled_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
+    """The largest of about this shape that the budget of tokens covers. Each token stands for a square of patches."""
+    square, budget = config.patch_size * config.pooling_kernel_size, config.max_soft_tokens
+    scale = math.sqrt(budget * square**2 / (width * height))
+    across, down = (math.floor(scale * side / square) for side in (width, height))
+    if not across or not down:  # a strip, which is one token thick
+        across, down = (budget, 1) if width > height else (1, budget)
+    return across * square, down * square
+
+
 def _resize(image: Image.Image, orientation: int, config: VisionConfig) -> Image.Image:
     """Upright, in RGB, and at the size that the reference gives it.
 
     It is converted a band of rows at a time, and a huge image's bands are narrowed at once, so only one full copy is in
     memory. The pixels equal those of one resize, except for a very tall image, whose height Pillow would scale first.
     """
-    from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
-
     width, height = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
-    patch, kernel = config.patch_size, config.pooling_kernel_size
-    size = get_aspect_ratio_preserving_size(height, width, patch, config.max_soft_tokens * kernel**2, kernel)[::-1]
-    if max(size) > config.position_embedding_size * patch:
+    size = scaled_size(width, height, config)
+    if max(size) > config.position_embedding_size * config.patch_size:
         raise ValueError(f"A {width} by {height} image is too narrow for this model. Crop or pad it.")
     is_over_one = image.mode == "F" and any(np.nan_to_num(np.asarray(band)).max() > 1 for _, band in _bands(image, 1))
     white = 65_535 if image.mode != "F" else 255 if is_over_one else 1
@@ -169,18 +177,9 @@ def _formats_for(name: str, content: bytes) -> tuple[str, ...]:
 
 
 def _patchify(image: Image.Image, config: VisionConfig) -> Patches:
-    from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
-
-    processor = Gemma4ImageProcessorPil(
-        patch_size=config.patch_size,
-        pooling_kernel_size=config.pooling_kernel_size,
-        max_soft_tokens=config.max_soft_tokens,
-        do_resize=False,
-        do_rescale=False,
-    )
-    output = processor(images=[image], return_tensors="np")
-    columns, rows = (int(last) + 1 for last in output["image_position_ids"][0].max(axis=0))
-    # The processor's padding is masked out in the reference, so it is left out here.
-    levels = output["pixel_values"][0, : rows * columns].astype(np.uint8).reshape(rows, columns, -1)
+    """The reference pads the patches and masks the padding out, so there is none here."""
+    side = config.patch_size
+    rows, columns = image.height // side, image.width // side
+    levels = np.asarray(image).reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(rows, columns, -1)
     digest = hashlib.sha256(f"{rows} {columns}".encode() + levels.tobytes()).digest()
     return Patches(levels, rows * columns // config.pooling_kernel_size**2, digest)

@@ -119,8 +119,13 @@ def locate(
     return location.folder
 
 
-def find(source: str | os.PathLike[str], revision: str | None = None, scratch: Path | None = None) -> Location:
-    """Fetches no weights. What it does fetch goes to `scratch` if that is given, and else to the Hub's cache."""
+def find(
+    source: str | os.PathLike[str], revision: str | None = None, scratch: Path | None = None, offline: bool = False
+) -> Location:
+    """Fetches no weights. What it does fetch goes to `scratch` if that is given, and else to the Hub's cache.
+
+    With `offline`, a Hub id stands for the copy in that cache, and the Hub is not asked.
+    """
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"The model must be a folder or a Hub id, not {type(source).__name__}.")
     name = place = os.fspath(source)
@@ -140,7 +145,11 @@ def find(source: str | os.PathLike[str], revision: str | None = None, scratch: P
         )
     if not isinstance(source, str) or not _HUB_ID.fullmatch(place):
         raise FileNotFoundError(f"There is no folder {name!r}. Give a model's folder, or a Hub id like owner/name.")
-    return _find_on_hub(name, place, tag, revision, scratch)
+    if not offline:
+        return _find_on_hub(name, place, tag, revision, scratch)
+    if (copy := last_whole_copy(name, place, tag, revision)) is None:
+        raise FileNotFoundError(f"{name} has not been downloaded.")
+    return copy
 
 
 def pinned_name(source: str, folder: Path) -> tuple[str, str | None]:

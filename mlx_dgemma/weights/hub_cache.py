@@ -53,7 +53,7 @@ def _ref(repo: str, revision: str | None) -> Path:
 
 
 def _storage(repo: str) -> Path:
+    """The library's own function for the name would import its HTTP client, which finding a server must not await."""
     from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=repo, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repo.replace('/', '--')}"
