@@ -54,6 +54,8 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
+    reads_from_disk = False  # a stand-in that does evaluates the routing, so no compiled function may call it
+
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, config.moe_intermediate_size
@@ -64,11 +66,11 @@ class Experts(nn.Module):
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, variants: Variants) -> mx.array:
         """Two gathered products over all (row, expert) pairs."""
         if chosen.size < _MIN_SORTED_PAIRS * self.count:
-            return (weights[:, None] @ self._project(x[:, None, None], chosen, is_sorted=False).squeeze(-2)).squeeze(1)
+            return (weights[:, None] @ self.project(x[:, None, None], chosen, is_sorted=False).squeeze(-2)).squeeze(1)
         copies, experts, places = sort_pairs(variants.routing_kernel, x, chosen)
-        results = self._project(copies, experts, is_sorted=True).squeeze(-2)
+        results = self.project(copies, experts, is_sorted=True).squeeze(-2)
         return combine_pairs(variants.combining_kernel, results, places, weights)
 
-    def _project(self, x: mx.array, experts: mx.array, *, is_sorted: bool) -> mx.array:
+    def project(self, x: mx.array, experts: mx.array, *, is_sorted: bool) -> mx.array:
         gate, up = mx.split(project_by_expert(self.gate_up_proj, x, experts, is_sorted=is_sorted), 2, axis=-1)
         return project_by_expert(self.down_proj, geglu(gate, up), experts, is_sorted=is_sorted)

@@ -70,14 +70,18 @@ class Layer(nn.Module):
     def __call__(
         self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
     ) -> tuple[mx.array, list[Block]]:
-        # A sum over ranks is not lazy, so an output that will be dropped must not be summed.
-        group = ALONE if self.is_last and _only_keys_are_used(segments) else self.group
         attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
-        kernel, eps = variants.norms_kernel, self.input_layernorm.eps
+        if self.is_last and _only_keys_are_used(segments):
+            return x, blocks  # its output will be dropped, and neither a sum over ranks nor a read from disk is lazy
+        group, kernel, eps = self.group, variants.norms_kernel, self.input_layernorm.eps
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
         weights = [*(norm.weight for norm in norms), self.router.scale]
         x, for_shared, for_routed, for_router = add_attention(kernel, x, group.all_sum(attended), weights, eps)
-        shared, routed = self.mlp(for_shared), self.experts(for_routed, *self.router(for_router, variants), variants)
+        shared, (chosen, shares) = self.mlp(for_shared), self.router(for_router, variants)
+        if self.experts.reads_from_disk:
+            mx.async_eval(chosen)  # first, so that the reads start while the shared MLP computes
+            mx.async_eval(shared)
+        routed = self.experts(for_routed, chosen, shares, variants)
         shared, routed = group.all_sum_each(shared, routed)
         norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
         return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
