@@ -33,37 +33,49 @@ TASKS = [scribe.draw(kind, seed) for kind in ("count", "replace", "describe") fo
 LONG_TASKS = [task for task in TASKS if len(task.answer.split()) > 2 * scribe.CANVAS]  # long enough to leave midway
 
 
-class Protocol(NamedTuple):
+class Client(NamedTuple):
     path: str
     body: Callable[[str], Json]
     whole_text: Callable[[Json], str]
     new_text: Callable[[Json], str]
+    place_options: Callable[[Json], Json] = dict
 
 
 def _chat(prompt: str) -> Json:
     return {"messages": [{"role": "user", "content": prompt}]}
 
 
-PROTOCOLS = [
-    Protocol("/v1/chat/completions", _chat, lambda reply: reply["choices"][0]["message"]["content"], text_of),
-    Protocol(
+def _ollama_text(reply: Json) -> str:
+    return reply["message"]["content"] if "message" in reply else reply["response"]
+
+
+def _ollama_options(fields: Json) -> Json:
+    options = {name: fields[name] for name in ("decoding", "temperature")}
+    return {"stream": fields["stream"], "format": "json" if fields.get("json_schema") else None, "options": options}
+
+
+CLIENTS = [
+    Client("/v1/chat/completions", _chat, lambda reply: reply["choices"][0]["message"]["content"], text_of),
+    Client(
         "/v1/completions",
         lambda prompt: {"prompt": f"<|turn>user\n{prompt}<turn|>\n<|turn>model\n"},
         lambda reply: reply["choices"][0]["text"],
         lambda chunk: chunk["choices"][0]["text"],
     ),
-    Protocol(
+    Client(
         "/v1/responses",
         lambda prompt: {"input": prompt},
         lambda reply: reply["output"][0]["content"][0]["text"],
         lambda event: event["delta"] if event["type"] == "response.output_text.delta" else "",
     ),
-    Protocol(
+    Client(
         "/v1/messages",
         _chat,
         lambda reply: reply["content"][0]["text"],
         lambda event: event.get("delta", {}).get("text", ""),
     ),
+    Client("/api/chat", _chat, _ollama_text, _ollama_text, _ollama_options),
+    Client("/api/generate", lambda prompt: {"prompt": prompt}, _ollama_text, _ollama_text, _ollama_options),
 ]
 
 
@@ -73,17 +85,17 @@ def reply_alone(task: scribe.Task, decoding: str, with_schema: bool) -> str:
     return mlx_dgemma.generate(*load(scribe.FOLDER), task.prompt, **options)
 
 
-def generate(server: Server, protocol: Protocol, task: scribe.Task, fields: Json) -> str:
-    with server.post(protocol.path, protocol.body(task.prompt) | fields) as connection:
+def generate(server: Server, client: Client, task: scribe.Task, fields: Json) -> str:
+    with server.post(client.path, client.body(task.prompt) | client.place_options(fields)) as connection:
         if fields["stream"]:
-            return "".join(map(protocol.new_text, chunks(connection)))
-        return protocol.whole_text(json.load(response_of(connection)))
+            return "".join(map(client.new_text, chunks(connection)))
+        return client.whole_text(json.load(response_of(connection)))
 
 
-def hang_up(server: Server, protocol: Protocol, task: scribe.Task, fields: Json, seconds: float) -> None:
-    with server.post(protocol.path, protocol.body(task.prompt) | fields) as connection:
+def hang_up(server: Server, client: Client, task: scribe.Task, fields: Json, seconds: float) -> None:
+    with server.post(client.path, client.body(task.prompt) | client.place_options(fields)) as connection:
         if fields["stream"]:
-            next(filter(protocol.new_text, chunks(connection)))
+            next(filter(client.new_text, chunks(connection)))
         else:
             time.sleep(seconds)
 
@@ -98,17 +110,17 @@ def fill_in_the_name(server: Server, task: scribe.Task) -> str:
 def ask(server: Server, number: int) -> tuple[str, str]:
     """The route and the outcome. Any status but 200, and an error in a stream, raises."""
     rng = random.Random(number)
-    protocol, task = rng.choice(PROTOCOLS), rng.choice(TASKS)
+    client, task = rng.choice(CLIENTS), rng.choice(TASKS)
     fields: Json = {"decoding": rng.choice(DECODINGS), "stream": rng.random() < 0.5, "temperature": 0}
     if number % 5 == 4:
-        hang_up(server, protocol, rng.choice(LONG_TASKS), fields, rng.uniform(0.01, 0.5))
-        return protocol.path, "left"
-    path, is_json = protocol.path, task.answer.startswith("{")
+        hang_up(server, client, rng.choice(LONG_TASKS), fields, rng.uniform(0.01, 0.5))
+        return client.path, "left"
+    path, is_json = client.path, task.answer.startswith("{")
     if is_json and rng.random() < 0.25:
         path, text, expected = "/v1/infill", fill_in_the_name(server, task), task.answer
     else:
         with_schema = is_json and rng.random() < 0.5
-        text = generate(server, protocol, task, fields | {"json_schema": ANY_OBJECT if with_schema else None})
+        text = generate(server, client, task, fields | {"json_schema": ANY_OBJECT if with_schema else None})
         expected = reply_alone(task, fields["decoding"], with_schema)
     if text != expected:
         print(f"{path} {fields}: {task.prompt!r} gave {text!r}", flush=True)

@@ -39,7 +39,7 @@ def response_of(connection: http.client.HTTPConnection) -> http.client.HTTPRespo
 
 def chunks(connection: http.client.HTTPConnection) -> Iterator[dict[str, Any]]:
     for line in response_of(connection):
-        if line.startswith(b"data: {"):
+        if line.startswith((b"data: {", b"{")):  # server-sent events, or lines of JSON
             if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
                 raise OSError(f"The stream failed: {chunk['error']}")
             yield chunk

@@ -32,7 +32,7 @@ FLAGS = [
     "--batch-size=1",
     "--max-queue=1",
     "--max-queue-gb=0.002",
-    "--allowed-origins=http://Front.test:3000/",
+    "--allowed-origins=http://Front.test:3000/,vscode-webview://*",
     "--allowed-hosts=a.test,B.test",
 ]
 
@@ -87,6 +87,9 @@ def test_it_starts_with_the_prompt_cache_file(narrow):
         ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
         ({"Origin": "null"}, 403),
         ({"Origin": "http://front.test:3000"}, 200),
+        ({"Origin": "http://front.test:30001"}, 403),
+        ({"Origin": "http://front-test:3000"}, 403),
+        ({"Origin": "vscode-webview://0abc"}, 200),
     ],
     ids=str,
 )
@@ -107,7 +110,11 @@ def test_only_the_page_health_and_the_schema_need_no_key(narrow):
 
 def test_an_allowed_page_passes_the_browsers_preflight(narrow):
     asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    for origin, allowed in (("http://front.test:3000", True), ("http://other.test", False)):
+    for origin, allowed in (
+        ("http://front.test:3000", True),
+        ("vscode-webview://a", True),
+        ("http://other.test", False),
+    ):
         reply = narrow.http.options("/v1/chat/completions", headers=asks | {"Origin": origin})
         assert (reply.is_success, reply.headers.get("access-control-allow-origin") == origin) == (allowed, allowed)
 
@@ -267,6 +274,8 @@ def test_sigterm_answers_every_client_and_ends_cleanly(narrow, pair, tmp_path):
     [
         (["--api-key", ""], "--api-key"),
         (["--allowed-origins", "localhost:3000"], "such as http://localhost:3000"),
+        (["--allowed-origins", "https://*"], "app://*"),
+        (["--model-name", " "], "--model-name"),
         (["--allowed-hosts", "http://a.test"], "--allowed-hosts"),
         (["--prompt-cache-gb", "nan"], "--prompt-cache-gb"),
         (["--prompt-cache-gb", "0", "--prompt-cache-file", "kept"], "Use one of them"),

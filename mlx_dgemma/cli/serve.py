@@ -26,7 +26,8 @@ from .common import (
 from .flags import prompt_cache_file_option
 from .loading import load_model
 
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
+# All of a scheme, as in vscode-webview://*, is for desktop apps. With http it would be every web page.
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+|(?!https?:)[a-z][a-z0-9+.-]*://\*")
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -42,7 +43,9 @@ class _PrintableFormatter(logging.Formatter):
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", envvar="MLX_DGEMMA_API_KEY", help="Require this key. [default: $MLX_DGEMMA_API_KEY]")
 @click.option("--allowed-hosts", multiple=True, help="More names that clients reach this server by, comma-separated.")
-@click.option("--allowed-origins", multiple=True, help="Web pages that may call it, such as http://localhost:3000.")
+@click.option(
+    "--allowed-origins", multiple=True, help="Pages or apps that may call it: http://localhost:3000, app://*."
+)
 @batch_size_option
 @click.option(
     "--max-queue", type=click.IntRange(0), default=DEFAULT_MAX_QUEUE, show_default=True, help="Replies that may wait."
@@ -167,7 +170,9 @@ def _read_origins(values: tuple[str, ...]) -> tuple[str, ...]:
     origins = tuple(origin.removesuffix("/") for origin in _split(values))
     for origin in origins:
         if not _ORIGIN.fullmatch(origin):
-            raise click.UsageError(f"--allowed-origins takes origins such as http://localhost:3000, not {origin!r}.")
+            raise click.UsageError(
+                f"--allowed-origins takes origins such as http://localhost:3000 or app://*, not {origin!r}."
+            )
     return origins
 
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .. import __version__
 from . import page
 from .errors import ApiError, json_response
-from .guard import Guard
+from .guard import Guard, origins_pattern
 from .handler import IGNORED_HEADER, Handler
 from .protocols import ROUTES, errors_for_client
 from .routes import Lookup, Protocol, Route, TokenCount
@@ -49,7 +49,7 @@ def make_app(handler: Handler, routes: Sequence[Route] = ROUTES) -> FastAPI:
     if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=settings.allowed_origins,
+            allow_origin_regex=origins_pattern(settings.allowed_origins),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             allow_private_network=True,

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import re
 import socket
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -26,6 +27,12 @@ def host_name(authority: str) -> str | None:
 def is_loopback(name: str) -> bool:
     address = _as_address(name)
     return address.is_loopback if address else name.lower() == "localhost"
+
+
+def origins_pattern(allowed: Sequence[str]) -> str:
+    """In any letter case, and with `*` for any text."""
+    options = (re.escape(origin).replace(r"\*", ".*") for origin in allowed)
+    return f"(?i:{'|'.join(options)})" if allowed else "(?!)"
 
 
 def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -52,8 +59,8 @@ class Guard:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._is_allowed_host(host_name(host)):
             raise ApiError(403, f"The host {host!r} is not this server's. If it is yours, pass it to --allowed-hosts.")
-        allowed = (f"http://{host}", f"https://{host}", *self._settings.allowed_origins)
-        if origin is not None and origin.lower() not in allowed and "*" not in allowed:
+        is_allowed = origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+        if not (is_allowed or re.fullmatch(origins_pattern(self._settings.allowed_origins), origin or "")):
             raise ApiError(403, f"Pages from {origin!r} may not call this server. To let them, use --allowed-origins.")
         if (key := self._settings.api_key) and path not in _OPEN_PATHS and not page.is_open(path):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
