@@ -79,6 +79,7 @@ def item_types(path):
 
 # An output's call is found by its id, and has these itself.
 NAMES_OF_A_CALL = [("function_call_output", "name"), ("function_call_output", "namespace")]
+DEMANDS = ("item_reference", "compaction_trigger")
 
 
 def is_reported(trail, ignored):
@@ -106,6 +107,8 @@ def test_all_that_the_sdks_types_allow_reaches_the_prompt_or_is_reported(read, p
                 reported_words += 1
         assert got.prompt.count("<|tool_call>") == got.prompt.count("<|tool_response>"), seed
         assert got.prompt.endswith("<|turn>user\nHi<turn|>\n<|turn>model\n"), seed
+        if items[-1].get("role", items[-1].get("type")) not in ("user", None, *DEMANDS):
+            read(path, [USER, *items])  # only a user's message at the end can be refused
     assert shown_words > reported_words > 0
 
 

@@ -135,6 +135,7 @@ def test_the_default_name_is_no_path(model, name):
         (lambda client: client.generate("any", "a", system="b", raw=True), 400, "raw takes"),
         (lambda client: client.generate("any", "a", context=[50, 60]), 400, "not from a reply of this server"),
         (lambda client: client.generate("any", "a", options={"seed": "x"}), 400, "options.seed"),
+        (lambda client: client.generate("any", "a", options={"decoding": "auto", "top_p": 2}), 400, "options.top_p is"),
         (lambda client: client.generate("any", "x" * 5000), 400, "context holds"),
         (lambda client: client.generate("any", "FAIL"), 500, "NaN"),
         (lambda client: list(client.generate("any", "FAIL", stream=True)), -1, "NaN"),

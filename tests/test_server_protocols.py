@@ -63,6 +63,12 @@ def test_one_more_protocol_shapes_all_its_errors(pair):
     assert locked.status_code == 401 and "--api-key" in locked.json()["detail"]["message"]
 
 
+def test_a_protocol_has_its_own_limit_on_the_body(pair):
+    declared = {"Content-Length": "100000000"}
+    statuses = [post(pair, path, "[]", **declared).status_code for path in ("/v1/messages", "/v1/responses")]
+    assert statuses == [413, 400]
+
+
 @pytest.mark.parametrize("trickles", [False, True])
 def test_an_idle_upload_is_cut_off(pair, monkeypatch, trickles):
     async def body():

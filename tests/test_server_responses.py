@@ -138,6 +138,8 @@ def test_a_failure_ends_the_stream_with_an_error(server):
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a.png"}]}]}, "reads no file"),
         ({"tools": [{"type": "web_search"}]}, "runs no tool itself"),
         ({"tools": [WEATHER]}, "needs a name"),
+        ({"max_output_tokens": 0}, "max_output_tokens must be"),
+        ({"text": {"format": {"schema": {"$ref": "other.json"}}}}, "text.format: "),
         ({"top_logprobs": 2}, "/v1/chat/completions"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,7 +1,8 @@
 """The one request that every protocol's body becomes. Each field is applied, reported as ignored, or refused."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config.checks import require_choice
@@ -11,7 +12,7 @@ from ..text.slots import Slot
 from .constraints import AskedSchema, read_constraint
 from .content import Picture
 from .decoding import read_decoding, sampler_fields
-from .errors import unsupported
+from .errors import ApiError, unsupported
 from .fields import ApiModel, Body, GenerationBody, Json
 from .settings import Settings
 from .transcript import Transcript
@@ -58,6 +59,7 @@ class ApiRequest:
     generates: bool = True  # False if scoring the prompts gives the whole answer
     scores_prompts: bool = False  # for echo with logprobs
     template: list[str | Slot] | None = None  # to fill, in place of a free reply
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the protocol's, for options that it calls otherwise
 
     @property
     def num_prompts(self) -> int:
@@ -83,6 +85,12 @@ class ApiRequest:
     @property
     def all_ignored(self) -> list[str]:
         return [*self.source.ignored, *self.ignored] if isinstance(self.source, Transcript) else self.ignored
+
+    def refusal(self, error: Exception) -> ApiError:
+        """For an error of the library's. One that is about an option starts with its name."""
+        option, rest = re.split(r"(?=\W|$)", str(error), maxsplit=1)
+        name = self.field_names.get(option)
+        return ApiError(400, (name or option) + rest, param=name)
 
     def seeds(self) -> list[int | None]:
         seed = self.options.get("seed")
@@ -121,6 +129,8 @@ def make_request(
         ignored += not_applied
     else:  # a template has no fast mode, so the server's --fast does not apply
         options["sampler"] = replace(settings.sampler, **{"fast": False} | sampler_fields(body))
+    if schema:
+        others["field_names"] = {**others.get("field_names", {}), "json_schema": schema.path}
     if isinstance(source, Transcript):
         if schema and schema.instruction:
             source.add_instruction(schema.instruction)

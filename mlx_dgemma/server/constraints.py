@@ -11,6 +11,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 class AskedSchema(NamedTuple):
+    path: str  # in the request
     schema: Json
     instruction: str | None = None  # shows it to the model
 
@@ -30,7 +31,7 @@ def read_constraint(body: GenerationBody, from_format: AskedSchema | None) -> Js
     if from_format is None:
         return {"json_schema": body.json_schema, "regex": body.regex}
     if body.json_schema is not None:
-        raise _two_schemas("json_schema", "the format")
+        raise _two_schemas("json_schema", from_format.path)
     return {"json_schema": from_format.schema, "regex": body.regex}
 
 
@@ -44,7 +45,7 @@ def _read_format(path: str, given: ResponseFormat) -> AskedSchema | None:
         if given.type == "json_schema" or given.json_schema or has_others:
             message = f"{path} asks for a format, but has no schema. Add one, under the key 'schema'."
             raise ApiError(400, message, param=path)
-        return AskedSchema(ANY_OBJECT) if given.type == "json_object" else None
+        return AskedSchema(path, ANY_OBJECT) if given.type == "json_object" else None
     if given.type == "text":
         raise ApiError(400, f"{path} has a schema, and the type text. Set its type to json_schema.", param=path)
     holder, schema = holders[0], holders[0].given_schema or {}
@@ -53,7 +54,7 @@ def _read_format(path: str, given: ResponseFormat) -> AskedSchema | None:
     lines = [f"Give your answer as JSON that fits this schema{name}:", shown]
     if given.type == "json_object" and not schema:
         schema = ANY_OBJECT
-    return AskedSchema(schema, "\n".join([*lines, holder.description] if holder.description else lines))
+    return AskedSchema(path, schema, "\n".join([*lines, holder.description] if holder.description else lines))
 
 
 def _in_order(value: object, sorts: bool = True) -> object:

@@ -33,7 +33,7 @@ class ApiModel(BaseModel):
     def unknown_fields(self) -> Iterator[str]:
         """The names that were sent but are not declared, here and in nested objects and lists."""
         for name, value in (self.model_extra or {}).items():
-            if value not in (None, []) and name not in _BOOKKEEPING and (name, value) != ("status", "completed"):
+            if value not in (None, [], "") and name not in _BOOKKEEPING and (name, value) != ("status", "completed"):
                 yield name
         for group, value in vars(self).items():
             for inner in value if isinstance(value, list) else [value]:

@@ -58,7 +58,8 @@ class Handler:
             request, writer = read
             self.jobs.admit(job, request.num_engine_requests)  # before the prompt is built, so that a refusal is quick
             await self._read_images(job, upload, request)
-            tasks = await self._in_thread(job, upload, make_tasks, request, self.served, self.prompt_cache)
+            build = partial(make_tasks, request, self.served, self.prompt_cache)
+            tasks = await self._build(job, upload, request, build)
         headers = self._report_ignored(request.all_ignored, tasks[0].request.prompt.notices)
         self.worker.submit(job, tasks, tell_progress=request.drafts)
         opening = writer.start([task.request.prompt for task in tasks])
@@ -76,7 +77,7 @@ class Handler:
                 return json_response(read)
             request, _ = read
             await self._read_images(job, upload, request)
-            count = await self._in_thread(job, upload, count_prompt_tokens, request, self.served)
+            count = await self._build(job, upload, request, partial(count_prompt_tokens, request, self.served))
         headers = self._report_ignored(request.all_ignored, ())
         return json_response({"input_tokens": count, **route.other_fields}, headers=headers)
 
@@ -90,7 +91,7 @@ class Handler:
 
     @asynccontextmanager
     async def _receiving(self, protocol: Protocol, http: HttpRequest) -> AsyncIterator[tuple[Job, Upload]]:
-        upload, job = Upload(http.headers, protocol.needs_content_type), self.jobs.open()
+        upload, job = Upload(http.headers, protocol.needs_content_type, protocol.max_body_bytes), self.jobs.open()
         try:
             await job.unless_failed(self._receive(job, upload, http))
         except BaseException:
@@ -100,8 +101,6 @@ class Handler:
         watcher.add_done_callback(self._watchers.discard)
         try:
             yield job, upload
-        except PromptTooLongError as error:
-            raise ApiError(400, str(error), code=CONTEXT_LENGTH_EXCEEDED) from None
         except (ValueError, TypeError) as error:
             raise ApiError(400, str(error)) from None
 
@@ -142,6 +141,15 @@ class Handler:
         """If the job fails while `work` is still queued, the work is cancelled."""
         threads = self._large_pool if upload.memory > _LARGE_BODY_MEMORY else self._small_pool
         return await job.unless_failed(asyncio.wrap_future(threads.submit(work, *arguments)))
+
+    async def _build(self, job: Job, upload: Upload, request: ApiRequest, work: Callable[[], T]) -> T:
+        """For work that builds the request's prompts, and so checks its options."""
+        try:
+            return await self._in_thread(job, upload, work)
+        except PromptTooLongError as error:
+            raise ApiError(400, str(error), code=CONTEXT_LENGTH_EXCEEDED) from None
+        except (ValueError, TypeError) as error:
+            raise request.refusal(error) from None
 
     def _read(self, protocol: Protocol, upload: Upload) -> tuple[ApiRequest, Writer] | Json:
         body = upload.parse(protocol.body)

@@ -7,7 +7,7 @@ from typing import Any
 from .api_request import ApiRequest
 from .errors import ErrorShape
 from .fields import ApiModel, Json
-from .settings import Served
+from .settings import MAX_BODY_BYTES, Served
 from .writer import Writer
 
 
@@ -21,6 +21,7 @@ class Protocol:
     read: Callable[[Any, Served], ApiRequest | Json]  # or the whole answer, where that needs no pass
     writer: type[Writer]
     needs_content_type: bool = True  # a web page's request needs it anyway
+    max_body_bytes: int = MAX_BODY_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,8 +19,11 @@ _BYTES_PER_VALUE = 300  # an estimate, with the dict or pydantic model that hold
 
 
 class Upload:
-    def __init__(self, headers: Mapping[str, str], needs_content_type: bool = True) -> None:
-        _check_size(int(headers.get("content-length", 0)))
+    def __init__(
+        self, headers: Mapping[str, str], needs_content_type: bool = True, max_bytes: int = MAX_BODY_BYTES
+    ) -> None:
+        self._max_bytes = max_bytes
+        self._check_size(int(headers.get("content-length", 0)))
         self.size = self.values = 0
         content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         # A web page may post other types without asking first, and its browser always adds an Origin.
@@ -40,7 +43,7 @@ class Upload:
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
-        _check_size(self.size)  # a chunked body declares no length
+        self._check_size(self.size)  # a chunked body declares no length
         self._count_values(chunk)
         if self.values > MAX_VALUES:
             raise ApiError(400, f"The body has more than {MAX_VALUES:,} values. Send less.")
@@ -78,10 +81,9 @@ class Upload:
         self._in_string ^= len(pieces) % 2 == 0
         self.values += sum(map(outside.count, b",[{"))
 
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 10**6} MB. Send fewer or smaller images.")
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise ApiError(413, f"The body is larger than {self._max_bytes // 10**6} MB. Send fewer or smaller images.")
 
 
 def _explain(error: ValidationError, given: object) -> ApiError:

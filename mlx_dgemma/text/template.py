@@ -103,7 +103,9 @@ class Template:
             while stop < len(messages) and messages[stop]["role"] == "tool":
                 stop += 1
             own = messages[start:stop]
-            piece = [*[_STAND_IN_USER] * (start > 0), *own, *[_STAND_IN_USER] * (stop <= last_user)]
+            piece = [_STAND_IN_USER, *own] if start else [*own]
+            if stop <= last_user:
+                piece.append(_STAND_IN_USER)
             tools = [] if start else conversation.tools
             text = self.render_verbatim(
                 Conversation(piece, tools, []), thinking, for_generation and stop >= len(messages)

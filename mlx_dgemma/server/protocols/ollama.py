@@ -94,10 +94,8 @@ def read_chat(body: OllamaChatBody, served: Served) -> ApiRequest | Json:
         else:
             transcript.add_message(message.role, content)
         add_calls(transcript, message.role, message.thinking, message.tool_calls)
-    # Some apps end with an empty message for the reply to fill.
-    continues = transcript.ends_with_reply and bool(body.messages[-1].content)
     options = {"tools": read_tools(body.tools), "enable_thinking": _thinks(body, served)}
-    return _request(body, served, transcript, options | {"continue_final_message": continues})
+    return _request(body, served, transcript, options | {"continue_final_message": transcript.ends_with_reply})
 
 
 def read_generate(body: OllamaGenerateBody, served: Served) -> ApiRequest | Json:
@@ -150,12 +148,13 @@ def _request(body: OllamaBody, served: Served, source: Transcript | list[Any], o
     }
     schema = None
     if body.format == "json" or isinstance(body.format, dict):
-        schema = AskedSchema(body.format if isinstance(body.format, dict) else ANY_OBJECT)
+        schema = AskedSchema("format", body.format if isinstance(body.format, dict) else ANY_OBJECT)
     request = make_request(given, served.settings, source, options, {"stream": given.stream is not None}, schema)
     ignored = [*undeclared_fields(body), *(f"options.{name}" for name in request.ignored)]
     if body.model and tagged_name(body.model) != tagged_name(served.settings.model_name):
         ignored.insert(0, "model")
-    return replace(request, stream=body.stream is not False, ignored=ignored)
+    names = {name: f"options.{name}" for name in given.model_fields_set} | {**request.field_names}
+    return replace(request, stream=body.stream is not False, ignored=ignored, field_names=names)
 
 
 def _heading(model_name: str | None, served: Served) -> Json:
@@ -189,12 +188,17 @@ class OllamaWriter(StreamWriter):
         super().__init__(body, request, served)
         self._model_name = body.model
         self._began = time.perf_counter_ns()
+        self._building = 0  # nanoseconds for the prompt's images and tokens
 
     @abstractmethod
     def content(self, parts: Parts) -> Json: ...
 
     def closing_fields(self, whole: Parts) -> Json:
         return {}
+
+    def opening(self, prompt_tokens: int) -> list[Json]:
+        self._building = time.perf_counter_ns() - self._began
+        return []
 
     def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         if not self.request.stream or not (response.ordered or spelt):
@@ -233,7 +237,7 @@ class OllamaWriter(StreamWriter):
             "load_duration": 0,
             "prompt_eval_count": usage.prompt,
             "prompt_eval_cached_count": usage.cached,
-            "prompt_eval_duration": _nanoseconds(usage.prompt - usage.cached, last.prompt_tps),
+            "prompt_eval_duration": self._building + _nanoseconds(usage.prompt - usage.cached, last.prompt_tps),
             "eval_count": usage.generated,
             "eval_duration": _nanoseconds(usage.generated, last.generation_tps),
         }

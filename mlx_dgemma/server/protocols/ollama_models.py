@@ -18,7 +18,7 @@ _FAMILY = "diffusion_gemma"
 _NEVER = "2262-01-01T00:00:00Z"  # the model stays loaded
 _ONE_MODEL = "This server has the one model that it was started with. To change it, run: mlx-dgemma serve --model MODEL"
 _NO_EMBEDDINGS = "This model does not support embeddings. Set the app to take them from another server."
-_OTHERS = "This route of Ollama's is not offered. There are /api/chat, generate, tags, show, ps and version."
+_OTHERS = "There is no such route. Under /api there are POST chat, generate and show, and GET tags, ps and version."
 _ALL_METHODS = ("GET", "HEAD", "POST", "DELETE")
 
 

@@ -24,6 +24,9 @@ _CUSTOM_SCHEMA = {
     "properties": {CUSTOM_PARAMETER: {"type": "string"}},
     "required": [CUSTOM_PARAMETER],
 }
+_FIELD_NAMES = {"max_tokens": "max_output_tokens"}
+# Its agents keep sending every screenshot until they compact, also those that have given way to notes.
+_MAX_BODY_BYTES = 256_000_000
 _ID_PREFIXES = {Text: "msg_", Thought: "rs_", ToolCall: "fc_"}
 
 
@@ -98,7 +101,7 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         "include": body.include,
     }
     schema = read_formats({"text.format": body.text.format if body.text else None})
-    return make_request(body, served.settings, transcript, options, no_effect, schema)
+    return make_request(body, served.settings, transcript, options, no_effect, schema, field_names=_FIELD_NAMES)
 
 
 def _all_tools(body: ResponsesBody) -> list[ResponsesTool]:
@@ -265,7 +268,14 @@ def _text_fields(part: Part) -> Json:
     return {"content_index": 0, "logprobs": []} if isinstance(part, Text) else {"content_index": 0}
 
 
-_PROTOCOL = Protocol(path="/v1/responses", errors=error_response, body=ResponsesBody, read=read, writer=ResponsesWriter)
+_PROTOCOL = Protocol(
+    path="/v1/responses",
+    errors=error_response,
+    body=ResponsesBody,
+    read=read,
+    writer=ResponsesWriter,
+    max_body_bytes=_MAX_BODY_BYTES,
+)
 ROUTES: list[Route] = [
     _PROTOCOL,
     TokenCount(path="/v1/responses/input_tokens", protocol=_PROTOCOL, other_fields={"object": "response.input_tokens"}),
