@@ -107,7 +107,8 @@ def test_all_that_the_sdks_types_allow_reaches_the_prompt_or_is_reported(read, p
                 reported_words += 1
         assert got.prompt.count("<|tool_call>") == got.prompt.count("<|tool_response>"), seed
         assert got.prompt.endswith("<|turn>user\nHi<turn|>\n<|turn>model\n"), seed
-        if items[-1].get("role", items[-1].get("type")) not in ("user", None, *DEMANDS):
+        last = [{}, *(item for item in items if item.get("type") != "additional_tools")][-1]
+        if last.get("role", last.get("type")) not in ("user", None, *DEMANDS):
             read(path, [USER, *items])  # only a user's message at the end can be refused
     assert shown_words > reported_words > 0
 
