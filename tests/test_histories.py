@@ -232,6 +232,12 @@ def test_images_move_with_their_results(pair):
     assert first.patches.levels.shape[0] > second.patches.levels.shape[0]
 
 
+def test_a_results_image_is_placed_under_a_template_that_knows_only_text(pair):
+    parts = [{"type": "text", "text": "Seen."}, {"type": "image", "image": Image.new("RGB", (40, 10))}]
+    built = build_prompt(pair.model.config, pair.tokenizer, [USER, assistant(None, call()), result(parts)])
+    assert pair.tokenizer.decode(built.tokens[: built.images[0].start]).endswith("Seen.<|image>")
+
+
 def tool(parameters, **more):
     return [{"type": "function", "function": {"name": "f", "description": "Does.", "parameters": parameters, **more}}]
 

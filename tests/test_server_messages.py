@@ -128,6 +128,14 @@ def test_a_400_says_what_to_do(server, changes, words):
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "invalid_request_error")
 
 
+def test_tokens_are_counted_past_the_context(server):
+    def count(length):
+        messages = [{"role": "user", "content": "x" * length}]
+        return server.anthropic.messages.count_tokens(model="any", messages=messages).input_tokens
+
+    assert count(50_000) == count(1) + 49_999
+
+
 def test_a_reply_that_fills_the_context_says_so(server):
     messages = [{"role": "user", "content": "x" * 4000 + f" SAY {'y' * 60} END"}]
     message = server.anthropic.messages.create(**HELLO | {"messages": messages})

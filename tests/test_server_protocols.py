@@ -8,13 +8,15 @@ from itertools import count
 import httpx2
 import pytest
 
-from mlx_dgemma import PromptCache
+from mlx_dgemma import PromptCache, load
+from mlx_dgemma.engine.ledger import PassNeeds
 from mlx_dgemma.engine.responses import GenerationResponse
 from mlx_dgemma.server import handler
 from mlx_dgemma.server.app import make_app
+from mlx_dgemma.server.engine_requests import make_tasks
 from mlx_dgemma.server.errors import InvalidBodyError, json_response
 from mlx_dgemma.server.fields import ApiModel
-from mlx_dgemma.server.protocols import ROUTES
+from mlx_dgemma.server.protocols import ROUTES, messages, models
 from mlx_dgemma.server.routes import Protocol
 from mlx_dgemma.server.settings import Served
 from mlx_dgemma.server.writer import Writer
@@ -22,7 +24,7 @@ from mlx_dgemma.text.reply import Text
 from mlx_dgemma.text.tool_calls import ToolCall
 
 from .test_server import HELLO
-from .test_server_histories import SETTINGS
+from .test_server_histories import SETTINGS, image, with_result
 
 
 class Question(ApiModel):
@@ -39,8 +41,8 @@ ASKING = Protocol(path="/v1/ask", errors=detail, body=Question, read=lambda body
 
 
 def post(pair, path, content, settings=SETTINGS, **headers):
-    """To an app in this process, whose model never runs."""
-    handling = handler.Handler(Served(*pair[2:], settings), PromptCache())
+    """To an app in this process, whose model never runs. A server sets up its engine, so it gets its own."""
+    handling = handler.Handler(Served(*load(pair.folder), settings), PromptCache())
 
     async def send():
         transport = httpx2.ASGITransport(make_app(handling, [*ROUTES, ASKING]))
@@ -67,6 +69,24 @@ def test_a_protocol_has_its_own_limit_on_the_body(pair):
     declared = {"Content-Length": "100000000"}
     statuses = [post(pair, path, "[]", **declared).status_code for path in ("/v1/messages", "/v1/responses")]
     assert statuses == [413, 400]
+
+
+def test_in_little_memory_the_context_is_what_fits_and_a_screenshot_ends_no_session(pair, monkeypatch):
+    model, served = pair.model, Served(*pair[2:], SETTINGS)
+    spare = model.ledger.for_caches(PassNeeds(model.config.sampler.canvas_length)) - model.ledger.cache_bytes(200)
+    monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str((model.weights.memory_limit() - spare) / 1e9))
+    card = models.model_card(served)
+    assert 190 < card["context_length"] == card["max_input_tokens"] < 1000
+
+    def prepare(turns):
+        request = messages.read(messages.MessagesBody.model_validate({"messages": turns}), served)
+        for picture in request.pictures:
+            picture.decode(model.config, None)
+        return make_tasks(request, served, PromptCache())[0].request.prompt.images, request.all_ignored
+
+    assert prepare(with_result(image())) == ((), ["messages.image"])
+    with pytest.raises(ValueError, match="memory"):
+        prepare([{"role": "user", "content": [image()]}])
 
 
 @pytest.mark.parametrize("trickles", [False, True])

@@ -131,7 +131,8 @@ def serve(
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         urls = {"Chat page": address, "OpenAI base URL": f"{address}/v1"}
         urls |= {"Anthropic base URL": address, "Ollama base URL": address}
-        lines = [f"Serving {model_path} as {settings.model_name}", *(f"{name}: {url}" for name, url in urls.items())]
+        heading = f"Serving {model_path} as {settings.model_name}, with a context of {model.context_length:,} tokens"
+        lines = [heading, *(f"{name}: {url}" for name, url in urls.items())]
         ready = printable("\n".join(lines))
         served = Served(model, tokenizer, settings)
         if shard:  # by way of an exception, so that the other ranks are let go

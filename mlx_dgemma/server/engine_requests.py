@@ -2,22 +2,38 @@
 
 from dataclasses import replace
 
+from ..engine.ledger import PassNeeds
 from ..engine.options import read_options
 from ..engine.prompt_cache import PromptCache
 from ..engine.requests import InfillRequest, Request, ScoreRequest, make_prompt, make_reply_request
 from ..engine.tasks.base import Task
 from ..text.prompt import Prompt
 from .api_request import ApiRequest
-from .settings import Served
+from .settings import MAX_COUNTED_TOKENS, Served
+from .transcript import Transcript
 
 
 def count_prompt_tokens(request: ApiRequest, served: Served) -> int:
-    shape = read_options(request.options).prompt
-    return len(make_prompt(served.model.config, served.tokenizer, request.prompts[0], shape).tokens)
+    """Also past the context: agents count to learn by how much to shorten."""
+    config, shape = served.model.config, read_options(request.options).prompt
+    limit = max(MAX_COUNTED_TOKENS, config.text.max_position_embeddings)
+    config = replace(config, text=replace(config.text, max_position_embeddings=limit))
+    return len(make_prompt(config, served.tokenizer, request.prompts[0], shape).tokens)
 
 
 def make_tasks(request: ApiRequest, served: Served, prompt_cache: PromptCache) -> list[Task]:
-    return [served.model.prepare(each, prompt_cache) for each in _engine_requests(request, served)]
+    requests = _engine_requests(request, served)
+    if isinstance(request.source, Transcript) and _fits_only_without_images(requests[0].prompt, served):
+        request.source.leave_out_old_images("the vision tower does not fit in memory beside this conversation.")
+        requests = _engine_requests(request, served)
+    return [served.model.prepare(each, prompt_cache) for each in requests]
+
+
+def _fits_only_without_images(prompt: Prompt, served: Served) -> bool:
+    """An agent keeps to the context that `/v1/models` names, which is that of text."""
+    model = served.model
+    with_tower = PassNeeds(model.config.sampler.canvas_length, with_vision=True)
+    return bool(prompt.images) and model.ledger.fitting_tokens(with_tower) < len(prompt.tokens) <= model.context_length
 
 
 def _engine_requests(request: ApiRequest, served: Served) -> list[Request]:

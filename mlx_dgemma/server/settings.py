@@ -49,7 +49,3 @@ class Served(NamedTuple):
     model: "Engine"
     tokenizer: "Tokenizer"
     settings: Settings
-
-    @property
-    def context_length(self) -> int:
-        return self.model.context_length

@@ -125,6 +125,12 @@ class Transcript:
             if not picture.is_new:
                 picture.outcome = left_out("image", "newer ones took its place.")
 
+    def leave_out_old_images(self, reason: str) -> None:
+        """All that have been decoded, but for those of the new turn."""
+        for part in self._parts():
+            if isinstance(part, Picture) and not part.is_new and not isinstance(part.outcome, StandIn):
+                part.outcome = left_out("image", reason)
+
     @property
     def pictures(self) -> list[Picture]:
         """Those that are still to be decoded."""
@@ -146,7 +152,7 @@ class Transcript:
         for message in self._with_instructions():
             messages.append({"role": message.role, "content": _content(message.parts, message.came_as_parts)})
             if thought := _paragraphs(message.thoughts):
-                messages[-1]["reasoning_content"] = thought
+                messages[-1] |= dict.fromkeys(("reasoning", "reasoning_content"), thought)  # templates differ
             calls = {f"call_{index}": call for index, call in enumerate(message.calls)}
             if calls:
                 messages[-1]["tool_calls"] = [

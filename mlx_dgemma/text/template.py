@@ -78,6 +78,8 @@ class Template:
     def _render(self, conversation: Conversation, thinking: bool, for_generation: bool, piece_size: int) -> str:
         for_generation = for_generation and not conversation.continued
         messages = conversation.messages
+        if any(map(_is_result_with_images, messages)) and not self._writes_images_of_results:
+            messages = [_with_markers_as_text(each) if _is_result_with_images(each) else each for each in messages]
         if "tool_responses" in self.source:
             messages = _with_data_as_responses(messages)
         calling = [message for message in messages if "tool_calls" in message]
@@ -149,6 +151,16 @@ class Template:
         return rendered.count(markers.CALL) == 1 and "Looking." in rendered.partition(markers.CALL)[2]
 
     @cached_property
+    def _writes_images_of_results(self) -> bool:
+        sample = _sample()
+        question, calling, result = sample.messages[1:4]
+        messages = [question, calling, result | {"content": [{"type": "image"}]}]
+        try:
+            return markers.IMAGE in self.render_verbatim(replace(sample, messages=messages), False, False)
+        except ValueError:
+            return False
+
+    @cached_property
     def _renders_in_pieces(self) -> bool:
         sample = _sample()
         try:
@@ -158,6 +170,15 @@ class Template:
             )
         except ValueError:
             return False
+
+
+def _is_result_with_images(message: Message) -> bool:
+    has_parts = message["role"] == "tool" and isinstance(message["content"], list) and not message[IS_DATA]
+    return has_parts and any(part["type"] == "image" for part in message["content"])
+
+
+def _with_markers_as_text(result: Message) -> Message:
+    return result | {"content": "".join(part.get("text", markers.IMAGE) for part in result["content"])}
 
 
 def _with_data_as_responses(messages: list[Message]) -> list[Message]:

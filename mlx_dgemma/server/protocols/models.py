@@ -6,7 +6,7 @@ from ..settings import Served
 
 
 def model_card(served: Served) -> Json:
-    name, started, length = served.settings.model_name, served.settings.started, served.context_length
+    name, started, length = served.settings.model_name, served.settings.started, served.model.context_length
     openai = {"object": "model", "created": int(started.timestamp()), "owned_by": "mlx-dgemma"}
     anthropic = {"type": "model", "created_at": started.isoformat(), "display_name": name, "lifecycle": "active"}
     return {"id": name, **openai, **anthropic, "context_length": length, "max_input_tokens": length}

@@ -45,7 +45,7 @@ def _tags(served: Served) -> Json:
 
 def _running(served: Served) -> Json:
     entry = _entry(served)
-    loaded = {"expires_at": _NEVER, "size_vram": entry["size"], "context_length": served.context_length}
+    loaded = {"expires_at": _NEVER, "size_vram": entry["size"], "context_length": served.model.context_length}
     return {"models": [entry | loaded]}
 
 
@@ -65,7 +65,7 @@ def _show(served: Served) -> Json:
         "model_info": {
             "general.architecture": _FAMILY,
             "general.basename": served.settings.model_name,
-            f"{_FAMILY}.context_length": served.context_length,
+            f"{_FAMILY}.context_length": served.model.context_length,
             f"{_FAMILY}.block_count": len(config.text.layers),
             f"{_FAMILY}.embedding_length": config.text.hidden_size,
         },
