@@ -52,7 +52,7 @@ def test_another_base_gets_one_warning(adapter, folder, tmp_path, caplog):
     name = "model.decoder.norm.weight"
     rewrite_tensors(folder, lambda tensors: tensors.update({name: tensors[name] * 2}))
     mlx_dgemma.load(folder, adapter_path=adapter, lazy=True)
-    assert caplog.text.count(f"was trained on {folder}, and these are other weights") == 1
+    assert caplog.text.count(f"was trained on {folder}, and this model has other weights") == 1
     mlx_dgemma.convert(folder, tmp_path / "fused", adapter_path=adapter)
     assert caplog.text.count("other weights") == 2
 

@@ -50,8 +50,8 @@ class Adapter:
         if self.base and self.base.weights != identify_weights(tensors):
             commit = f" at commit {self.base.revision}" if self.base.revision else ""
             notice = (
-                f"Warning: the adapter in {self.file.parent} was trained on {self.base.model}{commit}, and these are "
-                "other weights than that had. Check its replies, or use the model that it was trained on."
+                f"Warning: the adapter in {self.file.parent} was trained on {self.base.model}{commit}, and this "
+                "model has other weights. Check its replies, or use the model that it was trained on."
             )
             log.warning(printable(notice))
 
