@@ -141,7 +141,8 @@ def test_a_snapshot_serves_causal_replies_that_branch_from_it(pair):
 
 def test_it_streams_a_thought_text_and_a_call_token_by_token(pair, monkeypatch):
     script_replies(monkeypatch, pair, "<|channel>thought\nhm\n<channel|>Né!<|tool_call>call:f{n:2}<tool_call|><turn|>")
-    responses = list(stream(*pair[2:], "hi", speculate=False, drafts=True, **CAUSAL))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    responses = list(stream(*pair[2:], "hi", tools=tools, speculate=False, drafts=True, **CAUSAL))
     reply = join(responses)
     assert [len(response.tokens) for response in responses] == [1] * len(reply.tokens) + [0]
     assert (reply.reasoning, reply.text, reply.tool_calls[0].arguments) == ("hm", "Né!", {"n": 2})

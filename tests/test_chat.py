@@ -282,13 +282,16 @@ def test_an_error_keeps_what_was_finished(chat, script, canvas, kept):
     assert contents() == ["one", kept]
 
 
-@pytest.mark.parametrize(
-    ("reply", "notice"), [("", "The reply is empty"), ("<|tool_call>call:f{a:1}<tool_call|>", 'has none: f {"a": 1}')]
-)
-def test_a_reply_without_text_is_reported_and_not_kept(chat, script, reply, notice):
-    script.will_say(reply)
-    assert notice in chat("one", "/save c.json").stderr
+def test_a_reply_without_text_is_reported_and_not_kept(chat, script):
+    script.will_say("")
+    assert "The reply is empty" in chat("one", "/save c.json").stderr
     assert contents() == ["one"]
+
+
+def test_a_call_is_shown_and_kept_as_text(chat, script):
+    script.will_say("<|tool_call>call:f{a:1}<tool_call|>")
+    assert "call:f{a:1}" in chat("one", "/save c.json").stdout
+    assert contents() == ["one", "call:f{a:1}"]
 
 
 def test_ctrl_c_takes_effect_after_the_step_that_it_falls_in(chat, script):

@@ -229,6 +229,14 @@ def test_drafts_show_every_step(pair, monkeypatch):
         complete(*pair[2:], "hi", drafts=True)
 
 
+@pytest.mark.parametrize("tools", [None, []])
+def test_a_call_is_text_where_no_tool_was_offered(pair, monkeypatch, tools):
+    script_replies(monkeypatch, pair, '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>')
+    reply = complete(*pair[2:], "Weather?", tools=tools, seed=0)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ('call:weather{city:"Oslo"}', [], "stop")
+    assert generate(*pair[2:], "Weather?", seed=0) == reply.text
+
+
 def test_a_tool_loop(pair, monkeypatch):
     asks = (
         '<|channel>thought\nlook\n<channel|><|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'

@@ -97,7 +97,7 @@ def test_only_the_calls_that_the_client_allows(chat):
     assert none.message.tool_calls is None and none.message.content.startswith("Wait.")
     (unoffered,) = chat(TWO_CALLS).choices
     assert (unoffered.message.tool_calls, unoffered.finish_reason) == (None, "stop")
-    assert unoffered.message.content.endswith('call:weather{"days": 2}')
+    assert unoffered.message.content.endswith("call:weather{days:2}")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import select
 import sys
 from collections.abc import Iterable
@@ -113,8 +112,6 @@ def _print_reply(responses: Iterable[GenerationResponse], tokenizer: Tokenizer) 
             click.echo(err=True)
             thinking = False
         click.echo(printable(response.text), nl=bool(response.finish_reason))
-        for call in response.tool_calls:
-            click.echo(printable(f"Tool call: {call.name} {json.dumps(call.arguments, ensure_ascii=False)}"), err=True)
         logprobs += response.logprobs
     for each in logprobs:
         cells = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..engine.responses import GenerationResponse
 from ..text.prompt import Prompt
-from ..text.reply import Part, ReplyParser, Text, merge_parts
+from ..text.reply import Part, ReplyParser, merge_parts
 from ..text.tool_calls import ToolCall
 from .api_request import ApiRequest
 from .errors import ApiError
@@ -38,8 +38,9 @@ class Writer(ABC):
     def start(self, prompts: Sequence[Prompt]) -> list[Json]:
         """`prompts` has one for each engine request."""
         if self.request.generates and self.request.options.get("logprobs") is not None:
-            tokenizer = self.served.tokenizer
-            parsers = (ReplyParser(tokenizer, prompt.tokens) for prompt in prompts[: self.request.num_choices])
+            tokenizer, has_tools = self.served.tokenizer, bool(self.request.options.get("tools"))
+            replies = prompts[: self.request.num_choices]
+            parsers = (ReplyParser(tokenizer, prompt.tokens, has_tools=has_tools) for prompt in replies)
             self._spellers = [Speller(tokenizer, parser) for parser in parsers]
         return self.opening(len(prompts[0].tokens))
 
@@ -48,11 +49,10 @@ class Writer(ABC):
 
     def add(self, index: int, update: Update) -> list[Json]:
         assert isinstance(update, GenerationResponse)
-        response = update if self.request.options.get("tools") else _with_calls_as_text(update)
-        spelt = self._spellers[index].feed(response) if self._spellers else []
-        self.responses[index].append(response)
+        spelt = self._spellers[index].feed(update) if self._spellers else []
+        self.responses[index].append(update)
         self.spelt[index] += spelt
-        return self.write(index, response, spelt)
+        return self.write(index, update, spelt)
 
     def write(self, index: int, response: GenerationResponse, spelt: list[SpeltToken]) -> list[Json]:
         return []
@@ -145,16 +145,6 @@ class BlockWriter(StreamWriter):
 
 def arguments_json(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
-
-
-def _with_calls_as_text(response: GenerationResponse) -> GenerationResponse:
-    """For a request without tools, whose client would drop a call unseen."""
-    parts: list[Part] = [
-        Text(f"call:{part.name}{arguments_json(part)}") if isinstance(part, ToolCall) else part
-        for part in response.ordered
-    ]
-    reason = "stop" if response.finish_reason == "tool_calls" else response.finish_reason
-    return replace(response, ordered=parts, finish_reason=reason)
 
 
 def new_id(prefix: str) -> str:

@@ -21,7 +21,7 @@ _DISPLAY_OPENER = re.compile(r"^(?:\$\$|\\\[|\\begin\{[a-zA-Z]+\*?\})|(?:\$\$|\\
 _ESCAPE = re.compile(r"\\[!-~]")
 
 
-class ReplyParser(MarkdownIt):
+class MarkdownParser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("commonmark", {"html": False})  # rich would drop the <T> of List<T>
         self.enable(["strikethrough", "table"]).disable(["reference", "lheading", "entity", "autolink", "image"])

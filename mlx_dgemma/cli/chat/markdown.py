@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ...text.terminal import printable
-from .dialect import ReplyParser
+from .dialect import MarkdownParser
 
-_PARSER = ReplyParser()
+_PARSER = MarkdownParser()
 # The terminal's own colours and background, so that code is readable in a light window and in a dark one.
 _CODE_THEME = "ansi_light"
 _CODE_CONTEXT_LINES = 20

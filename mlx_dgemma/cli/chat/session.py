@@ -1,6 +1,5 @@
 """A running chat: the model, the conversation with its undo stack, and generating a reply."""
 
-import json
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -134,9 +133,6 @@ class Session:
 
     def _notice(self, responses: list[GenerationResponse]) -> str:
         reply = join(responses)
-        if reply.tool_calls:
-            calls = (f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in reply.tool_calls)
-            return f"The model asked for a tool, and a chat has none: {', '.join(calls)}"
         if reply.finish_reason != "length":
             if not reply.text.strip():
                 return "The reply is empty. /retry asks again."

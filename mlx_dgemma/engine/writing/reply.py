@@ -24,7 +24,7 @@ class Reply:
         in_context = config.text.max_position_embeddings - len(prompt.tokens)
         self.max_positions = in_context if options.max_tokens == -1 else min(in_context, options.max_tokens)
         self._in_memory = max_length - len(prompt.tokens)
-        self._new_parser = partial(ReplyParser, tokenizer, prompt.tokens)
+        self._new_parser = partial(ReplyParser, tokenizer, prompt.tokens, has_tools=bool(request.tools))
         self.parser = self._new_parser(options.stop)
         self._pad, self._may_retry = config.pad_token, options.retry_empty
         self._thought_end = tokenizer.vocabulary.markers.get(markers.THOUGHT_END)
