@@ -81,8 +81,8 @@ def stream_generate(
     `prompt` is one user turn, chat messages, or token ids. The options are `raw`, `max_tokens`, `stop`, `seed`,
     `sampler`, `retry_empty`, `images`, `image_tokens`, `tools`, `tool_choice`, `parallel_tool_calls`, `json_schema`,
     `regex`, `enable_thinking`, `continue_final_message`, `decoding`, `temperature`, `top_p`, `top_k`, `min_p`,
-    `speculate`, `prediction`, `logprobs`, `prompt_cache` and `prompt_progress_callback`.
-    Bad input raises at this call, not at the first `next()`.
+    `logit_bias`, `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `speculate`, `prediction`, `logprobs`,
+    `prompt_cache` and `prompt_progress_callback`. Bad input raises at this call, not at the first `next()`.
     """
     checked = _checked(model, tokenizer, options)
     request = make_reply_request(model.config, tokenizer, prompt, checked, require_bool("drafts", drafts))

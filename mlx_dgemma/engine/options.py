@@ -4,6 +4,7 @@ import difflib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 from ..config.checks import require_bool, require_choice, require_int, require_number
@@ -16,13 +17,35 @@ from .prompt_cache import PromptCache
 DEFAULT_MAX_TOKENS = 4096
 # Several times what the real model's context holds.
 MAX_PREDICTION_CHARACTERS = 4_000_000
+MAX_LOGIT_BIAS, MAX_PENALTY = 100, 2
 
-CAUSAL_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "speculate", "prediction")
+PENALTY_OPTIONS = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")
+CAUSAL_OPTIONS = ("temperature", "top_p", "top_k", "min_p", *PENALTY_OPTIONS, "speculate", "prediction")
 CANVAS_OPTIONS = tuple(each.name for each in fields(SamplerConfig))
 # What each decoding has no use for. Every other option applies to all three; `unused_options` has two exceptions.
 _UNUSED_BY = {"diffusion": CAUSAL_OPTIONS, "causal": CANVAS_OPTIONS, "auto": ()}
 
-_NOT_OFFERED = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logits_processors")
+_INSTEAD_OF_A_SAMPLER = (
+    "Pass temperature=, top_p=, top_k= or min_p= to the call itself, with decoding='causal' or 'auto'."
+)
+# mlx-lm's options, each with what to do here.
+_FROM_MLX_LM = {
+    "temp": "It is called temperature=, and needs decoding='causal' or 'auto' unless it is 0.",
+    "logits_processors": f"Pass {', '.join(f'{name}=' for name in PENALTY_OPTIONS)} with decoding='causal'.",
+    **dict.fromkeys(
+        ("repetition_context_size", "presence_context_size", "frequency_context_size"),
+        "A penalty here counts the whole text. Leave it out.",
+    ),
+    **dict.fromkeys(
+        ("draft_model", "num_draft_tokens"),
+        "decoding='causal' guesses tokens from the prompt and from prediction=, with no second model.",
+    ),
+    **dict.fromkeys(
+        ("max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
+        "The cache is never cut or quantized: most layers keep only a window anyway. Leave it out.",
+    ),
+    "prefill_step_size": "mlx-dgemma tune chooses the prefill's chunks. Leave it out.",
+}
 
 
 def unused_options(decoding: str, given: Mapping[str, Any]) -> list[str]:
@@ -67,16 +90,28 @@ class SamplingOptions:
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     speculate: bool | None = None  # on unless False
     prediction: str | None = None
 
     def __post_init__(self) -> None:
         if self.seed is not None:
             require_int("seed", self.seed, 0)
+        if callable(self.sampler):
+            raise TypeError(f"sampler takes a SamplerConfig, not a function such as mlx-lm's. {_INSTEAD_OF_A_SAMPLER}")
         if not isinstance(self.sampler, SamplerConfig | None):
             raise TypeError(f"sampler must be an mlx_dgemma.SamplerConfig, not {self.sampler!r}.")
         self._check_causal_values()
+        self._check_penalties()
         self._check_decoding()
+
+    @property
+    def adjusts_logits(self) -> bool:
+        adds = self.logit_bias or self.presence_penalty or self.frequency_penalty
+        return bool(adds) or self.repetition_penalty not in (None, 1)
 
     def _check_causal_values(self) -> None:
         if self.temperature is not None:
@@ -94,6 +129,23 @@ class SamplingOptions:
                 raise ValueError(f"prediction has over {MAX_PREDICTION_CHARACTERS:,} characters. Shorten it.")
             if self.speculate is False:
                 raise ValueError("prediction is a guess to check, which speculate=False turns off. Use one of them.")
+
+    def _check_penalties(self) -> None:
+        if self.repetition_penalty is not None:
+            require_number("repetition_penalty", self.repetition_penalty)
+        for name in ("presence_penalty", "frequency_penalty"):
+            if (value := getattr(self, name)) is not None:
+                _require_within(name, value, MAX_PENALTY)
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping):
+            raise TypeError(f"logit_bias must be a dict of token id to bias, not {type(self.logit_bias).__name__}.")
+        bias = {}
+        for token, value in self.logit_bias.items():
+            number = int(token) if isinstance(token, str) and token.isdecimal() else token  # JSON's keys are strings
+            checked = require_int("Each token id in logit_bias", number, 0)
+            bias[checked] = _require_within("Each value in logit_bias", value, MAX_LOGIT_BIAS)
+        object.__setattr__(self, "logit_bias", bias)
 
     def _check_decoding(self) -> None:
         decoding = require_choice("decoding", self.decoding, DECODINGS)
@@ -152,7 +204,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt_cache, PromptCache | None):
-            raise TypeError(f"prompt_cache must be an mlx_dgemma.PromptCache, not {self.prompt_cache!r}.")
+            raise TypeError(
+                f"prompt_cache must be an mlx_dgemma.PromptCache(), not a {type(self.prompt_cache).__name__}."
+            )
         if self.prompt_progress_callback is not None and not callable(self.prompt_progress_callback):
             raise TypeError("prompt_progress_callback must be a function of (done, total).")
 
@@ -197,6 +251,14 @@ def as_tuple(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _require_within(name: str, value: object, limit: int) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not -limit <= float(value) <= limit:
+        raise ValueError(f"{name} must be from -{limit} to {limit}, not {value}.")
+    return float(value)
+
+
 def _asks_for_something(name: str, value: object) -> bool:
     """What is off or empty does not, but 0 is a number like any other, and an empty schema or regex constrains."""
     if name in ("json_schema", "regex"):
@@ -205,8 +267,8 @@ def _asks_for_something(name: str, value: object) -> bool:
 
 
 def _advice(name: str) -> str:
-    if name in _NOT_OFFERED:
-        return "This sampler has no such setting."
+    if name in _FROM_MLX_LM:
+        return _FROM_MLX_LM[name]
     if name in CANVAS_OPTIONS:
         return f"Pass it as sampler=SamplerConfig({name}=...)."
     if close := difflib.get_close_matches(name, ALL_OPTIONS, 1, 0.5):

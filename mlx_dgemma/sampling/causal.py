@@ -11,6 +11,7 @@ from ..model.group import RowShare
 from ..model.kernels.summary import NO_TOKEN
 from ..model.transformer import Network
 from .logprobs import TokenLogprob, as_token_logprobs
+from .penalties import WIDE_SOFTCAP, Adjustment, adjusted
 from .reading import require_finite
 from .tokens import SamplingParams, sample_tokens
 from .vocabulary import Logprobs, read_logprobs
@@ -25,6 +26,7 @@ class SamplingInputs(NamedTuple):
     rule: SamplingParams
     uniforms: np.ndarray
     allowed: np.ndarray | None = None  # a bit for each token
+    adjustment: Adjustment | None = None
 
 
 class CausalStep(NamedTuple):
@@ -91,9 +93,16 @@ def _sample(network: Network, step: CausalStep, logits: mx.array, share: RowShar
     if step.sampling is None:
         tokens = share.own(mx.array(step.guess))
     else:
-        rule, uniforms, allowed = step.sampling
-        mask = None if allowed is None else mx.array(share.own(allowed))
-        tokens = sample_tokens(logits, softcap, rule, mx.array(share.own(uniforms)), mask, kernel=kernel)
+        tokens = _draw(step.sampling, logits, softcap, share, kernel)
     if step.logprobs is None:
         return SampledRows(tokens, None)
     return SampledRows(tokens, read_logprobs(logits, softcap, tokens, step.logprobs, kernel=kernel))
+
+
+def _draw(sampling: SamplingInputs, logits: mx.array, softcap: float, share: RowShare, kernel: bool) -> mx.array:
+    rule, uniforms, allowed, adjustment = sampling
+    if adjustment:
+        by_row = (mx.array(share.own(each)) for each in (adjustment.divisors, adjustment.added))
+        logits, softcap = adjusted(logits, softcap, mx.array(adjustment.tokens), *by_row), WIDE_SOFTCAP
+    mask = None if allowed is None else mx.array(share.own(allowed))
+    return sample_tokens(logits, softcap, rule, mx.array(share.own(uniforms)), mask, kernel=kernel)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 import numpy as np
 
+from ...config.checks import require_int
 from ...model.memory import key_value_bytes
 from ...sampling.auto import AutoPolicy
 from ...sampling.canvas import Canvas
@@ -39,11 +40,14 @@ class ReplyTask(Task):
         config, decoding = runtime.config, request.sampling.decoding
         self._settings = settings = config.sampler.overridden(request.sampling.sampler)
         may_go_causal = decoding != "diffusion" or request.is_constrained
+        for token in request.sampling.logit_bias or ():
+            require_int("Each token id in logit_bias", token, 0, config.text.vocab_size - 1)
         context = Context(runtime, request.prompt, store, settings.canvas_length, may_go_causal)
         super().__init__(runtime, request, context)
         self._reply = Reply(config, runtime.tokenizer, request, context.max_length)
         self._guide = _make_guide(runtime, request, self._reply.parser) if request.is_constrained else None
-        self._auto = AutoPolicy(settings) if decoding == "auto" else None
+        # A canvas would pass the penalties by, so with them auto stays with causal tokens.
+        self._auto = AutoPolicy(settings) if decoding == "auto" and not request.sampling.adjusts_logits else None
         self._causal_until = 0  # a canvas that did not fit is finished causally, up to this position
         context.expect(self._reply.max_positions, self._other_bytes())
 

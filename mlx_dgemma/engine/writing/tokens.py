@@ -8,9 +8,11 @@ import numpy as np
 
 from ...sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, SamplingInputs, position_noise
 from ...sampling.logprobs import TokenLogprob
+from ...sampling.penalties import Penalties
 from ...sampling.speculation import Speculator
 from ...sampling.tokens import SamplingParams
 from ..context import Context
+from ..options import SamplingOptions
 from ..requests import ReplyRequest
 from .reply import Reply
 
@@ -44,6 +46,7 @@ class TokenWriter:
         self._rule = SamplingParams(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self._request, self._context, self._reply, self._guide = request, context, reply, guide
         self._noise_key, self._latency = noise_key, latency
+        self._penalties = _make_penalties(sampling, request.prompt.tokens) if sampling.adjusts_logits else None
         self._speculator: Speculator | None = None  # made when first needed, which in diffusion is seldom
 
     def write(self) -> Generator[CausalStep, CausalResult, TokenRun]:
@@ -63,6 +66,8 @@ class TokenWriter:
         """All that is written, by either writer."""
         if self._speculator:
             self._speculator.observe(tokens)
+        if self._penalties:
+            self._penalties.observe(tokens)
 
     def expect(self, draft: Sequence[int]) -> None:
         """What is left of a canvas, as a guess."""
@@ -70,10 +75,12 @@ class TokenWriter:
 
     def _step(self, position: int, guess: list[int]) -> CausalStep:
         alternatives = self._request.output.logprobs
-        if guess or self._guide or self._reply.left_in_memory <= position - self._reply.positions + 1:
+        is_last = self._reply.left_in_memory <= position - self._reply.positions + 1
+        if guess or self._guide or self._penalties or is_last:  # else the next step does not wait for this token
             uniforms = position_noise(self._noise_key, position, len(guess) + 1)
             masks = self._guide.masks(guess) if self._guide else None
-            return CausalStep(guess, SamplingInputs(self._rule, uniforms, masks), alternatives)
+            adjustment = self._penalties.adjustment(guess) if self._penalties else None
+            return CausalStep(guess, SamplingInputs(self._rule, uniforms, masks, adjustment), alternatives)
         uniforms = position_noise(self._noise_key, position, 2)
         following = CausalStep([], SamplingInputs(self._rule, uniforms[1:]), alternatives)
         return CausalStep([], SamplingInputs(self._rule, uniforms[:1]), alternatives, following)
@@ -95,3 +102,8 @@ class TokenWriter:
             if self._request.prediction is not None:
                 self._speculator.offer(self._request.prediction)
         return self._speculator
+
+
+def _make_penalties(given: SamplingOptions, prompt: np.ndarray) -> Penalties:
+    presence, frequency = given.presence_penalty or 0.0, given.frequency_penalty or 0.0
+    return Penalties(prompt, given.logit_bias or {}, given.repetition_penalty or 1.0, presence, frequency)
