@@ -25,6 +25,10 @@ class Leader:
         self._thread = threading.Thread(target=self._run, name="leader", daemon=True)
         self._thread.start()
 
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def lead(self, message: str, action: Callable[[], None]) -> None:
         """Does `action`, while the other ranks do the same from `message`."""
         self._outbox.put((message, action, done := Future[Any]()))

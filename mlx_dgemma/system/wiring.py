@@ -16,7 +16,7 @@ class Wiring:
     """The limit belongs to the process, so all engines report to `WIRING`."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a stream that the garbage collector closes reports too
         self._requests: dict[int, int] = {}  # by engine
         self._can_overlap = False
         self._limit_before: int | None = None  # None while nothing is wired
@@ -26,7 +26,7 @@ class Wiring:
         with self._lock:
             if self._requests.get(id(engine), 0) == requests and can_overlap <= self._can_overlap:
                 return
-            forced = _read_variable()
+            forced = read_wiring_variable()
             self._requests[id(engine)] = requests
             total = sum(self._requests.values())
             self._can_overlap = self._can_overlap or can_overlap or total > 1
@@ -44,7 +44,7 @@ class Wiring:
             self._limit_before = None
 
 
-def _read_variable() -> bool | None:
+def read_wiring_variable() -> bool | None:
     value = os.environ.get(_VARIABLE)
     if value not in (None, "", "0", "1"):
         raise ValueError(f"{_VARIABLE} must be 1 (always) or 0 (never), not {value!r}. Change it, or unset it.")
