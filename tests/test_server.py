@@ -251,7 +251,7 @@ def nested(depth):
         ({"decoding": "causal", "top_p": 2}, "top_p is a probability"),
         ({"image_tokens": 71}, "image_tokens"),
         ({"add_generation_prompt": False}, "needs continue_final_message"),
-        ({"logit_bias": {"5": -100}}, "logit_bias is not supported"),
+        ({"logit_bias": {"5": -100}}, "logit_bias is not supported: .*Set decoding"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"functions": [{"name": "weather"}]}, "Send tools"),
         ({"messages": []}, "messages: List should have at least 1"),

@@ -21,6 +21,20 @@ def test_a_causal_reply_is_the_librarys_in_every_protocol(server, pair):
     assert server.anthropic.messages.create(messages=HI, max_tokens=8, **asked).content[0].text == own.text
 
 
+def test_the_bias_and_the_penalties_are_the_librarys(server, pair):
+    greedy, (z,) = {"decoding": "causal", "temperature": 0}, pair.tokenizer.encode("z", False)
+    bias = greedy | {"logit_bias": {str(z): 8}}
+    texts = [complete(*pair[2:], "hi", max_tokens=8, **bias).text]
+    for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+        texts.append(complete(*pair[2:], "hi", max_tokens=8, **bias, **{name: 2}).text)
+        assert server.chat(HI, max_tokens=8, extra_body=bias | {name: 2}).choices[0].message.content == texts[-1]
+    assert texts[0] not in texts[1:]
+    body = {"messages": HI, "stream": False, "options": bias | {"repeat_penalty": 2, "num_predict": 8}}
+    assert server.http.post("/api/chat", json=body).json()["message"]["content"] == texts[1]
+    echo = {"prompt": "ab", "echo": True, "logprobs": 1, "max_tokens": 1, "logit_bias": {str(z): 100}} | greedy
+    assert server.http.post("/v1/completions", json=echo).json()["choices"][0]["text"] == "abz"
+
+
 def test_a_prediction_changes_the_cost_and_not_the_reply(server, pair):
     options = {"decoding": "causal", "temperature": 0, "max_tokens": 12}
     plain = server.chat("count", extra_body=options | {"speculate": False}).choices[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config.sampler import SamplerConfig
 from ..engine.options import CAUSAL_OPTIONS, unused_options
+from .errors import unsupported
 from .fields import Body, GenerationBody, PredictedOutput
 from .settings import Settings
 
@@ -22,6 +23,10 @@ def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, A
     if isinstance(body.prediction, PredictedOutput):
         content = body.prediction.content
         given["prediction"] = content if isinstance(content, str) else "".join(part.text for part in content)
+    if not body.logit_bias:
+        given.pop("logit_bias", None)
+    elif decoding == "diffusion":  # ignoring it would change what the answer means
+        raise unsupported("logit_bias", "diffusion cannot force or ban tokens. Set decoding to 'causal' or 'auto'")
     if given.get("top_k") == -1:  # off, in vLLM
         given["top_k"] = 0
     if given.get("top_p") == 0 and decoding != "diffusion":  # the likeliest token alone

@@ -140,6 +140,11 @@ class GenerationBody(Body):
     top_p: Annotated[float, Field(strict=False)] | None = None
     top_k: Annotated[int, Field(strict=False)] | None = None
     min_p: Annotated[float, Field(strict=False)] | None = None
+    repetition_penalty: Annotated[float, Field(strict=False)] | None = None
+    presence_penalty: Annotated[float, Field(strict=False)] | None = None
+    frequency_penalty: Annotated[float, Field(strict=False)] | None = None
+    # llama.cpp's clients send an empty list.
+    logit_bias: dict[str, float] | Annotated[list[Any], Field(max_length=0)] | None = None
     speculate: bool | None = None
     prediction: str | PredictedOutput | None = None
     json_schema: dict[str, Any] | None = Field(None, description="The reply is JSON that fits it.")

@@ -19,7 +19,7 @@ from .api_request import ApiRequest
 from .engine_requests import count_prompt_tokens, make_tasks
 from .errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response
 from .fields import Json
-from .jobs import HttpJob, HttpJobs
+from .jobs import ClientJob, JobQueue
 from .routes import Lookup, Protocol, TokenCount
 from .settings import Served
 from .upload import Upload
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 class Handler:
     def __init__(self, served: Served, prompt_cache: PromptCache) -> None:
         self.served, self.prompt_cache = served, prompt_cache
-        self.jobs = HttpJobs(served.settings)
+        self.jobs = JobQueue(served.settings)
         self.worker = Worker(served.model, served.settings.batch_size)
         # Large requests have a pool of their own, so that a small one never waits for them.
         self._small_pool, self._large_pool = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
@@ -91,7 +91,7 @@ class Handler:
         await self.worker.stop()
 
     @asynccontextmanager
-    async def _receiving(self, protocol: Protocol, http: HttpRequest) -> AsyncIterator[tuple[HttpJob, Upload]]:
+    async def _receiving(self, protocol: Protocol, http: HttpRequest) -> AsyncIterator[tuple[ClientJob, Upload]]:
         upload, job = Upload(http.headers, protocol.needs_content_type, protocol.max_body_bytes), self.jobs.open()
         try:
             await job.unless_failed(self._receive(job, upload, http))
@@ -105,7 +105,7 @@ class Handler:
         except (ValueError, TypeError) as error:
             raise ApiError(400, str(error)) from None
 
-    async def _receive(self, job: HttpJob, upload: Upload, http: HttpRequest) -> None:
+    async def _receive(self, job: ClientJob, upload: Upload, http: HttpRequest) -> None:
         loop, counted = asyncio.get_running_loop(), 0
         try:
             async with asyncio.timeout(UPLOAD_IDLE_SECONDS) as idle:
@@ -121,7 +121,7 @@ class Handler:
         except ClientDisconnect:
             raise ApiError(499, "The client left.") from None
 
-    async def _close_with_connection(self, job: HttpJob, http: HttpRequest) -> None:
+    async def _close_with_connection(self, job: ClientJob, http: HttpRequest) -> None:
         """ASGI sends `http.disconnect` when the client hangs up, and also after the response is complete."""
         try:
             while (await http.receive())["type"] != "http.disconnect":
@@ -129,21 +129,21 @@ class Handler:
         finally:
             self._close(job)
 
-    def _close(self, job: HttpJob) -> None:
+    def _close(self, job: ClientJob) -> None:
         self.jobs.close(job)
         self.worker.drop(job)
         self.worker.reserve(self.jobs.held_bytes)
 
-    def _reserve_memory(self, job: HttpJob, size: int) -> None:
+    def _reserve_memory(self, job: ClientJob, size: int) -> None:
         self.jobs.reserve_memory(job, size)
         self.worker.reserve(self.jobs.held_bytes)
 
-    async def _in_thread(self, job: HttpJob, upload: Upload, work: Callable[..., T], *arguments: Any) -> T:
+    async def _in_thread(self, job: ClientJob, upload: Upload, work: Callable[..., T], *arguments: Any) -> T:
         """If the job fails while `work` is still queued, the work is cancelled."""
         threads = self._large_pool if upload.memory > _LARGE_BODY_MEMORY else self._small_pool
         return await job.unless_failed(asyncio.wrap_future(threads.submit(work, *arguments)))
 
-    async def _build(self, job: HttpJob, upload: Upload, request: ApiRequest, work: Callable[[], T]) -> T:
+    async def _build(self, job: ClientJob, upload: Upload, request: ApiRequest, work: Callable[[], T]) -> T:
         """For work that builds the request's prompts, and so checks its options."""
         try:
             return await self._in_thread(job, upload, work)
@@ -157,7 +157,7 @@ class Handler:
         request = protocol.read(body, self.served)
         return request if isinstance(request, dict) else (request, protocol.writer(body, request, self.served))
 
-    async def _read_images(self, job: HttpJob, upload: Upload, request: ApiRequest) -> None:
+    async def _read_images(self, job: ClientJob, upload: Upload, request: ApiRequest) -> None:
         """One by one, so that the work ends when the client leaves. A small file can take long to decode."""
         held = upload.parsed_memory
         for picture in request.pictures:
@@ -187,7 +187,7 @@ class Handler:
         return new
 
 
-async def _stream(job: HttpJob, writer: StreamWriter, opening: list[Json]) -> AsyncIterator[str]:
+async def _stream(job: ClientJob, writer: StreamWriter, opening: list[Json]) -> AsyncIterator[str]:
     """Updates that give no event, as during a long tool call, do not put off the keep-alive."""
     loop = asyncio.get_running_loop()
     events, deadline, is_over = opening, loop.time() + KEEP_ALIVE_SECONDS, False

@@ -22,7 +22,7 @@ WAITING = Progress(0, 0)
 Update = GenerationResponse | Progress | Score | Infill
 
 
-class HttpJob:
+class ClientJob:
     """One HTTP request, from its first byte to its last."""
 
     def __init__(self) -> None:
@@ -67,10 +67,10 @@ class HttpJob:
             self._updates.put_nowait(error)
 
 
-class HttpJobs:
+class JobQueue:
     def __init__(self, settings: Settings) -> None:
         self._max_requests, self._max_bytes = settings.batch_size + settings.max_queue, settings.max_queue_bytes
-        self._open: set[HttpJob] = set()
+        self._open: set[ClientJob] = set()
         self._stopping = False
 
     @property
@@ -81,20 +81,20 @@ class HttpJobs:
     def preparing(self) -> int:
         return sum(not job.tasks for job in self._open)
 
-    def open(self) -> HttpJob:
+    def open(self) -> ClientJob:
         if self._stopping:
             raise _shutting_down()
-        self._open.add(job := HttpJob())
+        self._open.add(job := ClientJob())
         return job
 
-    def reserve_memory(self, job: HttpJob, size: int) -> None:
+    def reserve_memory(self, job: ClientJob, size: int) -> None:
         """Sets the job's memory, or raises a 429. A job that is alone may exceed the limit."""
         others = self.held_bytes - job.held_bytes
         if others and size > job.held_bytes and others + size > self._max_bytes:
             raise _full("The requests under way fill the memory that is kept for them", "--max-queue-gb")
         job.held_bytes = size
 
-    def admit(self, job: HttpJob, count: int) -> None:
+    def admit(self, job: ClientJob, count: int) -> None:
         """Counts its tasks against the queue, or refuses them."""
         if count > self._max_requests:
             raise ApiError(400, f"This server makes at most {self._max_requests} choices at once. Lower n.", param="n")
@@ -102,7 +102,7 @@ class HttpJobs:
             raise _full(f"The queue is full, at {self._max_requests} replies", "--max-queue")
         job.unfinished = count
 
-    def close(self, job: HttpJob) -> None:
+    def close(self, job: ClientJob) -> None:
         self._open.discard(job)
         job.fail(ApiError(499, "The client left."))
 

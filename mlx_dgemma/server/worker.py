@@ -14,7 +14,7 @@ from ..engine.responses import Progress
 from ..engine.tasks.base import Task
 from ..system.threads import clean_up_at_thread_exit
 from .errors import ApiError
-from .jobs import WAITING, HttpJob, Update
+from .jobs import WAITING, ClientJob, Update
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ class Worker:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="model")
         # The thread's.
-        self._jobs: dict[HttpJob, bool] = {}  # each with whether it wants to hear of progress
-        self._new: list[HttpJob] = []  # those that have not had a turn yet
+        self._jobs: dict[ClientJob, bool] = {}  # each with whether it wants to hear of progress
+        self._new: list[ClientJob] = []  # those that have not had a turn yet
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -40,11 +40,11 @@ class Worker:
         self._inbox.put(lambda: None)
         await asyncio.to_thread(self._thread.join)
 
-    def submit(self, job: HttpJob, tasks: Sequence[Task], tell_progress: bool) -> None:
+    def submit(self, job: ClientJob, tasks: Sequence[Task], tell_progress: bool) -> None:
         job.tasks = tasks
         self._inbox.put(partial(self._add, job, tell_progress))
 
-    def drop(self, job: HttpJob) -> None:
+    def drop(self, job: ClientJob) -> None:
         self._inbox.put(partial(self._remove, job))
 
     def reserve(self, size: int) -> None:
@@ -70,13 +70,13 @@ class Worker:
                 for job in list(self._jobs):
                     self._fail(job, error)
 
-    def _add(self, job: HttpJob, tell_progress: bool) -> None:
+    def _add(self, job: ClientJob, tell_progress: bool) -> None:
         self._jobs[job] = tell_progress
         self._new.append(job)
         for task in job.tasks:
             self._engine.submit(task)
 
-    def _remove(self, job: HttpJob) -> None:
+    def _remove(self, job: ClientJob) -> None:
         if job in self._jobs:
             del self._jobs[job]
             self._engine.cancel(job.tasks)
@@ -91,7 +91,7 @@ class Worker:
         for job in list(self._jobs):
             self._pass_on(job)
 
-    def _pass_on(self, job: HttpJob) -> None:
+    def _pass_on(self, job: ClientJob) -> None:
         for index, task in enumerate(job.tasks):
             while task.outputs:
                 output = task.outputs.popleft()
@@ -103,10 +103,10 @@ class Worker:
         if all(task.finished for task in job.tasks):
             del self._jobs[job]
 
-    def _tell(self, job: HttpJob, index: int, update: Update) -> None:
+    def _tell(self, job: ClientJob, index: int, update: Update) -> None:
         self._loop.call_soon_threadsafe(job.put, index, update)
 
-    def _fail(self, job: HttpJob, error: Exception) -> None:
+    def _fail(self, job: ClientJob, error: Exception) -> None:
         is_lost = isinstance(error, RanksLostError)
         if not is_lost:  # that ends the server, with its own message
             log.error("A request failed.", exc_info=error)

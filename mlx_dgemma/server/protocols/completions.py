@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ...engine.options import PENALTY_OPTIONS
 from ...engine.responses import GenerationResponse, Score
 from ...sampling.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
 from ...text import markers
@@ -54,6 +55,7 @@ def read(body: CompletionBody, served: Served) -> ApiRequest:
     limit, options = request.options["max_tokens"], request.options
     # This is how evaluation harnesses ask. The pass that scores the prompt also shows its likeliest next token.
     is_free = not options["stop"] and options["json_schema"] is None and options["regex"] is None
+    is_free = is_free and not any(options.get(name) for name in PENALTY_OPTIONS)
     if limit == 0 or (is_free and (limit, options.get("temperature"), options["decoding"]) == (1, 0, "causal")):
         return replace(request, generates=False, options=options | {"max_tokens": 1})
     return request

@@ -43,6 +43,7 @@ class OllamaOptions(GenerationBody):
 
     num_predict: int | None = Field(None, description="0 or less for no limit.")
     stop: Stop | Stops | None = None
+    repetition_penalty: float | None = Field(None, alias="repeat_penalty")
 
 
 class OllamaBody(ApiModel):
@@ -150,11 +151,15 @@ def _request(body: OllamaBody, served: Served, source: Transcript | list[Any], o
     if body.format == "json" or isinstance(body.format, dict):
         schema = AskedSchema("format", body.format if isinstance(body.format, dict) else ANY_OBJECT)
     request = make_request(given, served.settings, source, options, {"stream": given.stream is not None}, schema)
-    ignored = [*undeclared_fields(body), *(f"options.{name}" for name in request.ignored)]
+    ignored = [*undeclared_fields(body), *map(_option_path, request.ignored)]
     if body.model and tagged_name(body.model) != tagged_name(served.settings.model_name):
         ignored.insert(0, "model")
-    names = {name: f"options.{name}" for name in given.model_fields_set} | {**request.field_names}
+    names = {name: _option_path(name) for name in given.model_fields_set} | {**request.field_names}
     return replace(request, stream=body.stream is not False, ignored=ignored, field_names=names)
+
+
+def _option_path(name: str) -> str:
+    return "options.repeat_penalty" if name == "repetition_penalty" else f"options.{name}"
 
 
 def _heading(model_name: str | None, served: Served) -> Json:
