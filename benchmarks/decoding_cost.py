@@ -1,4 +1,4 @@
-"""What whole replies cost in each decoding: their passes, counted, at the estimated prices of an M2 Max.
+"""What whole replies cost in each decoding: their passes, counted, at the estimated latencies of an M2 Max.
 
 The real requests, scheduler, speculation and auto run. Only the model is replaced, by one that writes a given text and
 settles each canvas in a given number of steps. A commit's rows count in the pass that they share; the prefill does not.
@@ -18,7 +18,7 @@ import numpy as np
 
 from mlx_dgemma import complete, load
 from mlx_dgemma.config.sampler import SamplerSettings
-from mlx_dgemma.config.tuning import M2_MAX_PRICES
+from mlx_dgemma.config.tuning import M2_MAX_LATENCIES
 from mlx_dgemma.engine.engine import Engine
 from mlx_dgemma.engine.runner import Runner
 from mlx_dgemma.engine.work import Outcome, Work
@@ -58,7 +58,7 @@ class Writing(Runner):
         elif work.steps:
             results = [_settle(work.steps[0], self._text[start:], self._steps)]
         if work.steps or work.cache.length >= len(work.prompt.tokens):
-            self.latencies.append(M2_MAX_PRICES.of(work.rows))
+            self.latencies.append(M2_MAX_LATENCIES.of(work.rows))
         checkpoints = {each: replace(work.cache, length=each) for each in work.checkpoints}
         return [Outcome(replace(work.cache, length=length), results, checkpoints)]
 
@@ -68,7 +68,7 @@ class Simulation:
         demo, self.tokenizer = load("demo")
         text = replace(demo.config.text, vocab_size=VOCAB, max_position_embeddings=VOCAB)
         config = replace(demo.config, text=text, sampler=SamplerSettings(), end_tokens=(END,))
-        self.model = Engine(Weights(Network(config)), self.tokenizer, M2_MAX_PRICES)
+        self.model = Engine(Weights(Network(config)), self.tokenizer, M2_MAX_LATENCIES)
         self.model.prefills_apart = True
         words: dict[str, int] = defaultdict(count(FIRST_WORD).__next__)
         # A token is a word with the space before it, a run of white space, or another character.
@@ -136,7 +136,7 @@ def print_speculation(simulation: Simulation) -> None:
             "Text that never repeats, with a useless one": (unguessable(1000), {"prediction": text}),
         }
         for name, (reply, options) in cases.items():
-            one_a_pass = (len(reply) + 1) * M2_MAX_PRICES.of(1)
+            one_a_pass = (len(reply) + 1) * M2_MAX_LATENCIES.of(1)
             shares[name].append(simulation.cost(reply, decoding="causal", **options).ms / one_a_pass)
     print(layout(rows + [[name, f"{np.mean(each):.1%}", f"{max(each):.1%}"] for name, each in shares.items()]), "\n")
 

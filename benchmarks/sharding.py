@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_dgemma.config.model import parse_config
-from mlx_dgemma.config.tuning import estimated_prices
+from mlx_dgemma.config.tuning import estimated_latencies
 from mlx_dgemma.distributed.ranks import Ranks
 from mlx_dgemma.distributed.shares import Share
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
@@ -140,7 +140,7 @@ def main() -> None:
             )
         for chip in ("Apple M3 Pro", "Apple M2 Max", "Apple M5 Max"):
             for name, rows, share, traffic in (("step", WIDTH, slowest, step), ("token", 1, read, token)):
-                ms = estimated_prices(chip).of(rows)
+                ms = estimated_latencies(chip).of(rows)
                 times = (f"{estimated_ms(ms, share, traffic, count, link):.0f} over {link}" for link in LINKS)
                 print(f"  estimated ms for a {name} on an {chip[6:]}: {ms:.0f} alone,", ", ".join(times))
 

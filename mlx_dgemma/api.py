@@ -65,7 +65,7 @@ def load(
         opened = open_model(wanted)
         weights = CheckpointWeights(opened.checkpoint, opened.dtype, opened.adapter)
         weights.network.variants = opened.tuning.variants
-        engine = Engine(weights, opened.tokenizer, opened.tuning.prices)
+        engine = Engine(weights, opened.tokenizer, opened.tuning.latencies)
     if not lazy:
         with engine.network.group.together():
             engine.tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)

@@ -1,10 +1,10 @@
-"""What speculation and `auto` choose, in counted passes at the prices of an M2 Max."""
+"""What speculation and `auto` choose, in counted passes at the latencies of an M2 Max."""
 
 import pytest
 
 from benchmarks.decoding_cost import Simulation, edited, unguessable
 from mlx_dgemma import SamplerConfig, batch_generate, complete
-from mlx_dgemma.config.tuning import Prices
+from mlx_dgemma.config.tuning import Latencies
 from mlx_dgemma.model.group import Group
 from mlx_dgemma.sampling import auto
 
@@ -48,7 +48,7 @@ def test_a_useless_prediction_is_soon_dropped(simulation):
 @pytest.fixture
 def cheap_canvases(pair, monkeypatch):
     """A canvas pays for up to 7 steps when it runs alone."""
-    monkeypatch.setattr(pair.model, "prices", Prices([1, 16], [10.0, 20.0]))
+    monkeypatch.setattr(pair.model, "latencies", Latencies([1, 16], [10.0, 20.0]))
     monkeypatch.setattr(auto, "SHORT_REPLY", 4)
 
 

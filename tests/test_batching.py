@@ -79,7 +79,7 @@ def widths(passes):
 
 def new_engine(pair, max_running=None):
     """With the same weights, and a scheduler that the test has to itself."""
-    engine = Engine(pair.model.weights, pair.tokenizer, pair.model.prices)
+    engine = Engine(pair.model.weights, pair.tokenizer, pair.model.latencies)
     engine.max_running = max_running
     return engine
 

@@ -4,7 +4,7 @@ import pytest
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, batch_generate, complete, score
-from mlx_dgemma.config.tuning import Prices
+from mlx_dgemma.config.tuning import Latencies
 from mlx_dgemma.sampling import auto
 
 from . import scribe
@@ -35,7 +35,7 @@ def test_an_edit_with_its_original_as_the_prediction_takes_fewer_passes(loaded, 
 
 
 def test_auto_hands_a_count_to_canvases_and_it_stays_right(loaded, monkeypatch):
-    monkeypatch.setattr(loaded[0], "prices", Prices([1, scribe.CANVAS], [10.0, 11.0]))
+    monkeypatch.setattr(loaded[0], "latencies", Latencies([1, scribe.CANVAS], [10.0, 11.0]))
     monkeypatch.setattr(auto, "SHORT_REPLY", 4)
     task = scribe.count(30)
     reply = complete(*loaded, task.prompt, decoding="auto", temperature=0)

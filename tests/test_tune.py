@@ -14,8 +14,8 @@ import mlx_dgemma
 from mlx_dgemma.cli import main
 from mlx_dgemma.config import published
 from mlx_dgemma.config.model import parse_config
-from mlx_dgemma.config.tuning import CHOICES, M2_MAX_PRICES, Prices, Variants, estimated_prices
-from mlx_dgemma.measuring.tune import checking, clock, layers, passes, prices, search
+from mlx_dgemma.config.tuning import CHOICES, M2_MAX_LATENCIES, Latencies, Variants, estimated_latencies
+from mlx_dgemma.measuring.tune import checking, clock, latencies, layers, passes, search
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling import reading
@@ -30,7 +30,7 @@ from .test_bench import JSON
 OTHER = Tuning(
     "bfloat16",
     Variants(**{name: next(o for o in CHOICES[name].options if o != getattr(Variants(), name)) for name in CHOICES}),
-    Prices([1, 8], [2.0, 3.0]),
+    Latencies([1, 8], [2.0, 3.0]),
 )
 
 
@@ -45,7 +45,7 @@ def brief(monkeypatch):
     for module, values in {
         passes: {"CONTEXT": 8, "LONG_CONTEXT": 30, "PREFILL": 30, "TOKENS": 2},
         clock: {"MIN_ROUNDS": 1, "MAX_ROUNDS": 1},
-        prices: {"CAUSAL_ROWS": (1, 4), "CANVAS_ROWS": (16,)},
+        latencies: {"CAUSAL_ROWS": (1, 4), "CANVAS_ROWS": (16,)},
     }.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
@@ -92,7 +92,7 @@ def test_every_variant_gives_the_plain_graphs_logits_and_the_demo_runs_tuned(bri
         result.stdout.count("chosen") + result.stdout.count("not timed") == 1 + len(CHOICES) and "[1/" in result.stderr
     )
     assert "differs" not in result.stdout and "fails" not in result.stdout
-    assert mlx_dgemma.load("demo")[0].prices.rows == [1, 4, 16]
+    assert mlx_dgemma.load("demo")[0].latencies.rows == [1, 4, 16]
     assert "Solved" in run("demo", "--seed", 1, "--givens", 18, "--delay", 0).stderr
 
 
@@ -138,14 +138,14 @@ def test_a_fault_in_the_layers_or_the_sampler_shows_in_bfloat16(pair, brief, mon
     assert checking.largest_error(checking.run_apart(model, "step")[1], plain) > checking.BOUNDS["bfloat16"]
 
 
-def test_with_no_model_a_few_random_layers_price_the_whole_and_a_near_tie_keeps_the_default(plant, monkeypatch):
+def test_with_no_model_a_few_random_layers_time_the_whole_and_a_near_tie_keeps_the_default(plant, monkeypatch):
     raw = {"model_type": "diffusion_gemma", "canvas_length": 16, "text_config": PLAIN | {"layer_types": None}}
     raw["text_config"]["num_hidden_layers"] = 15
     monkeypatch.setattr("mlx_dgemma.measuring.tune.run.FULL_SIZE_CONFIG", raw)
     plant(lambda model, rows: rows * (1 if model.variants.prefill_chunk == 1024 else 0.99))
     assert "Timing 6 of the 15 layers" in run("tune").stderr
     tuning = read_tuning(parse_config(raw).text)
-    assert tuning.prices.ms == pytest.approx([15 * rows + 10 for rows in (1, 4, 16)])
+    assert tuning.latencies.ms == pytest.approx([15 * rows + 10 for rows in (1, 4, 16)])
     assert tuning.variants.prefill_chunk == 1024
 
 
@@ -190,7 +190,7 @@ def test_a_stale_or_damaged_file_is_reported_and_not_used(pair, caplog, change, 
     change(content)
     path.write_text(json.dumps(content))
     model, _ = mlx_dgemma.load(pair.folder, lazy=True)
-    assert model.network.variants == Variants() and model.prices != OTHER.prices
+    assert model.network.variants == Variants() and model.latencies != OTHER.latencies
     assert message in caplog.text and str(path) in caplog.text
 
 
@@ -202,7 +202,7 @@ def test_no_file_stops_a_load(pair):
     def check(field, value, length):
         path.unlink()
         path.write_text(json.dumps(content | {field: value})[:length])
-        assert read_tuning(pair.model.config.text).prices.of(3) > 0
+        assert read_tuning(pair.model.config.text).latencies.of(3) > 0
 
     check()
 
@@ -220,7 +220,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(pair, tmp_pa
     assert not tuning_path(pair.model.config.text).exists()
 
 
-def test_without_a_file_prices_are_those_of_the_most_alike_chip():
+def test_without_a_file_latencies_are_those_of_the_most_alike_chip():
     chips = ["Apple M3 Pro", "Apple M4", "Apple M1 Ultra", "Apple M5 Pro", "Apple M4 Max"]
-    assert [estimated_prices(chip).of(256) for chip in chips] == [940, 940, 261, 178, 300]
-    assert estimated_prices("NVIDIA H100") == M2_MAX_PRICES
+    assert [estimated_latencies(chip).of(256) for chip in chips] == [940, 940, 261, 178, 300]
+    assert estimated_latencies("NVIDIA H100") == M2_MAX_LATENCIES

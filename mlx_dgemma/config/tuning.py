@@ -47,7 +47,7 @@ CHOICES = {
 
 
 @dataclass(frozen=True)
-class Prices:
+class Latencies:
     """Milliseconds for a pass of so many rows, the head and the sampler included. Only their ratios matter."""
 
     rows: list[int]  # rising, from 1
@@ -56,20 +56,20 @@ class Prices:
     def __post_init__(self) -> None:
         rising = self.rows[:1] == [1] and self.rows == sorted(set(self.rows))
         if not rising or len(self.ms) != len(self.rows) or min(self.ms) <= 0:
-            raise ValueError("prices need rows that rise from 1, each with a time above 0")
+            raise ValueError("latencies need rows that rise from 1, each with a time above 0")
 
     def of(self, rows: int) -> float:
         """Interpolated linearly, and proportional to `rows` past the last point."""
         return float(np.interp(rows, self.rows, self.ms)) * max(1.0, rows / self.rows[-1])
 
 
-def _estimate(token_ms: float, narrow_ms: float, canvas_ms: float) -> Prices:
+def _estimate(token_ms: float, narrow_ms: float, canvas_ms: float) -> Latencies:
     """A pass of up to 32 rows is bound by memory bandwidth, and a whole canvas by compute."""
-    return Prices([1, 20, 32, 256], [token_ms, narrow_ms, narrow_ms, canvas_ms])
+    return Latencies([1, 20, 32, 256], [token_ms, narrow_ms, narrow_ms, canvas_ms])
 
 
 # Estimates from others' published times, for the 4-bit recipe at 1K of context. docs/tune.md has the sources.
-M2_MAX_PRICES = _estimate(14.0, 90.0, 300.0)
+M2_MAX_LATENCIES = _estimate(14.0, 90.0, 300.0)
 _ESTIMATES = {
     r"Apple M([5-9]|\d\d)\b.*": _estimate(9.0, 59.0, 178.0),  # an M5 Max
     r"Apple M\d Ultra": _estimate(13.0, 84.0, 261.0),  # an M2 Ultra
@@ -77,6 +77,8 @@ _ESTIMATES = {
 }
 
 
-def estimated_prices(chip: str) -> Prices:
+def estimated_latencies(chip: str) -> Latencies:
     """The estimate for the most similar chip that has published times."""
-    return next((prices for pattern, prices in _ESTIMATES.items() if re.fullmatch(pattern, chip)), M2_MAX_PRICES)
+    return next(
+        (latencies for pattern, latencies in _ESTIMATES.items() if re.fullmatch(pattern, chip)), M2_MAX_LATENCIES
+    )

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 
 from .. import __version__
-from ..config.tuning import Prices
+from ..config.tuning import Latencies
 from ..system.device import dtype_name
 from ..weights.identity import digest, identify_adapter, identify_side_files, identify_weights
 from ..weights.loading import OpenedModel
@@ -20,11 +20,11 @@ _REMEDIES = {
 }
 
 
-def settle(weights: SharedWeights, opened: OpenedModel, ranks: Ranks) -> Prices:
+def settle(weights: SharedWeights, opened: OpenedModel, ranks: Ranks) -> Latencies:
     """Refuse ranks that differ, and give all the same grounds for their schedulers' decisions."""
     with ranks.together():
         description = _describe(opened)
-        own = weights.memory_limit(), asdict(opened.tuning.prices), opened.tuning.variants.prefill_chunk
+        own = weights.memory_limit(), asdict(opened.tuning.latencies), opened.tuning.variants.prefill_chunk
     described = ranks.all_gather_json(description)
     for what, first in described[0].items():
         for index, other in enumerate(described):
@@ -33,10 +33,10 @@ def settle(weights: SharedWeights, opened: OpenedModel, ranks: Ranks) -> Prices:
                     f"The ranks differ in their {what}: rank 0 has {first}, and rank {index} has {other.get(what)}. "
                     + _REMEDIES.get(what, _SAME_FILES)
                 )
-    limits, prices, chunks = zip(*ranks.all_gather_json(own), strict=True)
+    limits, latencies, chunks = zip(*ranks.all_gather_json(own), strict=True)
     weights.least_memory = min(limits)
     weights.network.variants = replace(opened.tuning.variants, prefill_chunk=chunks[0])
-    return Prices(**prices[0])
+    return Latencies(**latencies[0])
 
 
 def _describe(opened: OpenedModel) -> dict[str, str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..config.tuning import Prices
+from ..config.tuning import Latencies
 from ..engine import wire
 from ..engine.engine import Engine, Orders
 from ..engine.prompt_cache import PromptCache
@@ -33,8 +33,8 @@ _CacheName = list[int]
 
 
 class ShardedEngine(Engine):
-    def __init__(self, weights: SharedWeights, tokenizer: Tokenizer, prices: Prices, ranks: Ranks) -> None:
-        super().__init__(weights, tokenizer, prices)
+    def __init__(self, weights: SharedWeights, tokenizer: Tokenizer, latencies: Latencies, ranks: Ranks) -> None:
+        super().__init__(weights, tokenizer, latencies)
         self.ranks = ranks
         self._leader: Leader | None = None
         self._caches: dict[int, PromptCache] = {}  # by the number that the leader gave

@@ -8,7 +8,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from ..config.tuning import M2_MAX_PRICES, Prices
+from ..config.tuning import M2_MAX_LATENCIES, Latencies
 from ..system.threads import clean_up_at_thread_exit
 from ..system.wiring import WIRING
 from ..text.tokenizer import Tokenizer
@@ -56,8 +56,8 @@ class Engine:
 
     runner = Runner()
 
-    def __init__(self, weights: Weights, tokenizer: Tokenizer, prices: Prices = M2_MAX_PRICES) -> None:
-        self.weights, self.network, self.tokenizer, self.prices = weights, weights.network, tokenizer, prices
+    def __init__(self, weights: Weights, tokenizer: Tokenizer, latencies: Latencies = M2_MAX_LATENCIES) -> None:
+        self.weights, self.network, self.tokenizer, self.latencies = weights, weights.network, tokenizer, latencies
         self.config = weights.network.config
         self.ledger = Ledger(weights)
         self.scheduler = Scheduler(self.ledger)
@@ -80,7 +80,7 @@ class Engine:
         """Checks everything and computes nothing."""
         clean_up_at_thread_exit()
         self.weights.ensure_read()
-        runtime = Runtime(self.network, self.tokenizer, self.ledger, self.prices, self.prefills_apart)
+        runtime = Runtime(self.network, self.tokenizer, self.ledger, self.latencies, self.prefills_apart)
         return _TASKS[type(request)](runtime, request, prompt_cache.snapshots if prompt_cache else None)
 
     def stream(self, task: Task, on_progress: Callable[[int, int], object] | None = None) -> Iterator[Any]:

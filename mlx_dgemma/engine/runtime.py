@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..config.model import ModelConfig
-from ..config.tuning import Prices
+from ..config.tuning import Latencies
 from ..model.transformer import Network
 from ..text.tokenizer import Tokenizer
 from .ledger import Ledger
@@ -13,7 +13,7 @@ class Runtime(NamedTuple):
     network: Network
     tokenizer: Tokenizer
     ledger: Ledger
-    prices: Prices
+    latencies: Latencies
     prefills_apart: bool
 
     @property

@@ -1,4 +1,4 @@
-"""`decoding="auto"`: whether the next tokens come from a canvas. It counts the prices of passes, and reads no clock.
+"""`decoding="auto"`: whether the next tokens come from a canvas. It counts the latencies of passes, and reads no clock.
 
 Canvases draw on a credit. It grows by what they save and by a share of what causal tokens cost, and a canvas is tried
 only while it is not overdrawn. So failed tries cost about that share of a long reply.
@@ -21,34 +21,34 @@ _FEWEST_STEPS = 4
 class AutoPolicy:
     def __init__(self, settings: SamplerSettings) -> None:
         self._settings = settings
-        self._recent: deque[float] = deque(maxlen=SHORT_REPLY)  # the price of each of the last causal tokens
+        self._recent: deque[float] = deque(maxlen=SHORT_REPLY)  # the latency of each of the last causal tokens
         self._spent = self._credit = 0.0
         self._worth = self._canvas_cost = 0.0  # what the canvas under way would cost causally, and has cost
         self._entropy = math.inf
 
-    def count_causal_pass(self, tokens: int, price: float) -> None:
-        self._recent.extend([price / tokens] * tokens)
-        self._spent += price
+    def count_causal_pass(self, tokens: int, latency: float) -> None:
+        self._recent.extend([latency / tokens] * tokens)
+        self._spent += latency
         if self._credit < 0:
-            self._credit += _EXPLORING_SHARE * price
+            self._credit += _EXPLORING_SHARE * latency
 
-    def tries_canvas(self, written: int, left: int, step_price: float) -> bool:
+    def tries_canvas(self, written: int, left: int, step_latency: float) -> bool:
         """After `written` positions, with room for `left` more. If so, the canvas's steps are counted from here."""
         width = self._settings.canvas_length
         if written < max(SHORT_REPLY, _FIRST_TRY * width) or self._credit < 0:
             return False
         self._worth = min(width, left) * sum(self._recent) / len(self._recent)
-        self._canvas_cost, self._entropy = step_price, math.inf  # its commit costs about a step
-        return (min(_FEWEST_STEPS, self._settings.max_denoising_steps) + 1) * step_price < self._worth
+        self._canvas_cost, self._entropy = step_latency, math.inf  # its commit costs about a step
+        return (min(_FEWEST_STEPS, self._settings.max_denoising_steps) + 1) * step_latency < self._worth
 
-    def gives_up(self, canvas: Canvas, step_price: float) -> bool:
+    def gives_up(self, canvas: Canvas, step_latency: float) -> bool:
         """Counts a step. Once a canvas costs more than causal tokens, it goes on only if it is about to settle."""
         assert canvas.prediction is not None
-        self._canvas_cost += step_price
+        self._canvas_cost += step_latency
         before, self._entropy = self._entropy, float(canvas.prediction.entropy.mean())
-        with_next = self._canvas_cost + step_price
+        with_next = self._canvas_cost + step_latency
         if not canvas.finished:
-            nearly_done = self._steps_left(before) * step_price < self._worth / 2
+            nearly_done = self._steps_left(before) * step_latency < self._worth / 2
             if with_next <= self._worth or (nearly_done and with_next <= 2 * min(self._spent, self._worth)):
                 return False
         self._spent += self._canvas_cost

@@ -57,8 +57,8 @@ class Speculator:
                         continue
             self._search()
 
-    def guess(self, limit: int, price: Callable[[int], float]) -> list[int]:
-        """Up to `limit` tokens: as many as give the most expected tokens for the price of the pass's rows."""
+    def guess(self, limit: int, latency: Callable[[int], float]) -> list[int]:
+        """Up to `limit` tokens: as many as give the most expected tokens for the latency of the pass's rows."""
         if self._place is None:
             return []
         run = self._corpus[self._place : self._place + min(limit, PASS_ROWS[-1] - 1)].tolist()
@@ -66,7 +66,7 @@ class Speculator:
         rates = (self._hits / self._trials)[[_bucket(self._matched + ahead) for ahead in range(len(run))]]
         expected = np.cumsum([1, *np.cumprod(rates)])
         widths = (min(rows, len(run) + 1) for rows in PASS_ROWS)
-        return run[: max(widths, key=lambda rows: expected[rows - 1] / price(rows)) - 1]
+        return run[: max(widths, key=lambda rows: expected[rows - 1] / latency(rows)) - 1]
 
     def _append(self, token: int) -> None:
         length = len(self._corpus)

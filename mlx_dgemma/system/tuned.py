@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ..config.checks import DTYPE_NAMES, require_choice
 from ..config.model import TextConfig
-from ..config.tuning import CHOICES, Prices, Variants, estimated_prices
+from ..config.tuning import CHOICES, Latencies, Variants, estimated_latencies
 from . import cpu
 from .device import chip_name
 from .files import state_folder
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Tuning(NamedTuple):
     dtype: str | None  # None for the device's default
     variants: Variants
-    prices: Prices
+    latencies: Latencies
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Stored:
     key: _Key
     dtype: str
     variants: dict[str, str]
-    prices: Prices
+    prices: Latencies  # as version 1 of the file names them
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPE_NAMES)
@@ -54,7 +54,7 @@ def read_tuning(config: TextConfig) -> Tuning:
         pass
     except (ValueError, OSError) as error:
         log.warning("The stored tuning is not used: %s", error)
-    return Tuning(None, Variants(), estimated_prices(chip_name()))
+    return Tuning(None, Variants(), estimated_latencies(chip_name()))
 
 
 def write_tuning(config: TextConfig, tuning: Tuning) -> Path:
@@ -62,7 +62,7 @@ def write_tuning(config: TextConfig, tuning: Tuning) -> Path:
     path = tuning_path(config)
     path.parent.mkdir(parents=True, exist_ok=True)
     variants = {name: str(getattr(tuning.variants, name)) for name in CHOICES}
-    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.prices), path)
+    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.latencies), path)
     return path
 
 

@@ -66,7 +66,7 @@ class ReplyTask(Task):
         seeds = np.random.SeedSequence(runtime.network.group.seed(seed))
         random, noise_key = np.random.default_rng(seeds), seeds.spawn(1)[0].generate_state(2, np.uint64)
         canvases = CanvasWriter(request, settings, runtime.config.text.vocab_size, reply, random, self._after_step)
-        causal = TokenWriter(request, settings.t_min, self.context, reply, self._guide, noise_key, runtime.prices.of)
+        causal = TokenWriter(request, settings.t_min, self.context, reply, self._guide, noise_key, runtime.latencies.of)
         while not reply.totals.finish_reason:
             if self._wants_canvas():
                 yield from self._write_canvas(canvases, causal)
@@ -131,7 +131,7 @@ class ReplyTask(Task):
         sampling = self.request.sampling
         seeded = sampling.seed is not None or sampling.temperature == 0
         together = rows if seeded else rows + self.others_rows
-        return self._runtime.prices.of(together) * rows / together
+        return self._runtime.latencies.of(together) * rows / together
 
     def _respond(self, response: GenerationResponse) -> None:
         prefilled = response.prompt_tokens - self.context.cached_tokens

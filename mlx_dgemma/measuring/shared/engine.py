@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...config.tuning import Variants, estimated_prices
+from ...config.tuning import Variants, estimated_latencies
 from ...engine.engine import Engine
 from ...system import cpu
 from ...system.device import chip_name, dtype_name
@@ -34,7 +34,7 @@ def describe_engine(model: Engine, name: str, quantization: str | None, settings
 def _describe_code_path(model: Engine) -> dict[str, str]:
     """The CPU shortcut, whether a tuning is stored, and the variants that differ from the defaults."""
     path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
-    path["tuning"] = "none" if model.prices == estimated_prices(chip_name()) else "stored"
+    path["tuning"] = "none" if model.latencies == estimated_latencies(chip_name()) else "stored"
     defaults = vars(Variants())
     return path | {name: str(value) for name, value in vars(model.network.variants).items() if value != defaults[name]}
 

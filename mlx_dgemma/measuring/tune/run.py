@@ -37,6 +37,6 @@ def tune_and_store(
         progress("On a CPU these shapes take hours. To try it on a small model: mlx-dgemma tune --model demo")
     stages = itertools.count(1)
     tuning, decisions = search.tune(checkpoint, lambda stage: progress(f"[{next(stages)}/{search.STAGES}] {stage}"))
-    show(tables.as_text(decisions, tuning.prices))
+    show(tables.as_text(decisions, tuning.latencies))
     write_tuning(text, tuning)
     progress(f"Stored in {path}. Models of this shape now load with it; delete the file to undo that.")

@@ -15,8 +15,8 @@ from ...weights.layout import Checkpoint
 from ...weights.loading import read_network
 from .checking import BOUNDS, Outputs, largest_error, run_apart
 from .clock import time_in_turn
+from .latencies import CANVAS_ROWS, CAUSAL_ROWS, measure_latencies
 from .layers import first_layers
-from .prices import CANVAS_ROWS, CAUSAL_ROWS, measure_prices
 
 # The default stays unless another option takes less than this share of its time.
 MARGIN = 0.98
@@ -70,8 +70,8 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
         decisions.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
         variants = candidates[decisions[-1].winner].variants
     plain.network.variants = variants
-    prices = measure_prices(plain.network, len(checkpoint.config.text.layers), progress)
-    return Tuning(dtype_name(plain.network.dtype), variants, prices), decisions
+    latencies = measure_latencies(plain.network, len(checkpoint.config.text.layers), progress)
+    return Tuning(dtype_name(plain.network.dtype), variants, latencies), decisions
 
 
 def candidate_types() -> list[str]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ...config.tuning import Prices
+from ...config.tuning import Latencies
 from ...text.tables import layout, number, one_line
 from .search import Decision
 
 
-def as_text(decisions: Sequence[Decision], prices: Prices) -> str:
+def as_text(decisions: Sequence[Decision], latencies: Latencies) -> str:
     rows, failures = [["Choice", "Timed on", "Option", "ms", "Error", "Bound", "Result"]], []
     for decision in decisions:
         for index, trial in enumerate(decision.trials):
@@ -17,5 +17,5 @@ def as_text(decisions: Sequence[Decision], prices: Prices) -> str:
             rows.append([*heads, str(trial.option), number(trial.ms), number(trial.error), bound, result])
             if trial.cause:
                 failures.append(one_line(f"{decision.name} {trial.option} {trial.problem}: {trial.cause}"))
-    by_rows = [["Rows in a pass", *map(str, prices.rows)], ["ms, whole model", *map(number, prices.ms)]]
+    by_rows = [["Rows in a pass", *map(str, latencies.rows)], ["ms, whole model", *map(number, latencies.ms)]]
     return "\n".join([layout(rows), *failures, "", layout(by_rows)])
