@@ -73,6 +73,8 @@ class ShardedEngine(Engine):
         if not self._leader:
             super()._take_turn(orders)
             return
+        if self._leader.is_own_thread:  # the garbage collector closed a stream there; the next turn removes it
+            return
         submitted = [self._unsent.popleft() for _ in range(len(self._unsent))]
         new = [task for task in submitted if not task.cancelled]
         described = [{"number": task.number, **self._described.pop(task)} for task in new]

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.tuning import M2_MAX_LATENCIES, Latencies
 from ..system.threads import clean_up_at_thread_exit
-from ..system.wiring import WIRING
+from ..system.wiring import WIRING, read_wiring_variable
 from ..text.tokenizer import Tokenizer
 from ..weights.loading import Weights
 from .ledger import Ledger, PassNeeds
@@ -69,7 +69,8 @@ class Engine:
         self._numbers = count()
         self._turn_lock = threading.Lock()
         self._turn_ended = threading.Condition()
-        self._turn_is_taken = False
+        self._turn_taker: int | None = None  # a thread's id
+        read_wiring_variable()  # so that a bad value fails the load
 
     @property
     def context_length(self) -> int:
@@ -155,17 +156,18 @@ class Engine:
         def has_news() -> bool:
             return any(task.outputs or task.finished for task in tasks)
 
+        own = threading.get_ident()  # still the taker, if Ctrl-C struck just as it took a turn
         while True:
             with self._turn_ended:
-                self._turn_ended.wait_for(lambda: has_news() or not self._turn_is_taken)
+                self._turn_ended.wait_for(lambda: has_news() or self._turn_taker in (None, own))
                 if has_news():
                     return
-                self._turn_is_taken = True
+                self._turn_taker = own
             try:
                 self.advance()
             finally:
                 with self._turn_ended:
-                    self._turn_is_taken = False
+                    self._turn_taker = None
                     self._turn_ended.notify_all()
 
     def _orders(self, advances: bool) -> Orders:
