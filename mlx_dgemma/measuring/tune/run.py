@@ -36,7 +36,7 @@ def tune_and_store(
     if model_path is None and cpu.is_in_use():
         progress("On a CPU these shapes take hours. To try it on a small model: mlx-dgemma tune --model demo")
     stages = itertools.count(1)
-    tuning, decisions = search.tune(checkpoint, lambda stage: progress(f"[{next(stages)}/{search.STAGES}] {stage}"))
-    show(tables.as_text(decisions, tuning.latencies))
+    tuning, contests = search.tune(checkpoint, lambda stage: progress(f"[{next(stages)}/{search.STAGES}] {stage}"))
+    show(tables.as_text(contests, tuning.latencies))
     write_tuning(text, tuning)
     progress(f"Stored in {path}. Models of this shape now load with it; delete the file to undo that.")

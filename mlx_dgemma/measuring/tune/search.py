@@ -34,7 +34,7 @@ class Trial:
     cause: str = ""
 
 
-class Decision(NamedTuple):
+class Contest(NamedTuple):
     name: str
     timed_on: str
     trials: list[Trial]
@@ -50,28 +50,28 @@ class _Candidate(NamedTuple):
         return function(*arguments)
 
 
-def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Decision]]:
+def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Contest]]:
     """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
     progress("the type")
     few, variants = first_layers(checkpoint), Variants().without_kernels()
     candidates = {name: _Candidate(read_network(few, choose_dtype(name)), variants) for name in candidate_types()}
     default = candidate_types()[0]
-    decisions = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
-    plain = candidates[decisions[0].winner]
+    contests = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
+    plain = candidates[contests[0].winner]
     del candidates  # the other type's weights
     for name, (options, timed_on) in CHOICES.items():
         progress(name)
         default = getattr(Variants(), name)
         if name.endswith("_kernel") and not kernel.are_on():
-            decisions.append(Decision(name, timed_on, [Trial(option=default, problem="not timed")], None))
+            contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
         candidates = {option: _Candidate(plain.network, replace(variants, **{name: option})) for option in options}
-        decisions.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
-        variants = candidates[decisions[-1].winner].variants
+        contests.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
+        variants = candidates[contests[-1].winner].variants
     plain.network.variants = variants
     latencies = measure_latencies(plain.network, len(checkpoint.config.text.layers), progress)
-    return Tuning(dtype_name(plain.network.dtype), variants, latencies), decisions
+    return Tuning(dtype_name(plain.network.dtype), variants, latencies), contests
 
 
 def candidate_types() -> list[str]:
@@ -82,7 +82,7 @@ def candidate_types() -> list[str]:
 
 def _decide(
     name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs
-) -> Decision:
+) -> Contest:
     bound = max(BOUNDS[dtype_name(candidate.network.dtype)] for candidate in candidates.values())
     trials, runs = {}, {}
     for option, candidate in candidates.items():
@@ -100,7 +100,7 @@ def _decide(
         raise ValueError(f"No {name} gives the plain graph's logits here ({problems}). Nothing was stored.")
     times = dict(zip(runs, time_in_turn(list(runs.values()), _SECONDS), strict=True))
     winner = min(times, key=lambda option: times[option] * (MARGIN if option == default else 1))
-    return Decision(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
+    return Contest(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
 
 
 def _outputs(candidate: _Candidate, timed_on: str) -> Outputs:
