@@ -1,4 +1,7 @@
-"""The public calls. Each checks its arguments, makes a request of them, and hands that to the engine."""
+"""The public calls. Each checks its arguments, makes a request of them, and hands that to the engine.
+
+A command that uses a running server makes these calls too, so MLX is imported only inside those that need it.
+"""
 
 import os
 import sys
@@ -9,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from .config.checks import require_bool, require_int
 from .config.sampler import DEFAULT_BATCH_SIZE, MAX_CANVAS_LENGTH
+from .engine.base import BaseEngine, Prepared
 from .engine.batches import collect_replies
-from .engine.engine import Engine
 from .engine.options import CALLER_OPTIONS, PROMPT_OPTIONS, Options, as_tuple, read_options, refuse_others
 from .engine.requests import (
     InfillRequest,
@@ -22,18 +25,17 @@ from .engine.requests import (
     make_reply_request,
 )
 from .engine.responses import BatchResponse, GenerationResponse, Infill, Score, join, summarize
-from .engine.tasks.base import Task
-from .engine.tasks.logits import read_conditioning_logits
 from .text.messages import require_text
 from .text.prompt import prompt_from_ids, read_token_ids
 from .text.records import naming
 from .text.slots import Slot
 from .text.terminal import printable
 from .text.tokenizer import Tokenizer
-from .weights.loading import CheckpointWeights, LoadOptions, open_model
 
 if TYPE_CHECKING:
     import mlx.core as mx
+
+    from .engine.engine import Engine
 
 _PER_PROMPT = ("seed", "sampler", "max_tokens", "decoding", "temperature", "prediction", "json_schema", "regex")
 _INFILL_OPTIONS = ("raw", "seed", "sampler", "images", "image_tokens", *CALLER_OPTIONS)
@@ -48,7 +50,7 @@ def load(
     dtype: str | None = None,
     lazy: bool = False,
     shard: bool = False,
-) -> tuple[Engine, Tokenizer]:
+) -> tuple["Engine", Tokenizer]:
     """Open a folder or a Hub id.
 
     `dtype` is "float32", "bfloat16" or "float16"; None picks the one that `mlx-dgemma tune` stored, or else the best
@@ -56,6 +58,9 @@ def load(
     memory wait for the first use. With `shard`, each rank of `mlx.launch` holds a share of the model, and all of them
     must make the same calls.
     """
+    from .engine.engine import Engine
+    from .weights.loading import CheckpointWeights, LoadOptions, open_model
+
     wanted = LoadOptions(path_or_hf_repo, adapter_path, revision, dtype, require_bool("lazy", lazy))
     if require_bool("shard", shard):
         from .distributed.engine import open_sharded_engine
@@ -74,7 +79,7 @@ def load(
 
 
 def stream_generate(
-    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, *, drafts: bool = False, **options: Any
+    model: BaseEngine, tokenizer: Tokenizer, prompt: PromptLike, *, drafts: bool = False, **options: Any
 ) -> Iterator[GenerationResponse]:
     """Yield a response for each finished canvas or causal pass and, with `drafts`, for each denoising step.
 
@@ -89,13 +94,15 @@ def stream_generate(
     return model.stream(_prepare(model, request, checked), checked.prompt_progress_callback)
 
 
-def complete(model: Engine, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
+def complete(model: BaseEngine, tokenizer: Tokenizer, prompt: PromptLike, **options: Any) -> GenerationResponse:
     """The whole reply in one response. It takes the options of `stream_generate`."""
     _refuse_drafts(options)
     return join(stream_generate(model, tokenizer, prompt, **options))
 
 
-def generate(model: Engine, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any) -> str:
+def generate(
+    model: BaseEngine, tokenizer: Tokenizer, prompt: PromptLike, *, verbose: bool = False, **options: Any
+) -> str:
     """The reply's text. `verbose` prints it as it comes, and the statistics on stderr."""
     _refuse_drafts(options)
     if options.get("logprobs") is not None:
@@ -108,7 +115,7 @@ def generate(model: Engine, tokenizer: Tokenizer, prompt: PromptLike, *, verbose
 
 
 def batch_generate(
-    model: Engine,
+    model: BaseEngine,
     tokenizer: Tokenizer,
     prompts: Sequence[PromptLike],
     *,
@@ -134,7 +141,7 @@ def batch_generate(
 
 
 def infill(
-    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, template: Sequence[str | Slot], **options: Any
+    model: BaseEngine, tokenizer: Tokenizer, prompt: PromptLike, template: Sequence[str | Slot], **options: Any
 ) -> Infill:
     """Answer `prompt` with `template`, a list of fixed strings and `Slot`s.
 
@@ -147,7 +154,7 @@ def infill(
 
 
 def score(
-    model: Engine, tokenizer: Tokenizer, prompt: PromptLike, continuation: str | Sequence[int], **options: Any
+    model: BaseEngine, tokenizer: Tokenizer, prompt: PromptLike, continuation: str | Sequence[int], **options: Any
 ) -> Score:
     """How likely the reply to `prompt` is to begin with `continuation`, which is text or token ids.
 
@@ -164,7 +171,7 @@ def score(
 
 
 def canvas_logits(
-    model: Engine,
+    model: BaseEngine,
     prompt_ids: Sequence[int],
     canvas_ids: Sequence[int],
     *,
@@ -176,7 +183,9 @@ def canvas_logits(
     `prompt_ids` are the reference's `input_ids`, with each image's placeholder tokens written out.
     `self_conditioning_logits` are used as given, with no temperature.
     """
-    if not isinstance(model, Engine):
+    from .engine.tasks.logits import read_conditioning_logits
+
+    if not isinstance(model, BaseEngine):
         raise TypeError("The first argument must be the model that mlx_dgemma.load returns.")
     config, given = model.config.text, self_conditioning_logits
     prompt = prompt_from_ids(model.config, prompt_ids, as_tuple(images))
@@ -190,25 +199,25 @@ def canvas_logits(
     return _result(model, LogitsRequest(prompt, canvas, conditioning), read_options({}))
 
 
-def _checked(model: Engine, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Options:
-    if not isinstance(model, Engine) or not isinstance(tokenizer, Tokenizer):
+def _checked(model: BaseEngine, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Options:
+    if not isinstance(model, BaseEngine) or not isinstance(tokenizer, Tokenizer):
         raise TypeError("The first two arguments must be the model and the tokenizer that mlx_dgemma.load returns.")
     return read_options(options)
 
 
-def _prepare(model: Engine, request: Request, options: Options) -> Task:
+def _prepare(model: BaseEngine, request: Request, options: Options) -> Prepared:
     for notice in request.prompt.notices:
         warnings.warn(notice, stacklevel=3)
     return model.prepare(request, options.prompt_cache)
 
 
-def _result(model: Engine, request: Request, options: Options) -> Any:
+def _result(model: BaseEngine, request: Request, options: Options) -> Any:
     (result,) = model.stream(_prepare(model, request, options), options.prompt_progress_callback)
     return result
 
 
 def _options_by_prompt(
-    model: Engine, tokenizer: Tokenizer, prompts: Sequence[PromptLike], options: Mapping[str, Any]
+    model: BaseEngine, tokenizer: Tokenizer, prompts: Sequence[PromptLike], options: Mapping[str, Any]
 ) -> tuple[Options, list[dict[str, Any]]]:
     """The options that all prompts share, checked, and each prompt's whole set."""
     if not isinstance(prompts, list | tuple) or any(isinstance(prompt, Mapping | int) for prompt in prompts):

@@ -189,9 +189,10 @@ def test_a_second_request_unwires_before_it_runs(pair, wired):
 
 
 def test_a_server_never_wires(pair, wired):
+    from mlx_dgemma.server.jobs import JobQueue
     from mlx_dgemma.server.worker import Worker
 
-    Worker(engine := new_engine(pair), batch_size=1)
+    Worker(engine := new_engine(pair), 1, JobQueue(1, 0))
     assert wired(lambda: generate(engine, pair.tokenizer, "hi", **SHORT)) == ({0}, 0)
 
 

@@ -1,22 +1,24 @@
 """What `load` returns first. It owns the network, one scheduler and one memory ledger, for all threads."""
 
 import threading
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from ..config.tuning import M2_MAX_LATENCIES, Latencies
 from ..system.threads import clean_up_at_thread_exit
 from ..system.wiring import WIRING, read_wiring_variable
 from ..text.tokenizer import Tokenizer
 from ..weights.loading import Weights
+from .base import BaseEngine
 from .ledger import Ledger, PassNeeds
 from .prompt_cache import PromptCache, storage
 from .requests import InfillRequest, LogitsRequest, ReplyRequest, Request, ScoreRequest
-from .responses import Progress
 from .runner import Runner
 from .runtime import Runtime
 from .scheduler import Scheduler
@@ -48,7 +50,7 @@ class Orders:
     advances: bool  # False where tasks only leave
 
 
-class Engine:
+class Engine(BaseEngine[Task]):
     """Opaque to users, who call it `model`.
 
     It has no thread of its own. A thread that needs an output takes the next turn, which advances everyone's tasks.
@@ -78,28 +80,12 @@ class Engine:
         return self.ledger.fitting_tokens(PassNeeds(self.config.sampler.canvas_length))
 
     def prepare(self, request: Request, prompt_cache: PromptCache | None = None) -> Task:
-        """Checks everything and computes nothing."""
         clean_up_at_thread_exit()
         self.weights.ensure_read()
         runtime = Runtime(self.network, self.tokenizer, self.ledger, self.latencies, self.prefills_apart)
         return _TASKS[type(request)](runtime, request, prompt_cache.snapshots if prompt_cache else None)
 
-    def stream(self, task: Task, on_progress: Callable[[int, int], object] | None = None) -> Iterator[Any]:
-        """One task's outputs. Its failure is raised."""
-        outputs = self.run([task], 1)
-        try:
-            for _, output in outputs:
-                if isinstance(output, Exception):
-                    raise output
-                if not isinstance(output, Progress):
-                    yield output
-                elif on_progress:
-                    on_progress(*output)
-        finally:
-            outputs.close()  # now, though a traceback may keep this frame
-
     def run(self, tasks: Iterable[Task], batch_size: int) -> Generator[tuple[int, Any], None, None]:
-        """Each output with its task's index. A task is taken from `tasks` only when there is a place for it."""
         coming = enumerate(tasks)
         under_way: dict[Task, int] = {}
         self.can_overlap = self.can_overlap or batch_size > 1
@@ -119,6 +105,9 @@ class Engine:
                         del under_way[task]
         finally:
             self.cancel(under_way)
+
+    def free_buffers(self) -> None:
+        mx.clear_cache()
 
     def submit(self, task: Task) -> None:
         task.number = next(self._numbers)

@@ -1,6 +1,7 @@
-"""Requests as JSON. Only the listed types are built from it, so nothing that is received can run as code."""
+"""Requests and responses as JSON. Only the listed types are built from it, so nothing received can run as code."""
 
 import base64
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -9,15 +10,21 @@ from typing import Any
 import numpy as np
 
 from ..config.sampler import SamplerConfig
+from ..sampling.logprobs import TokenLogprob
 from ..text.images import Patches
 from ..text.prompt import PlacedImage, Prompt
+from ..text.reply import Text, Thought
 from ..text.slots import Slot
+from ..text.tool_calls import ToolCall
 from .options import OutputOptions, SamplingOptions
 from .requests import InfillRequest, LogitsRequest, ReplyRequest, ScoreRequest
+from .responses import Draft, FilledSlot, GenerationResponse, Infill, Progress, Score
 
 _REQUESTS = (ReplyRequest, InfillRequest, ScoreRequest, LogitsRequest)
 _PARTS = (Prompt, PlacedImage, Patches, SamplingOptions, OutputOptions, SamplerConfig, Slot)
-_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_REQUESTS, *_PARTS)}
+_RESPONSES = (Progress, GenerationResponse, Infill, Score)
+_RESPONSE_PARTS = (Draft, TokenLogprob, Text, Thought, ToolCall, FilledSlot)
+_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_REQUESTS, *_PARTS, *_RESPONSES, *_RESPONSE_PARTS)}
 
 
 def encode(value: object) -> str:
@@ -31,6 +38,16 @@ def decode(text: str) -> Any:
         raise ValueError(f"The message is not one of this version of mlx-dgemma ({error!r}).") from None
 
 
+def layout_digest() -> str:
+    """Of the types and their fields. Two installations can differ in these and have the same version."""
+    layout = {name: _field_names(kind) for name, kind in _TYPES.items()}
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:8]
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind)] if is_dataclass(kind) else list(kind._fields)
+
+
 def _tagged(value: Any) -> Any:
     """All but scalars and lists become {tag: content}, so that no user's dict can pass for one of our types."""
     if value is None or isinstance(value, str | int | float):
@@ -38,8 +55,7 @@ def _tagged(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if _TYPES.get(name := type(value).__name__) is type(value):
-        names = [each.name for each in fields(value)] if is_dataclass(value) else value._fields
-        return {name: {each: _tagged(getattr(value, each)) for each in names}}
+        return {name: {each: _tagged(getattr(value, each)) for each in _field_names(type(value))}}
     if isinstance(value, list):
         return [_tagged(each) for each in value]
     if isinstance(value, tuple):

@@ -1,9 +1,13 @@
 """Failures, whatever the protocol. Each protocol gives them the shape that its clients read."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from starlette.responses import Response
+if TYPE_CHECKING:
+    from starlette.responses import Response
 
 _MAX_MESSAGE = 1000  # a message can quote the request
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
@@ -34,7 +38,7 @@ class InvalidBodyError(ApiError):
         self.reason, self.kind, self.location = reason, kind, tuple(location)
 
 
-ErrorShape = Callable[[ApiError], Response]
+ErrorShape = Callable[[ApiError], "Response"]
 
 
 def unsupported(name: str, reason: str) -> ApiError:
@@ -42,4 +46,6 @@ def unsupported(name: str, reason: str) -> ApiError:
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    from starlette.responses import Response  # here, since --keep-alive runs the queue without the server extra
+
     return Response(json.dumps(content), status, headers, "application/json")

@@ -43,8 +43,9 @@ log = logging.getLogger(__name__)
 class Handler:
     def __init__(self, served: Served, prompt_cache: PromptCache) -> None:
         self.served, self.prompt_cache = served, prompt_cache
-        self.jobs = JobQueue(served.settings)
-        self.worker = Worker(served.model, served.settings.batch_size)
+        settings = served.settings
+        self.jobs = JobQueue(settings.batch_size + settings.max_queue, settings.max_queue_bytes)
+        self.worker = Worker(served.model, settings.batch_size, self.jobs)
         # Large requests have a pool of their own, so that a small one never waits for them.
         self._small_pool, self._large_pool = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
         self._image_pool = ThreadPoolExecutor(1)  # one decoded picture at a time
@@ -85,18 +86,13 @@ class Handler:
     async def look_up(self, route: Lookup, http: HttpRequest) -> Response:
         return json_response(route.answer(self.served))
 
-    async def stop(self) -> None:
-        """Answers every client at once, and then waits for the pass that is running."""
-        self.jobs.stop()
-        await self.worker.stop()
-
     @asynccontextmanager
     async def _receiving(self, protocol: Protocol, http: HttpRequest) -> AsyncIterator[tuple[ClientJob, Upload]]:
         upload, job = Upload(http.headers, protocol.needs_content_type, protocol.max_body_bytes), self.jobs.open()
         try:
             await job.unless_failed(self._receive(job, upload, http))
         except BaseException:
-            self._close(job)
+            self.worker.close(job)
             raise
         self._watchers.add(watcher := asyncio.create_task(self._close_with_connection(job, http)))
         watcher.add_done_callback(self._watchers.discard)
@@ -111,7 +107,7 @@ class Handler:
             async with asyncio.timeout(UPLOAD_IDLE_SECONDS) as idle:
                 async for chunk in http.stream():
                     upload.add(chunk)
-                    self._reserve_memory(job, upload.memory)
+                    self.worker.reserve_memory(job, upload.memory)
                     if upload.size >= counted + _UPLOAD_PROGRESS_BYTES:
                         counted = upload.size
                         idle.reschedule(loop.time() + UPLOAD_IDLE_SECONDS)
@@ -127,16 +123,7 @@ class Handler:
             while (await http.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            self._close(job)
-
-    def _close(self, job: ClientJob) -> None:
-        self.jobs.close(job)
-        self.worker.drop(job)
-        self.worker.reserve(self.jobs.held_bytes)
-
-    def _reserve_memory(self, job: ClientJob, size: int) -> None:
-        self.jobs.reserve_memory(job, size)
-        self.worker.reserve(self.jobs.held_bytes)
+            self.worker.close(job)
 
     async def _in_thread(self, job: ClientJob, upload: Upload, work: Callable[..., T], *arguments: Any) -> T:
         """If the job fails while `work` is still queued, the work is cancelled."""
@@ -165,8 +152,8 @@ class Handler:
                 picture.decode, self.served.model.config, request.options["image_tokens"]
             )
             held += await job.unless_failed(asyncio.wrap_future(decoding))
-            self._reserve_memory(job, held)
-        self._reserve_memory(job, held)
+            self.worker.reserve_memory(job, held)
+        self.worker.reserve_memory(job, held)
 
     def _report_ignored(self, ignored: Sequence[str], notices: Sequence[str]) -> dict[str, str]:
         """The header that names the ignored fields. Each is also logged, once."""

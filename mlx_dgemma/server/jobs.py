@@ -1,4 +1,4 @@
-"""The HTTP requests in flight, and the limits on their number and memory. Only the event loop touches them."""
+"""The requests in flight, and the limits on their number and memory. Only the event loop touches them."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from ..engine.responses import GenerationResponse, Infill, Progress, Score
 from ..engine.tasks.base import Task
 from .errors import ApiError
-from .settings import Settings
 
 T = TypeVar("T")
 
@@ -23,7 +22,7 @@ Update = GenerationResponse | Progress | Score | Infill
 
 
 class ClientJob:
-    """One HTTP request, from its first byte to its last."""
+    """One request over HTTP or the socket, from its first byte to its last."""
 
     def __init__(self) -> None:
         self.unfinished = 0  # how many of its tasks
@@ -68,8 +67,8 @@ class ClientJob:
 
 
 class JobQueue:
-    def __init__(self, settings: Settings) -> None:
-        self._max_requests, self._max_bytes = settings.batch_size + settings.max_queue, settings.max_queue_bytes
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self._max_requests, self._max_bytes = max_requests, max_bytes
         self._open: set[ClientJob] = set()
         self._stopping = False
 

@@ -10,6 +10,8 @@ from ..api import stream_generate
 from ..engine.prompt_cache import PromptCache
 from .app import make_app
 from .handler import Handler
+from .local.hosting import Hosting
+from .local.listener import SocketListener
 from .settings import Served
 
 # For a client that has stopped sending or reading. All others are answered at once.
@@ -18,18 +20,28 @@ _HANG_UP_SECONDS = 3
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, handler: Handler, on_ready: Callable[[], None], on_stopped: Callable[[], None]
+        self,
+        config: uvicorn.Config,
+        handler: Handler,
+        hosting: Hosting | None,
+        on_ready: Callable[[], None],
+        on_stopped: Callable[[], None],
     ) -> None:
         super().__init__(config)
-        self._handler, self._on_ready, self._on_stopped = handler, on_ready, on_stopped
+        self._handler, self._hosting, self._on_ready, self._on_stopped = handler, hosting, on_ready, on_stopped
 
     async def main_loop(self) -> None:
-        self._handler.worker.start()
+        engine, worker = self._handler.served.model, self._handler.worker
+        worker.start()
         try:
+            if self._hosting:
+                await self._hosting.open(engine, SocketListener(engine, self._handler.prompt_cache, worker))
             self._on_ready()
             await super().main_loop()
         finally:
-            await self._handler.stop()  # before uvicorn waits for the replies to end
+            if self._hosting:
+                self._hosting.stop()
+            await worker.stop()  # before uvicorn waits for the replies to end
         asyncio.get_running_loop().call_later(_HANG_UP_SECONDS, self._hang_up)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -47,6 +59,7 @@ def serve(
     listener: socket.socket,
     on_ready: Callable[[], None],
     on_stopped: Callable[[], None],
+    hosting: Hosting | None = None,
 ) -> None:
     """`on_stopped` is called once every client is answered. After a signal this function may never return."""
     model, tokenizer, settings = served
@@ -63,4 +76,4 @@ def serve(
         log_config=None,
         proxy_headers=False,
     )
-    _Server(config, handler, on_ready, on_stopped).run([listener])
+    _Server(config, handler, hosting, on_ready, on_stopped).run([listener])

@@ -14,14 +14,14 @@ from ..engine.responses import Progress
 from ..engine.tasks.base import Task
 from ..system.threads import clean_up_at_thread_exit
 from .errors import ApiError
-from .jobs import WAITING, ClientJob, Update
+from .jobs import WAITING, ClientJob, JobQueue, Update
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine, batch_size: int) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, batch_size: int, jobs: JobQueue) -> None:
+        self._engine, self.batch_size, self.jobs = engine, batch_size, jobs
         engine.max_running, engine.can_overlap = batch_size, True
         self._stopping = False
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -35,7 +35,8 @@ class Worker:
         self._thread.start()
 
     async def stop(self) -> None:
-        """Waits for the pass that is running."""
+        """Answers every client at once, and then waits for the pass that is running."""
+        self.jobs.stop()
         self._stopping = True
         self._inbox.put(lambda: None)
         await asyncio.to_thread(self._thread.join)
@@ -44,12 +45,16 @@ class Worker:
         job.tasks = tasks
         self._inbox.put(partial(self._add, job, tell_progress))
 
-    def drop(self, job: ClientJob) -> None:
+    def close(self, job: ClientJob) -> None:
+        """Cancels what is left of it."""
+        self.jobs.close(job)
         self._inbox.put(partial(self._remove, job))
+        self._engine.reserved_bytes = self.jobs.held_bytes
 
-    def reserve(self, size: int) -> None:
+    def reserve_memory(self, job: ClientJob, size: int) -> None:
         """Memory that replies cannot have."""
-        self._engine.reserved_bytes = size
+        self.jobs.reserve_memory(job, size)
+        self._engine.reserved_bytes = self.jobs.held_bytes
 
     def counts(self) -> dict[str, int]:
         scheduler = self._engine.scheduler
@@ -110,6 +115,8 @@ class Worker:
         is_lost = isinstance(error, RanksLostError)
         if not is_lost:  # that ends the server, with its own message
             log.error("A request failed.", exc_info=error)
-        self._loop.call_soon_threadsafe(job.fail, ApiError(503 if is_lost else 500, f"Generation failed: {error}"))
+        failure = ApiError(503 if is_lost else 500, f"Generation failed: {error}")
+        failure.__cause__ = error  # a command gets the error itself
+        self._loop.call_soon_threadsafe(job.fail, failure)
         with suppress(RanksLostError):
             self._remove(job)

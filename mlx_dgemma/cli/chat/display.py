@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import click
 
-from ...engine.engine import Engine
+from ...engine.base import BaseEngine
 from ...engine.responses import GenerationResponse
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ class PlainDisplay:
 Display = LiveDisplay | PlainDisplay
 
 
-def open_display(model: Engine, tokenizer: Tokenizer) -> Display:
+def open_display(model: BaseEngine, tokenizer: Tokenizer) -> Display:
     if not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
         return PlainDisplay()
     return LiveDisplay(Screen(sys.stdout), tokenizer, tokenizer.end_tokens(model.config))

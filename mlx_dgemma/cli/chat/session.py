@@ -4,10 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import mlx.core as mx
-
 from ...api import stream_generate
-from ...engine.engine import Engine
+from ...engine.base import BaseEngine
 from ...engine.options import DEFAULT_MAX_TOKENS
 from ...engine.prompt_cache import PromptCache
 from ...engine.responses import NOT_CONVERGED, GenerationResponse, join
@@ -24,7 +22,7 @@ _TRIM_ADVICE = "To make room, /trim forgets its older half and /reset starts ane
 class Session:
     def __init__(
         self,
-        model: Engine,
+        model: BaseEngine,
         tokenizer: Tokenizer,
         display: Display,
         conversation: Conversation,
@@ -55,7 +53,7 @@ class Session:
         self.change(conversation)
         self.last_response = None
         self.prompt_cache.clear()
-        mx.clear_cache()
+        self.model.free_buffers()
 
     def undo(self) -> None:
         if not self._undo_stack:
@@ -92,7 +90,7 @@ class Session:
             ) from error
         finally:
             self._store_reply(pending, responses)
-            mx.clear_cache()  # a chat mostly waits, and other programs can use the steps' buffers
+            self.model.free_buffers()  # a chat mostly waits, and other programs can use the steps' buffers
         if notice := self._notice(responses):
             self.display.note(notice)
 

@@ -80,9 +80,7 @@ def candidate_types() -> list[str]:
     return [default] if cpu.is_in_use() else [default, *({"float16", "bfloat16"} - {default})]
 
 
-def _decide(
-    name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs
-) -> Contest:
+def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs) -> Contest:
     bound = max(BOUNDS[dtype_name(candidate.network.dtype)] for candidate in candidates.values())
     trials, runs = {}, {}
     for option, candidate in candidates.items():
