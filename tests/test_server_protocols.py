@@ -72,7 +72,8 @@ def test_a_protocol_has_its_own_limit_on_the_body(pair):
 
 
 def test_in_little_memory_the_context_is_what_fits_and_a_screenshot_ends_no_session(pair, monkeypatch):
-    model, served = pair.model, Served(*pair[2:], SETTINGS)
+    model, tokenizer = load(pair.folder)  # whose vision tower no other test has read in
+    served = Served(model, tokenizer, SETTINGS)
     spare = model.ledger.for_caches(PassNeeds(model.config.sampler.canvas_length)) - model.ledger.cache_bytes(200)
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str((model.weights.memory_limit() - spare) / 1e9))
     card = models.model_card(served)
