@@ -14,6 +14,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLX_ENABLE_TF32"] = "0"
 # The user's stored tuning is neither read nor written. The folder is deleted at exit.
 os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory(prefix="mlx-dgemma-tests-")).name
+os.environ["XDG_CONFIG_HOME"] = _state.name  # nor are their saved defaults read
 
 import hypothesis
 import pytest

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import shutil
+import stat
 
 import pytest
 from click.testing import CliRunner
@@ -16,6 +19,11 @@ from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.engine.writing.reply import Reply
 from mlx_dgemma.system.files import locked
 from mlx_dgemma.text.terminal import printable
+
+from . import scribe
+from .checkpoints import rewrite_tensors
+from .samples.make import SAMPLES
+from .test_adapters import edit_factors, write_adapter
 
 QUICK = {"seed": 3, "max_tokens": 8, "sampler": SamplerConfig(max_denoising_steps=1)}
 
@@ -163,6 +171,64 @@ def test_a_line_that_fails_costs_no_other_its_reply(run, out, monkeypatch):
     assert [reply["line"] for reply in replies(out)] == [2]
 
 
+def test_weights_or_an_adapter_replaced_at_the_same_path_are_refused(run, out, folder, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", folder)
+    flags = [f"--model={folder}", f"--adapter-path={adapter}"]
+    assert run(["one"], *flags).made == 1
+    before, factors = out.read_bytes(), (adapter / "adapters.safetensors").read_bytes()
+
+    def double(tensors):
+        tensors[min(tensors)] = tensors[min(tensors)] * 2
+
+    edit_factors(adapter, double)
+    assert "made with another adapter" in run(["one", "two"], *flags).stderr
+    (adapter / "adapters.safetensors").write_bytes(factors)
+    assert run(["one"], *flags).exit_code == 0
+    rewrite_tensors(folder, lambda tensors: tensors.update({name: -each for name, each in tensors.items()}))
+    assert "made with other weights" in run(["one", "two"], *flags).stderr
+    assert out.read_bytes() == before
+
+
+def test_replies_of_the_release_before_fingerprints_go_on_and_become_private(out, tmp_path):
+    """The sample was written by that release, and is never to be written again."""
+    earlier = (SAMPLES / "replies-1.jsonl").read_text().replace('"scribe"', json.dumps(str(scribe.FOLDER.resolve())))
+    out.write_text(earlier)
+    out.chmod(0o644)
+    shutil.copy(out, stale := tmp_path / "out.stale.jsonl")
+    asked = [*(reply["input"] for reply in replies(out)), scribe.count(77).prompt]
+    (tmp_path / "in.jsonl").write_text(json.dumps(asked))
+    flags = [f"--model={scribe.FOLDER}", "--dtype=float32", "--seed=3", f"--prompts={tmp_path}/in.jsonl", f"-o{out}"]
+    assert "2 of 3 lines have their reply" in CliRunner().invoke(main, ["generate", *flags]).stderr
+    assert out.read_text().startswith(earlier) and replies(out)[2]["text"] == scribe.count(77).answer
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (out, stale)] == [0o600, 0o600]
+
+
+def test_new_replies_and_stale_ones_are_private(run, out, tmp_path):
+    run(["one"])
+    run(["two"])
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (out, tmp_path / "out.stale.jsonl")] == [0o600, 0o600]
+
+
+def test_a_tables_column_from_a_pipe_and_logprobs_that_spell_the_reply():
+    read, write = os.pipe()
+    os.write(write, f"seed,Question,\r\nrye,{scribe.count(77).prompt},x\r\n".encode())
+    os.close(write)
+    flags = [f"--model={scribe.FOLDER}", "--seed=0", f"--prompts=/dev/fd/{read}", "--column=question", "--logprobs=2"]
+    result = CliRunner().invoke(main, ["generate", *flags])
+    os.close(read)
+    reply = json.loads(result.stdout)
+    assert reply["input"] == {"seed": "rye", "Question": scribe.count(77).prompt, "column 3": "x"}
+    assert "only copied to them: column 3, seed\n" in result.stderr
+    assert "".join(each["text"] for each in reply["logprobs"]) == reply["text"] == scribe.count(77).answer
+    assert all(each["top_texts"][0] == each["text"] and len(each["top"]) == 2 for each in reply["logprobs"])
+
+
+def test_a_row_that_ends_in_a_reply_goes_on_where_that_is_asked_for(run):
+    messages = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "It"}]
+    assert run([{"messages": messages}], "--continue-final-message").made == 1
+    assert run([{"messages": messages, "continue_final_message": True}], output=()).made == 1
+
+
 def test_other_settings_a_second_writer_and_a_strangers_file_are_refused(run, out, tmp_path):
     run(["one"])
     before = out.read_bytes()
@@ -187,6 +253,8 @@ def test_other_settings_a_second_writer_and_a_strangers_file_are_refused(run, ou
         (["one", {"messages": "two"}], [], "line 2: messages"),
         (["one", "x" * 5000], [], "line 2: The prompt has"),
         ([{"messages": [{"role": "system", "content": "a"}]}], ["--system=b"], "own system prompt"),
+        ([{"messages": [{"role": "assistant", "content": "a"}]}], [], "add --continue-final-message"),
+        (["one"], ["two"], "A prompt does not apply"),
         (["one"], ["--prompt=two"], "--prompt does not apply"),
         (["one"], ["-o", "in.jsonl"], "would overwrite"),
     ],

@@ -1,6 +1,7 @@
 """`generate` and `convert` on the command line, and what importing the package does."""
 
 import dataclasses
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import mlx_dgemma
 from mlx_dgemma import SamplerConfig, api
 from mlx_dgemma.cli import main
 
+from .pdfs import pdf_of
 from .runners import script_replies
 
 ROOT = Path(__file__).parents[1]
@@ -56,10 +58,11 @@ def test_the_reply_goes_to_stdout_and_all_else_to_stderr(run, requests):
 
 def test_the_flags_for_causal_tokens_reach_the_request(run, requests):
     given = {"decoding": "causal", "temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "prediction": "Hello"}
+    given |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3}
     flags = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", value)]
-    result = run("generate", "-p", "hi", "--logprobs", 1, *flags)
+    result = run("generate", "-p", "hi", "--logprobs", 1, "--logit-bias", "7=-1.5", *flags)
     assert (result.exit_code, result.stdout) == (0, "Hello[2J, 世界\n")
-    assert given.items() <= vars(requests[0][1]).items()
+    assert given.items() <= vars(requests[0][1]).items() and requests[0][1].logit_bias == {7: -1.5}
     assert "causal passes" in result.stderr and "'\\x1b' " in result.stderr
 
 
@@ -102,11 +105,54 @@ def test_every_flag_reaches_the_request(run, requests):
         (["-p", "-"], b"\xef\xbb\xbfone\r\ntwo\r\n\r\n", "one\ntwo"),
         (["-p", "Why?"], b"one\n", "one\n\nWhy?"),
         (["-p", "Why?"], b"", "Why?"),
+        (["Why?"], b"one\n", "one\n\nWhy?"),
+        (["-p", "Why?"], b"    if x:\n        y()\n \n", "    if x:\n        y()\n \n\nWhy?"),
+        ([], b"\tif x:\n\t\ty()\n", "\tif x:\n\t\ty()"),
     ],
 )
 def test_stdin_is_the_prompt_or_the_document_that_it_asks_about(run, requests, flags, stdin, message):
     assert run("generate", *flags, stdin=stdin).exit_code == 0
     assert requests[0][0] == f"<bos><|turn>user\n{message}<turn|>\n<|turn>model\n"
+
+
+def test_files_and_pdfs_come_before_stdin_and_the_question(run, requests, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.md").write_bytes(b"\xef\xbb\xbf  a\r\n```\r\n")
+    Path("b.pdf").write_bytes(pdf_of("One", "Two"))
+    flags = ["--file", "a.md", "-f", tmp_path / "b.pdf", "--prediction-file", "a.md", "--decoding", "causal"]
+    assert run("generate", "Why?", *flags, stdin="c\n").exit_code == 0
+    ((prompt, options),) = requests
+    assert "user\na.md:\n````\n  a\n```\n````\n\nb.pdf:\n```\nOne\n\nTwo\n```\n\nc\n\nWhy?<turn|>" in prompt
+    assert options.prediction == "  a\n```\n"
+
+
+def test_json_is_one_object_and_quiet_leaves_stderr_empty(run, requests):
+    result = run("generate", "hi", "--json", "--quiet", "--think", "--logprobs", 0)
+    reply = json.loads(result.stdout)
+    assert (reply["text"], reply["reasoning"], reply["finish_reason"]) == ("Hello\x1b[2J, 世界", "hm\x07", "stop")
+    assert len(reply["logprobs"]) == reply["generation_tokens"] and "\x1b" not in result.stdout
+    assert result.stderr == run("generate", "hi", "-q", "--think").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("reply", "flags", "error"),
+    [
+        ("x" * 30, ["-m", 5], None),
+        ("x" * 30, ["-m", 5, "--regex", "x{30}"], "cut off at 5 tokens"),
+        ("x" * 30, ["-m", 5, "--regex", "x{30}", "--json", "-q"], "cut off at 5 tokens"),
+        ("x" * 64, ["-m", 100], "filled the context"),
+        ("x" * 64, ["-m", -1], "filled the context"),
+        ("<turn|>", [], "is empty"),
+        ("x<turn|>", ["--stop", "x"], None),
+    ],
+)
+def test_the_exit_status_says_whether_the_reply_is_whole(run, pair, folder, monkeypatch, reply, flags, error):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 48
+    (folder / "config.json").write_text(json.dumps(config))
+    script_replies(monkeypatch, pair, reply)
+    result = run("generate", "hi", "--model", folder, *flags)
+    assert result.exit_code == (1 if error else 0) and (error or "Generation") in result.stderr
 
 
 def test_a_system_prompt_with_images(run, requests, tmp_path):
@@ -129,6 +175,11 @@ def test_a_system_prompt_with_images(run, requests, tmp_path):
         (["generate", "-p", "hi", "--model", "absent"], b"", "no folder 'absent'"),
         (["generate", "-p", "hi", "--image", "absent.png", "--model", "absent"], b"", "absent.png"),
         (["generate", "-p", "hi", "--raw", "--system", "x"], b"", "--raw"),
+        (["generate", "why", "not"], b"", "in quotes"),
+        (["generate", "hi", "-p", "ho"], b"", "--prompt does not apply"),
+        (["generate", "hi", "--file", "absent.md"], b"", "absent.md"),
+        (["generate", "hi", "--column", "text"], b"", "--column does not apply"),
+        (["generate", "hi", "--logit-bias", "the=1"], b"", "106=-100"),
         (["convert", "--hf-path", "absent", "--q-bits", "4"], b"", "-q"),
     ],
 )

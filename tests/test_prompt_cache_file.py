@@ -1,6 +1,10 @@
 """A prompt cache on disk: what it gives after a restart, and the files that are refused."""
 
 import json
+import signal
+import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -13,6 +17,7 @@ from PIL import Image
 import mlx_dgemma
 from mlx_dgemma import PromptCache
 from mlx_dgemma.cli import main
+from mlx_dgemma.engine.prompt_cache.file import PromptCacheFile
 
 from .oracle import random_ids
 from .test_adapters import write_adapter
@@ -131,3 +136,44 @@ def test_a_command_keeps_its_prompt_cache_in_a_file(pair, tmp_path, monkeypatch,
     assert "was saved in the type float32" in run(path, "--dtype", "float16").stderr
     assert path.stat().st_ino == written  # a miss would have stored a snapshot, and written the file again
     assert "--prompt-cache-file cannot write in" in run(tmp_path / "absent" / "kept").stderr
+
+
+def test_the_file_is_its_owners_alone_and_so_becomes_one_that_was_not(pair, tmp_path):
+    with PromptCacheFile(path := tmp_path / "kept") as kept:
+        first_step(pair, PROMPTS[0], prompt_cache=kept.read(pair.model))
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.chmod(0o644)
+    with PromptCacheFile(path) as kept:
+        assert kept.read(pair.model).nbytes
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+KILLED_WHILE_SAVING = """
+import os, pathlib, signal, sys
+from mlx_dgemma.system.files import locked, replacing
+path = pathlib.Path(sys.argv[1])
+with locked(path.with_name(".kept.lock"), ""), replacing(path, private=True) as partial:
+    partial.write_text("a prompt")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_what_a_killed_writer_left_is_cleared_and_stops_nobody(tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "kept"], cwd=SAMPLES.parents[1])
+    (part,) = tmp_path.glob(".*.kept")
+    assert (killed.returncode, stat.S_IMODE(part.stat().st_mode)) == (-signal.SIGKILL, 0o600)
+    PromptCacheFile(tmp_path / "kept").close()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command", [["generate", "hi"], ["generate", "--prompts", "lines.txt"], ["chat"], ["serve", "--port", "0"]]
+)
+def test_a_second_writer_is_refused_before_the_model_is_looked_for(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    Path("lines.txt").write_text("a document\n")
+    arguments = [*command, "--model", "absent", "--prompt-cache-file", "kept"]
+    with PromptCacheFile(tmp_path / "kept"):
+        assert "Another command is using" in CliRunner().invoke(main, arguments).stderr
+    assert "no folder 'absent'" in CliRunner().invoke(main, arguments).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["lines.txt"]

@@ -1,16 +1,19 @@
 """A file of prompts: each line's prompt and options."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ..config.sampler import SamplerConfig
+from ..engine.applicable import without_unused
 from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
 from ..text.documents import read_text_file
 from ..text.messages import as_messages
-from ..text.records import naming, read_prompts
+from ..text.prompt_files import ends_in_reply, read_prompts
+from ..text.records import naming
+from ..text.spreadsheets import fold
 from .replies import Json
 
 MAX_FILE_BYTES = 256_000_000
@@ -35,15 +38,24 @@ class Line:
     options: Json
 
 
-def read_lines(path: Path, system: str | None, options: Json, say: Callable[[str], None]) -> list[Line]:
-    records = read_prompts(read_text_file(path, MAX_FILE_BYTES), str(path), MAX_PROMPTS)
-    lines = []
-    for number, place, record in records:
+def read_lines(
+    path: Path,
+    system: str | None,
+    options: Json,
+    say: Callable[[str], None],
+    column: str | None = None,
+    saved: Collection[str] = (),
+) -> list[Line]:
+    """`saved` names those of `options` that are only defaults, and give way on a line that has no use for them."""
+    lines, copied = [], set()
+    for number, place, record, cells in read_prompts(
+        read_text_file(path, MAX_FILE_BYTES), str(path), MAX_PROMPTS, column
+    ):
         with naming(place):
-            lines.append(Line(number, place, record, *_read_line(record, system, options)))
-    unused = {key for line in lines for key in _unused(line.record, options)}
-    if copied := sorted({key for record in records for key in record.content} - _READ_KEYS | unused):
-        say(f"These keys do not affect the replies, and are only copied to them: {', '.join(copied[:20])}")
+            lines.append(Line(number, place, cells or record, *_read_line(record, system, options, saved)))
+        copied |= record.keys() - _READ_KEYS | set(_unused(record, options)) | set(cells or ())
+    if names := sorted(name for name in copied if fold(name) not in ("id", fold(column or "prompt"))):
+        say(f"These keys do not affect the replies, and are only copied to them: {', '.join(names[:20])}")
     return lines
 
 
@@ -53,14 +65,14 @@ def _unused(record: Json, flags: Json) -> list[str]:
     return unused_options(decoding, record) if decoding == "diffusion" else []
 
 
-def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json]:
+def _read_line(record: Json, system: str | None, flags: Json, saved: Collection[str]) -> tuple[Any, Json]:
     """The prompt and the options. A line's own values go before the flags'."""
     # A table's export has null in an empty cell, and then writes that column's whole numbers as 20.0.
     given = {key: value for key, value in record.items() if value is not None}
     for key in _unused(record, flags):
         del given[key]
     if given.keys() & _ANSWER_OPTIONS:
-        flags = flags | dict.fromkeys(_ANSWER_OPTIONS)
+        flags = flags | dict.fromkeys(_ANSWER_OPTIONS) | ({"stop": None} if "stop" in saved else {})
     given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     options = flags | {name: given[name] for name in _OPTIONS if name in given}
     if isinstance(given.get("json_schema"), str):  # a table's cell holds no object
@@ -68,7 +80,10 @@ def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json
             options["json_schema"] = json.loads(given["json_schema"])
     options["images"] = (*as_tuple(given.get("image")), *as_tuple(options["images"]))
     options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in _SAMPLER_FIELDS if name in given})
+    options = without_unused(options, set(saved) - given.keys())
     read_options(options)
+    if "system" in saved and (options["raw"] or _has_system(given.get("messages"))):
+        system = None
     system = given.get("system", system) or None
     if system is not None and options["raw"]:
         raise ValueError("a system prompt needs the chat template, which raw turns off. Use one of them.")
@@ -78,6 +93,18 @@ def _read_line(record: Json, system: str | None, flags: Json) -> tuple[Any, Json
     messages = given["messages"]
     if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
         raise ValueError('messages must be a list of {"role": ..., "content": ...}.')
-    if system is not None and messages[0].get("role") in ("system", "developer"):
+    if ends_in_reply(messages) and not options.get("continue_final_message"):
+        raise ValueError(
+            "the messages end in the assistant's reply. Remove it to get a new one, or add --continue-final-message "
+            "to have the model go on with it."
+        )
+    if system is None:
+        return messages, options
+    if _has_system(messages):
         raise ValueError("the messages have their own system prompt. Remove it, or the other one.")
-    return [{"role": "system", "content": system}] * (system is not None) + messages, options
+    return [{"role": "system", "content": system}, *messages], options
+
+
+def _has_system(messages: object) -> bool:
+    first = messages[0] if isinstance(messages, list) and messages else None
+    return isinstance(first, Mapping) and first.get("role") in ("system", "developer")

@@ -38,6 +38,17 @@ class ReplyFile:
                     "the same settings to go on, or choose another --output."
                 )
 
+    def require_model(self, fingerprints: Json) -> int:
+        """Refuses replies of other weights or another adapter. Returns how many replies record neither."""
+        recorded = [reply["fingerprints"] for reply in self._replies if "fingerprints" in reply]
+        for name, cause in (("model", "other weights"), ("adapter", "another adapter")):
+            if any(each.get(name) != fingerprints.get(name) for each in recorded):
+                raise ValueError(
+                    f"{self.path} holds replies made with {cause}: the {name}'s files have changed since. Put the "
+                    "earlier ones back to go on, or choose another --output."
+                )
+        return len(self._replies) - len(recorded)
+
     def match(self, keys: Mapping[int, str]) -> tuple[set[int], int]:
         """The lines that have their reply, and the number of replies that no line asks for, which are moved aside."""
         by_key: dict[str, deque[Json]] = defaultdict(deque)
@@ -46,11 +57,13 @@ class ReplyFile:
         self._replies = [by_key[key].popleft() | {"line": line} for line, key in keys.items() if by_key.get(key)]
         if stale := [reply for replies in by_key.values() for reply in replies]:
             _write(self.stale_path, [*_read(self.stale_path), *stale])
+        elif self.stale_path.exists():
+            self.stale_path.chmod(0o600)
         self.sort()
         return {reply["line"] for reply in self._replies}, len(stale)
 
     def append(self, reply: Json) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with open(self.path, "a", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(as_line(reply))
             file.flush()
             os.fsync(file.fileno())
@@ -61,7 +74,7 @@ class ReplyFile:
 
 
 def _write(path: Path, replies: Iterable[Json]) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with replacing(path, private=True) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(map(as_line, replies))
 
 
@@ -93,4 +106,5 @@ def _is_reply(reply: Any) -> bool:
         and REPLIES.version_key in reply
         and isinstance(reply.get("key"), str)
         and isinstance(reply.get("settings"), dict)
+        and isinstance(reply.get("fingerprints", {}), dict)
     )

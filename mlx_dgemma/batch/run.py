@@ -1,24 +1,31 @@
 """A reply to each line of a file, going on from the replies that an earlier run wrote."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engine.batches import as_finished
-from ..engine.engine import Engine
 from ..engine.options import default_options, read_options
 from ..engine.prompt_cache import PromptCache
 from ..engine.requests import Request, make_reply_request
 from ..engine.responses import GenerationResponse
-from ..engine.tasks.base import Task
+from ..sampling.logprobs import TokenLogprob
 from ..system.files import locked
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
+from ..weights.identity import identify_adapter, identify_checkpoint
 from .lines import Line
 from .replies import Json, ReplyFile
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+    from ..engine.tasks.base import Task
 
 _REPORTED = ("text", "reasoning", "tool_calls", "finish_reason", "converged", "retried")
 _COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps", "causal_passes", "speculated_tokens", "repairs")
@@ -34,9 +41,14 @@ class Batch:
         prompt_cache: PromptCache,
         lines: list[Line],
         file: ReplyFile | None,
+        settings: Json,
         say: Callable[[str], None],
     ) -> None:
         self._model, self._tokenizer, self._prompt_cache, self._file = model, tokenizer, prompt_cache, file
+        fingerprints = _fingerprints(tokenizer.folder, settings.get("adapter_path"))
+        self._origin = {"settings": settings, "fingerprints": fingerprints}
+        if file and (unchecked := file.require_model(fingerprints)):
+            say(f"{unchecked:,} replies do not record their weights, so those are taken to be the same as now.")
         self._keys, notices = {}, set()
         for line in lines:
             request = self._task(line).request
@@ -51,14 +63,16 @@ class Batch:
             say(f"{len(done):,} of {len(lines):,} lines have their reply already.")
         self.pending = [line for line in lines if line.number not in done]
 
-    def run(self, batch_size: int, settings: Json) -> Iterator[tuple[Line, Json | Exception]]:
+    def run(self, batch_size: int) -> Iterator[tuple[Line, Json | Exception]]:
         """Each pending line with its reply, which is in the file by then, or with what ended it."""
         for index, outcome in as_finished(self._model.run(map(self._task, self.pending), batch_size)):
             line = self.pending[index]
             if isinstance(outcome, Exception):
                 yield line, outcome
                 continue
-            reply = _reply(line, outcome, self._keys[line.number], settings)
+            reported = describe_reply(outcome, self._tokenizer, line.options)
+            reply = {"line": line.number, "input": line.record, **reported, "key": self._keys[line.number]}
+            reply |= self._origin
             if self._file:
                 self._file.append(reply)
             yield line, reply
@@ -101,9 +115,28 @@ def _key(line: Line, request: Request) -> str:
     return digest.hexdigest()[:32]
 
 
-def _reply(line: Line, response: GenerationResponse, key: str, settings: Json) -> Json:
+def _fingerprints(folder: Path, adapter_path: str | None) -> Json:
+    """The settings hold only paths, and what lies there can be replaced."""
+    fingerprints = {"model": identify_checkpoint(folder)}
+    if adapter_path is not None:
+        fingerprints["adapter"] = identify_adapter(adapter_path)
+    return fingerprints
+
+
+def describe_reply(response: GenerationResponse, tokenizer: Tokenizer, options: Json) -> Json:
     whole = asdict(response)
     reported = {name: whole[name] for name in (*_REPORTED, *_COUNTED)}
-    if line.options.get("logprobs") is not None:
-        reported["logprobs"] = whole["logprobs"]
-    return {"line": line.number, "input": line.record, **reported, "key": key, "settings": settings}
+    if options.get("logprobs") is not None:
+        reported["logprobs"] = list(_with_texts(response.logprobs, tokenizer))
+    return reported
+
+
+def _with_texts(logprobs: list[TokenLogprob], tokenizer: Tokenizer) -> Iterator[Json]:
+    before: list[int] = []
+    for each in logprobs:
+        text, *top_texts = (
+            tokenizer.marker_names.get(token) or tokenizer.decode_after(before, [token])
+            for token in (each.token, *(token for token, _ in each.top))
+        )
+        yield asdict(each) | {"text": text, "top_texts": top_texts}
+        before = [] if each.token in tokenizer.marker_names else [each.token]

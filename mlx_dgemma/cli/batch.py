@@ -1,8 +1,11 @@
 """`mlx-dgemma generate --prompts`."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from tqdm import tqdm
@@ -10,40 +13,55 @@ from tqdm import tqdm
 from ..batch.lines import read_lines
 from ..batch.replies import Json, as_line
 from ..batch.run import Batch, describe_settings, open_replies
-from ..engine.engine import Engine
 from ..engine.prompt_cache.file import PromptCacheFile
 from ..system.files import check_outputs
 from ..text.terminal import printable
-from ..text.tokenizer import Tokenizer
-from .common import describe, say
+from .common import describe, inform, is_quiet
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+    from ..text.tokenizer import Tokenizer
 
 
 def generate_batch(
     path: Path,
+    column: str | None,
     output: Path | None,
     load: Callable[[], tuple[Engine, Tokenizer]],
-    model_flags: Json,
-    system: str | None,
+    flags: Json,
     options: Json,
+    saved: Collection[str],
     batch_size: int,
     prompt_cache_file: Path | None,
 ) -> None:
-    lines = read_lines(path, system, options, say)
+    """`flags` are the model's and the system prompt, and `saved` names what comes from the saved defaults."""
+    lines = read_lines(path, flags["system"], options, inform, column, saved)
     check_outputs({"--output": output, "--prompt-cache-file": prompt_cache_file}, [path])
-    settings = describe_settings(model_flags | {"system": system}, options)
-    with open_replies(output, settings) as file:
+    settings = describe_settings(flags, options)
+    with open_replies(output, settings) as file, PromptCacheFile(prompt_cache_file) as kept:
         model, tokenizer = load()
-        with PromptCacheFile(prompt_cache_file, model) as cache:
-            batch, failures = Batch(model, tokenizer, cache, lines, file, say), 0
-            with tqdm(total=len(lines), initial=len(lines) - len(batch.pending), unit=" replies", disable=None) as bar:
-                for line, reply in batch.run(batch_size, settings):
-                    if isinstance(reply, Exception):
-                        failures += 1
-                        bar.write(f"{printable(line.place)}: {describe(reply)}", sys.stderr)
-                    elif not file:
-                        with bar.external_write_mode():
-                            click.echo(as_line(reply), nl=False)
-                    bar.update()
-    if failures:
-        raise click.ClickException(f"{failures:,} of {len(lines):,} lines got no reply, for the reasons above.")
-    say(f"Wrote {len(batch.pending):,} replies" + (f" to {output}." if output else "."))
+        batch = Batch(model, tokenizer, kept.read(model), lines, file, settings, inform)
+        failed, cut = _run(batch, len(lines), batch_size, prints=file is None)
+    if cut:
+        inform(f'{cut:,} of the replies were cut off, and have the finish_reason "length".')
+    if failed:
+        raise click.ClickException(f"{failed:,} of {len(lines):,} lines got no reply, for the reasons above.")
+    inform(f"Wrote {len(batch.pending):,} replies" + (f" to {output}." if output else "."))
+
+
+def _run(batch: Batch, total: int, batch_size: int, prints: bool) -> tuple[int, int]:
+    """How many lines failed, and how many replies were cut off."""
+    failed = cut = 0
+    with tqdm(total=total, initial=total - len(batch.pending), unit=" replies", disable=is_quiet() or None) as bar:
+        for line, reply in batch.run(batch_size):
+            if isinstance(reply, Exception):
+                failed += 1
+                bar.write(f"{printable(line.place)}: {describe(reply)}", sys.stderr)
+            else:
+                if reply["finish_reason"] == "length":
+                    cut += 1
+                if prints:
+                    with bar.external_write_mode():
+                        click.echo(as_line(reply), nl=False)
+            bar.update()
+    return failed, cut

@@ -15,6 +15,7 @@ from ..config.checks import DTYPE_NAMES
 from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..text.terminal import printable
 from .adapter_base import default_to_base
+from .defaults import name_origin, read_defaults
 
 DEFAULT_MODEL = "mlx-community/diffusiongemma-26B-A4B-it-4bit"
 # What the library raises for bad input.
@@ -29,9 +30,11 @@ class Command(click.Command):
     failure_code = 1
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        if "--shard" in args and not context.resilient_parsing and not {"-h", "--help"} & set(args):
+        if not context.resilient_parsing and not {"-h", "--help"} & set(args):
             with self._translating_errors(context):
-                self._follow_unless_first(context, args)
+                context.default_map = read_defaults(context, args)
+                if "--shard" in args:
+                    self._follow_unless_first(context, args)
         return super().parse_args(context, args)
 
     def invoke(self, context: click.Context) -> Any:
@@ -41,7 +44,9 @@ class Command(click.Command):
 
     def _follow_unless_first(self, context: click.Context, args: list[str]) -> None:
         """Before the other flags are checked, since the files that they name need only be on rank 0."""
-        parsed = self.make_context(context.info_name, list(args), context.parent, resilient_parsing=True)
+        parsed = self.make_context(
+            context.info_name, list(args), context.parent, resilient_parsing=True, default_map=context.default_map
+        )
         flags = parsed.params
         if not flags.get("shard"):
             return
@@ -64,18 +69,32 @@ class Command(click.Command):
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             context.exit(130)
-        except (click.ClickException, click.exceptions.Exit, click.Abort):
+        except click.ClickException as error:
+            error.message = name_origin(context, error.message)  # type: ignore[misc]
+            raise
+        except (click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:
             if os.environ.get("MLX_DGEMMA_DEBUG"):
                 raise
-            failure = click.ClickException(describe(error))
+            failure = click.ClickException(name_origin(context, describe(error)))
             failure.exit_code = self.failure_code  # type: ignore[misc]
             raise failure from None
 
 
 def say(message: str) -> None:
     click.echo(printable(message), err=True)
+
+
+def is_quiet() -> bool:
+    context = click.get_current_context(silent=True)
+    return context is not None and bool(context.params.get("quiet"))
+
+
+def inform(message: str) -> None:
+    """For what --quiet leaves out."""
+    if not is_quiet():
+        say(message)
 
 
 def describe(error: Exception) -> str:
@@ -91,6 +110,7 @@ def _stack(*decorators: Callable[[Callback], Callback]) -> Callable[[Callback], 
 dtype_option = click.option(
     "--dtype", type=click.Choice(DTYPE_NAMES, case_sensitive=False), help="[default: the best for this device]"
 )
+quiet_option = click.option("-q", "--quiet/--no-quiet", help="Print only errors on stderr.")
 shard_option = click.option("--shard", is_flag=True, help="Divide the model among the machines of mlx.launch.")
 revision_option = click.option("--revision", help="A branch, tag or commit on the Hub.")
 batch_size_option = click.option(
@@ -126,6 +146,11 @@ decoding_options = _stack(
     click.option("--top-p", type=float, help="For causal tokens: keep the likeliest that hold this much probability."),
     click.option("--top-k", type=int, help="For causal tokens: keep this many of the likeliest."),
     click.option("--min-p", type=float, help="For causal tokens: drop those under this share of the top probability."),
+    click.option("--repetition-penalty", type=float, help="For causal tokens: above 1, repeats are less likely."),
+    click.option(
+        "--presence-penalty", type=float, help="For causal tokens: lowers the logit of one that has occurred."
+    ),
+    click.option("--frequency-penalty", type=float, help="For causal tokens: the same for each time that it has."),
     click.option(
         "--speculate/--no-speculate", default=None, help="Check guessed causal tokens, many in a pass. [default: on]"
     ),
@@ -141,7 +166,7 @@ _sampler_flags = _stack(
     click.option("--confidence-threshold", type=float, help="The mean entropy under which a canvas may end."),
     click.option("--stability-threshold", type=int, help="For how many steps a canvas must stay the same."),
     click.option("--canvas-length", type=int, help="The tokens in one canvas."),
-    click.option("--fast", is_flag=True, help="Skip settled rows and stop sooner. Changes the algorithm."),
+    click.option("--fast/--no-fast", help="Skip settled rows and stop sooner. Changes the algorithm."),
 )
 
 

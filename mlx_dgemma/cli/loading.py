@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..system import cpu
-from .common import say
+from .common import inform, say
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -22,7 +22,7 @@ def load_model(
 
     model, tokenizer = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard)
     if notice := cpu.slowness_notice():
-        click.echo(notice, err=True)
+        inform(notice)
     if shard:
         _lead_or_follow(model)
     return model, tokenizer

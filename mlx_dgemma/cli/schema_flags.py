@@ -1,6 +1,7 @@
 """The flags that hold a reply to a schema or a regex."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ def _read_schema(context: click.Context, flag: click.Parameter, value: str | Non
     name = "it"
     try:
         if not value.lstrip().startswith("{"):
-            path: Path = INPUT_FILE.convert(value, flag, context)
+            path: Path = INPUT_FILE.convert(os.path.expanduser(value), flag, context)  # noqa: PTH111
             with path.open("rb") as file:
                 name, value = value, read_document(file, value)
         schema = json.loads(value)

@@ -59,7 +59,7 @@ class _PrintableFormatter(logging.Formatter):
 )
 @click.option("--prompt-cache-gb", type=click.FloatRange(0, 1e6), help="0 turns the prompt cache off. [default: 6]")
 @prompt_cache_file_option
-@click.option("--think", is_flag=True, help="Let the model think, where a request does not say.")
+@click.option("--think/--no-think", help="Let the model think, where a request does not say.")
 @click.option("-m", "--max-tokens", type=int, help="Where a request does not say; -1 for no limit. [default: 4096]")
 @decoding_options
 @sampler_options
@@ -119,11 +119,15 @@ def serve(
     )
     # For the load, where an exception could abort a library's import and there is nothing to tidy up. uvicorn takes
     # the signal while it runs, and raises it again once it has shut down.
-    with handling(signal.SIGTERM, lambda *_: os._exit(0)), _listen(host, port) as listener:
+    with (
+        handling(signal.SIGTERM, lambda *_: os._exit(0)),
+        _listen(host, port) as listener,
+        PromptCacheFile(prompt_cache_file) as kept,
+    ):
         if not is_loopback(host) and not api_key:
             click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
-        kept = PromptCacheFile(prompt_cache_file, model, cache_bytes)
+        cache = kept.read(model, cache_bytes)
 
         from ..server import serving
 
@@ -137,7 +141,7 @@ def serve(
         served = Served(model, tokenizer, settings)
         if shard:  # by way of an exception, so that the other ranks are let go
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        serving.serve(served, kept.cache, listener, lambda: click.echo(ready, err=True), kept.close)
+        serving.serve(served, cache, listener, lambda: click.echo(ready, err=True), kept.close)
 
 
 def _read_name(given: str | None, model_path: str) -> str:

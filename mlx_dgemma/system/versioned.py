@@ -31,7 +31,8 @@ class Format:
         return json.dumps(content, indent=indent, allow_nan=False)
 
     def write(self, record: Any, path: Path) -> None:
-        with replacing(path) as partial:
+        """For its owner alone, since results and reports quote prompts and replies."""
+        with replacing(path, private=True) as partial:
             partial.write_text(self.dump(record, indent=2) + "\n", encoding="utf-8")
 
     def load(self, kind: type[T], text: str, path: Path) -> T:

@@ -16,6 +16,7 @@ from .tool_calls import MAX_DEPTH, ToolCall
 
 _ESCAPED_BRACKET = "\ud83c"
 _KEPT_SPACE = "\ud820"  # a space that the template does not trim
+_KEPT_START = "\ud825"  # stands before an indentation that the template must not trim
 OPEN_END = "\ud821"  # follows the text of a message that is to be continued; the prompt is cut there
 _UNCLEAR_KEY = re.compile(r"""[:=,{}]|^[\s"']|\s$|^$""")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -56,13 +57,14 @@ def quote_keys(value: Any) -> Any:
 
 
 def unescape(text: str) -> str:
-    return text.replace(_ESCAPED_BRACKET, "<").replace(_KEPT_SPACE, " ")
+    return text.replace(_ESCAPED_BRACKET, "<").replace(_KEPT_SPACE, " ").replace(_KEPT_START, "")
 
 
-def as_messages(system: str, text: str, image_count: int) -> list[dict[str, Any]]:
+def as_messages(system: str | None, text: str, image_count: int, keep_indent: bool = False) -> list[dict[str, Any]]:
     """A question under a system prompt, with a placeholder for each of the `images` option's."""
-    content = [*({"type": "image"} for _ in range(image_count)), {"type": "text", "text": text}]
-    return [{"role": "system", "content": system}, {"role": "user", "content": content}]
+    part = {"type": "text", "text": text, "keep_indent": keep_indent}
+    question = {"role": "user", "content": [*({"type": "image"} for _ in range(image_count)), part]}
+    return [question] if system is None else [{"role": "system", "content": system}, question]
 
 
 def read_conversation(messages: object, tools: object = None, continue_final_message: bool = False) -> Conversation:
@@ -138,7 +140,8 @@ def _read_parts(name: str, parts: Any, role: str, images: list[object]) -> str |
         require_choice(f"{name}[{index}]['type']", kind, [*kinds, "refusal"] if role == "assistant" else kinds)
         if kind in ("text", "refusal"):
             text = require_text(f"{name}[{index}][{kind!r}]", part.get(kind))
-            read.append({"type": "text", "text": _escape(name, text)})
+            start = _KEPT_START if part.get("keep_indent") else ""
+            read.append({"type": "text", "text": start + _escape(name, text)})
         else:
             sources = (part[key] for key in ("image", "image_url", "path", "url") if part.get(key) is not None)
             source = next(sources, None)

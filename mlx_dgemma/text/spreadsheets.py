@@ -49,22 +49,25 @@ def fold(name: str) -> str:
 @contextmanager
 def open_spreadsheet(path: Path, columns: Sequence[str]) -> Iterator[Spreadsheet]:
     """The header is the first row that names all of `columns`, so a title may stand above it."""
-    name, suffix = str(path), path.suffix.lower()
     with path.open("rb") as binary:
-        has_bom = binary.peek(3).startswith(codecs.BOM_UTF8)
-        lines = _lines(io.TextIOWrapper(binary, encoding="utf-8-sig", newline=""), name)
-        head = list(islice(lines, HEADER_LINES))
-        start = "".join(head).lstrip()[:1]
-        if not start:
-            raise ValueError(f"{name} is empty. Save the table again.")
-        if suffix in (".jsonl", ".ndjson", ".json") or (start in "{[" and suffix not in (".csv", ".tsv")):
-            yield Spreadsheet(None, ",", has_bom, _json_rows(chain(head, lines), name, columns, start == "["))
-            return
-        header = _find_header(head, name, columns)
-        rows = _delimited_rows(chain(head[header.last_line :], lines), name, columns, header)
-        has_one_column = header.delimiter == _NO_DELIMITER
-        delimiter = ("\t" if suffix == ".tsv" else ",") if has_one_column else header.delimiter
-        yield Spreadsheet(header.cells, delimiter, has_bom, rows)
+        yield read_spreadsheet(binary, str(path), columns)
+
+
+def read_spreadsheet(binary: io.BufferedReader, name: str, columns: Sequence[str]) -> Spreadsheet:
+    suffix = Path(name).suffix.lower()
+    has_bom = binary.peek(3).startswith(codecs.BOM_UTF8)
+    lines = _lines(io.TextIOWrapper(binary, encoding="utf-8-sig", newline=""), name)
+    head = list(islice(lines, HEADER_LINES))
+    start = "".join(head).lstrip()[:1]
+    if not start:
+        raise ValueError(f"{name} is empty. Save the table again.")
+    if suffix in (".jsonl", ".ndjson", ".json") or (start in "{[" and suffix not in (".csv", ".tsv")):
+        return Spreadsheet(None, ",", has_bom, _json_rows(chain(head, lines), name, columns, start == "["))
+    header = _find_header(head, name, columns)
+    rows = _delimited_rows(chain(head[header.last_line :], lines), name, columns, header)
+    has_one_column = header.delimiter == _NO_DELIMITER
+    delimiter = ("\t" if suffix == ".tsv" else ",") if has_one_column else header.delimiter
+    return Spreadsheet(header.cells, delimiter, has_bom, rows)
 
 
 def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:

@@ -15,6 +15,7 @@ from ..common import (
     sampler_options,
     shard_option,
 )
+from ..defaults import saved_names
 from ..flags import prompt_cache_file_option
 from ..loading import load_model
 from ..schema_flags import schema_options
@@ -24,7 +25,7 @@ from ..schema_flags import schema_options
 @model_options
 @shard_option
 @click.option("--system", "--system-prompt", default="", help="A system prompt.")
-@click.option("--think", is_flag=True, help="Let the model think before it answers.")
+@click.option("--think/--no-think", help="Let the model think before it answers.")
 @click.option("-m", "--max-tokens", type=int, help="For each reply; -1 for no limit. [default: 4096]")
 @click.option("--seed", type=int, help="The same input gives the same replies each time.")
 @click.option(
@@ -51,6 +52,7 @@ def chat(
     **options: Any,
 ) -> None:
     """Chat in the terminal, where /help lists the commands. From a pipe, each line is a message or a command."""
+    from ...engine.applicable import without_unused
     from ...engine.options import read_options
     from ...engine.prompt_cache.file import PromptCacheFile
     from ...text.messages import require_text
@@ -61,10 +63,12 @@ def chat(
     from .session import Session
     from .signals import handling
 
+    options = without_unused(options, saved_names())
     read_options(options)  # before the download and the load
     conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
-    model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
-    with PromptCacheFile(prompt_cache_file, model) as cache:
+    with PromptCacheFile(prompt_cache_file) as kept:
+        model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
+        cache = kept.read(model)
         session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options, cache)
         if not sys.stdin.isatty():
             if shard:  # mlx.launch stands between the terminal and this process, and does not pass Ctrl-D on

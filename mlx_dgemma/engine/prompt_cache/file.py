@@ -1,38 +1,54 @@
 """A prompt cache that outlasts a command."""
 
+from __future__ import annotations
+
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from ...system.files import locked, remove_abandoned_parts
-from ..engine import Engine
 from . import DEFAULT_MAX_BYTES, PromptCache
+
+if TYPE_CHECKING:
+    from ..engine import Engine
 
 
 class PromptCacheFile:
-    """It is the file's only writer until it is closed. Without a path, the cache starts empty and is not written."""
+    """It is the file's only writer until it is closed. Make it before the model loads, so that a refusal is quick.
 
-    def __init__(self, path: Path | None, model: Engine, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self._path, self._model = path and path.expanduser().resolve(), model
-        self.cache = PromptCache(max_bytes)
-        with ExitStack() as held:
-            if self._path:
-                refusal = f"Another command is using {self._path}. Wait for it to end, or name another file."
-                held.enter_context(locked(self._path.with_name(f".{self._path.name}.lock"), refusal))
-                remove_abandoned_parts(self._path)
-                if self._path.exists():
-                    self.cache = PromptCache.load(self._path, model, max_bytes=max_bytes)
-                    self._path.chmod(0o600)
-            self._lock = held.pop_all()
-        self._saved = set(self.cache.snapshots.copy())
+    Without a path, the cache starts empty and is not written.
+    """
 
-    def __enter__(self) -> PromptCache:
-        return self.cache
+    def __init__(self, path: Path | None) -> None:
+        self._path = path and path.expanduser().resolve()
+        self._closing = ExitStack()
+        if self._path:
+            refusal = f"Another command is using {self._path}. Wait for it to end, or name another file."
+            self._closing.enter_context(locked(self._path.with_name(f".{self._path.name}.lock"), refusal))
+            remove_abandoned_parts(self._path)
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def read(self, model: Engine, max_bytes: int = DEFAULT_MAX_BYTES) -> PromptCache:
+        """The cache, which `close` writes back."""
+        if self._path and self._path.exists():
+            cache = PromptCache.load(self._path, model, max_bytes=max_bytes)
+            self._path.chmod(0o600)
+        else:
+            cache = PromptCache(max_bytes)
+        if path := self._path:
+            saved = set(cache.snapshots.copy())
+
+            @self._closing.callback
+            def save_if_new() -> None:  # the file may take gigabytes
+                if set(cache.snapshots.copy()) - saved:
+                    cache.save(path, model)
+
+        return cache
+
     def close(self) -> None:
-        """It saves only with something new, since the file may take gigabytes."""
-        with self._lock:
-            if self._path and set(self.cache.snapshots.copy()) - self._saved:
-                self.cache.save(self._path, self._model)
+        self._closing.close()

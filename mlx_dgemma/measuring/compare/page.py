@@ -15,5 +15,5 @@ def write_page(report: Report, path: Path) -> None:
     environment.tests["failing"] = lambda cell: cell.startswith(tables.FAILS)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     page = template.render(report=report, tables=tables, plots=plots)
-    with replacing(path) as partial:
+    with replacing(path, private=True) as partial:
         partial.write_text(printable(page), encoding="utf-8")

@@ -10,7 +10,8 @@ from typing import Any
 from ...config.model import ModelConfig
 from ...text.messages import read_conversation
 from ...text.prompt import build_prompt
-from ...text.records import naming, read_prompts
+from ...text.prompt_files import ends_in_reply, read_prompts
+from ...text.records import naming
 from ...text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
@@ -58,7 +59,7 @@ BUILT_IN = (
 
 def parse_tasks(text: str, file_name: str) -> list[PromptTask]:
     tasks = []
-    for _, place, record in read_prompts(text, file_name, MAX_PROMPTS):
+    for _, place, record, _ in read_prompts(text, file_name, MAX_PROMPTS):
         with naming(place):
             tasks.append(PromptTask(place.removeprefix(f"{file_name}, "), _messages_of(record)))
     return tasks
@@ -70,6 +71,8 @@ def _messages_of(record: dict[str, Any]) -> list[dict[str, Any]]:
     messages = record["messages"] if "messages" in record else [{"role": "user", "content": record["prompt"]}]
     if read_conversation(messages).images:
         raise ValueError("only text is run here. Remove the image.")
+    if ends_in_reply(messages):
+        raise ValueError("the messages end in the assistant's reply, so there is nothing to answer. Remove that reply.")
     return messages
 
 

@@ -176,14 +176,11 @@ def write_trace(path: Path, header: Header, records: Mapping[str, CanvasRecord |
         for prefix, record in records.items()
         for name, array in record._asdict().items()
     }
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
+    with replacing(path, private=True) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial, {_HEADER_KEY: TRACE.dump(header)})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path} ({error}). Check the space on that disk.") from None
-        partial.chmod(mode)  # safetensors leaves a file that only its owner can read
 
 
 def holds_trace(path: Path) -> bool:

@@ -1,0 +1,23 @@
+"""Results that quote prompts or replies are for their owner alone, also where they replace a file that was not."""
+
+import stat
+
+from click.testing import CliRunner
+
+from mlx_dgemma.cli import main
+
+from .samples.make import SAMPLES
+
+
+def test_traces_reports_and_results(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bench.json").touch(0o644)
+    short = ["-p", "hi", "--canvases=1", "--max-denoising-steps=1", "--device=cpu", "--dtype=float32"]
+    outputs = ["--record=trace.safetensors", "--json=report.json", "--html=report.html"]
+    for command in (
+        ["compare", f"--reference={pair.folder}", f"--model={pair.folder}", *short, *outputs],
+        ["bench", str(SAMPLES / "bench-1.json"), "--json=bench.json"],
+    ):
+        result = CliRunner().invoke(main, command)
+        assert result.exit_code in (0, 1), result.output  # either verdict is written
+    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o600] * 4
