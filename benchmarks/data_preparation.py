@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dgemma.config.model import read_config
+from mlx_dgemma.text.datasets.rows import read_rows
 from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.training.data import encode_rows, fingerprint
-from mlx_dgemma.training.rows import read_rows
 from tests.templates import source_of
 
 SAMPLE = Path(__file__).parents[1] / "tests/samples/format-1"

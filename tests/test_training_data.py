@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlx_dgemma.text.datasets.rows import find_files, read_rows
+from mlx_dgemma.text.datasets.shapes import read_row
 from mlx_dgemma.text.prompt import build_prompt
 from mlx_dgemma.text.tokenizer import Tokenizer
 from mlx_dgemma.training.data import encode_rows, fingerprint
-from mlx_dgemma.training.rows import find_files, read_rows
-from mlx_dgemma.training.shapes import read_row
 
 from .checkpoints import END_TOKENS, ID, TEMPLATE
 from .templates import TEMPLATES, source_of

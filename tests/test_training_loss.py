@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mlx_dgemma
+from mlx_dgemma.text.datasets.rows import read_rows
 from mlx_dgemma.training import loss
 from mlx_dgemma.training.base import open_base
 from mlx_dgemma.training.batches import add_noise, draw_training, make_batch
@@ -18,7 +19,6 @@ from mlx_dgemma.training.data import Example, encode_rows
 from mlx_dgemma.training.gradients import in_one_graph, layer_by_layer, set_weights, trainable
 from mlx_dgemma.training.optimizer import Optimizer
 from mlx_dgemma.training.recipe import Recipe
-from mlx_dgemma.training.rows import read_rows
 
 from .oracle import dequantized_reference, random_ids
 from .test_images import noise, reference_input

@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 from ..config.model import ModelConfig
 from ..text import markers
+from ..text.datasets.rows import Row
+from ..text.datasets.shapes import read_row
 from ..text.history import normalize
 from ..text.images import read_image
 from ..text.messages import Conversation, escape
 from ..text.prompt import MAX_CHARACTERS_PER_TOKEN, encode_with_images
 from ..text.tokenizer import Tokenizer
 from .first_release import render_last_turn
-from .rows import Row
-from .shapes import read_row
 from .turns import find_turns, render_turn
 
 _MAX_PROBLEMS = 10

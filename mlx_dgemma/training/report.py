@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ..config.checks import format_count
+from ..text.datasets.rows import Row
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .data import Dataset, Example
-from .rows import Row
 
 OPEN, CLOSE = "⟦", "⟧"
 _ROWS, _REPLIES, _NOTES, _CHARACTERS = 3, 4, 10, 2000

@@ -11,13 +11,13 @@ from ..config.model import ModelConfig
 from ..distributed.data_parallel import DataParallel
 from ..system import cpu
 from ..system.device import dtype_name
+from ..text.datasets.rows import find_files, read_rows
 from ..text.tokenizer import Tokenizer
 from ..weights.identity import identify_adapter
 from .data import Dataset, Rendering, encode_rows, fingerprint
 from .folder import SavedRun, claimed, clear_leftovers, inspect_run, require_same_run
 from .recipe import Intervals, Recipe, flag_of
 from .report import describe_counts, describe_rows
-from .rows import find_files, read_rows
 
 # The first release's runs lack this key.
 _RENDERING = "the rendering of rows"

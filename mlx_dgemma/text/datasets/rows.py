@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ..text.records import Entry, split_json
+from ..records import Entry, split_json
 
 MAX_FILE_BYTES = 2_000_000_000
 
@@ -32,9 +32,9 @@ def find_files(data: Path, valid: Path | None) -> tuple[Path, Path | None]:
 def read_rows(path: Path) -> list[Row]:
     """From JSON Lines, or from one JSON array."""
     if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Give a JSONL file, or a folder with train.jsonl.")
+        raise FileNotFoundError(f"There is no file {path}. Give a JSONL file, or a folder that has one.")
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES // 10**9} GB. Train on a part of it.")
+        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES // 10**9} GB. Use a part of it.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

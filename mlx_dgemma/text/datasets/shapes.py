@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.checks import require_choice
-from ..text import markers
-from ..text.history import THOUGHT_KEYS, Message
-from ..text.messages import Conversation, read_conversation, require_text
+from ...config.checks import require_choice
+from .. import markers
+from ..history import THOUGHT_KEYS, Message
+from ..messages import Conversation, read_conversation, require_text
 from .nulls import is_padded, without_filler, without_nulls
 
 _SHAPES = "'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or 'text'"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..text.history import Message
+from ..history import Message
 
 
 def is_padded(row: Mapping[str, Any]) -> bool:
