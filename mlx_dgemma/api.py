@@ -50,6 +50,8 @@ def load(
     dtype: str | None = None,
     lazy: bool = False,
     shard: bool = False,
+    memory_gb: float | None = None,
+    resident_experts: float | None = None,
 ) -> tuple["Engine", Tokenizer]:
     """Open a folder or a Hub id.
 
@@ -57,20 +59,24 @@ def load(
     for the device. With `lazy`, names and shapes are checked now, and the weights, the tokenizer and the check of
     memory wait for the first use. With `shard`, each rank of `mlx.launch` holds a share of the model, and all of them
     must make the same calls.
+
+    `memory_gb` is the most that the model may take. One that does not fit keeps some of its experts in memory, and
+    reads the others from its files as it runs. `resident_experts` sets that share by hand, above 0 and up to 1.
     """
     from .engine.engine import Engine
-    from .weights.loading import CheckpointWeights, LoadOptions, open_model
+    from .weights.fitting import MemoryRequest
+    from .weights.loading import LoadOptions, open_model
+    from .weights.streamed import open_weights
 
-    wanted = LoadOptions(path_or_hf_repo, adapter_path, revision, dtype, require_bool("lazy", lazy))
-    if require_bool("shard", shard):
+    memory = MemoryRequest.checked(memory_gb, resident_experts, str(path_or_hf_repo), require_bool("shard", shard))
+    wanted = LoadOptions(path_or_hf_repo, adapter_path, revision, dtype, require_bool("lazy", lazy), memory)
+    if shard:
         from .distributed.engine import open_sharded_engine
 
         engine: Engine = open_sharded_engine(wanted)
     else:
         opened = open_model(wanted)
-        weights = CheckpointWeights(opened.checkpoint, opened.dtype, opened.adapter)
-        weights.network.variants = opened.tuning.variants
-        engine = Engine(weights, opened.tokenizer, opened.tuning.latencies)
+        engine = Engine(open_weights(opened), opened.tokenizer, opened.tuning.latencies)
     if not lazy:
         with engine.network.group.together():
             engine.tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)

@@ -2,14 +2,13 @@
 
 import csv
 import json
-import math
 import shutil
-import struct
 
 import mlx.core as mx
 import pytest
 
 import mlx_dgemma
+from benchmarks.mac_memory import write_sparse_shard
 from benchmarks.shapes import REAL_TEXT, raw_config
 from mlx_dgemma import canvas_logits, load
 from mlx_dgemma.config.model import parse_config, read_config
@@ -25,21 +24,9 @@ def logits_of(folder, **options):
     return canvas_logits(load(folder, **{"dtype": "float32"} | options)[0], [2, 40, 41], [50, 51])
 
 
-def write_sparse_shard(path, rows):
-    """A real header over a hole."""
-    header, end = {}, 0
-    for name, dtype, shape in rows:
-        size = math.prod(shape) * {"BF16": 2, "U32": 4}[dtype]
-        header[name], end = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}, end + size
-    encoded = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        file.truncate(8 + len(encoded) + end)
-
-
 def assert_loads_lazily(folder, text_gigabytes):
     before = mx.get_active_memory()
-    model, _ = load(folder, lazy=True, dtype="bfloat16")
+    model, _ = load(folder, lazy=True, dtype="bfloat16", resident_experts=1)
     assert mx.get_active_memory() - before < 1e6
     assert round(model.weights.held_bytes() / 1e9, 1) == text_gigabytes
     return model
@@ -79,7 +66,9 @@ def test_a_full_size_model_loads_lazily_and_is_refused_where_it_cannot_fit(tmp_p
     write_sparse_shard(tmp_path / "model.safetensors", [(name, "BF16", array.shape) for name, array in tensors.items()])
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", "24")
     model = assert_loads_lazily(tmp_path, 50.5)
-    with pytest.raises(ValueError, match=r"50\.5 GB, more than the 24\.0 GB.*convert -q"):
+    with pytest.raises(
+        ValueError, match=r"50\.5 GB, more than the memory limit of 24\.0 GB.*--resident-experts.*convert -q"
+    ):
         canvas_logits(model, [2], [2])
 
 

@@ -1,24 +1,21 @@
 """The real model's sizes on Macs of each size, which only `device_info` tells apart."""
 
-from types import SimpleNamespace
+import re
 
 import mlx.core as mx
 import pytest
 
+from benchmarks.mac_memory import write_hollow_checkpoint
+from mlx_dgemma import load
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.published import FULL_SIZE_CONFIG
-from mlx_dgemma.engine.ledger import Ledger, PassNeeds
+from mlx_dgemma.engine.ledger import PassNeeds
 from mlx_dgemma.model.memory import in_flight_bytes, workspace_bytes
-from mlx_dgemma.system.device import memory_budget
 from mlx_dgemma.system.macs import WORKING_SETS, advise_on_memory
 from mlx_dgemma.text.prompt import PromptTooLongError
+from mlx_dgemma.weights.fitting import require_fit
 
 CONFIG = parse_config(FULL_SIZE_CONFIG)
-FOUR_BITS = SimpleNamespace(
-    network=SimpleNamespace(config=CONFIG, dtype=mx.float16),
-    memory_limit=memory_budget,
-    held_bytes=lambda with_vision=False: 15_410_000_000 + (1_140_000_000 if with_vision else 0),
-)
 
 
 @pytest.fixture
@@ -31,34 +28,81 @@ def mac(monkeypatch):
     return become
 
 
-def admit(tokens, images=0):
-    return Ledger(FOUR_BITS).require_fit(tokens, PassNeeds(256, with_vision=bool(images)))
+@pytest.fixture(scope="module")
+def four_bits(tmp_path_factory):
+    return write_hollow_checkpoint(tmp_path_factory.mktemp("hollow"), 4)
 
 
-def test_an_image_on_a_24_gb_mac_is_refused_with_a_remedy_that_works(mac):
+def opened(folder, **options):
+    """With the check of memory that the first use would make."""
+    model, _ = load(folder, lazy=True, dtype="float16", **options)
+    require_fit(model.weights.sizes, model.weights.memory, getattr(model.weights, "slots", None))
+    return model
+
+
+def admit(model, tokens, images=0):
+    return model.ledger.require_fit(tokens, PassNeeds(256, with_vision=bool(images)))
+
+
+def advised(refusal, flag):
+    return float(re.search(rf"{flag}[ =](\d+(\.\d+)?)", str(refusal.value))[1])
+
+
+def test_an_image_on_a_24_gb_mac_is_refused_with_remedies_that_work(mac, four_bits):
     mac(24)
-    assert admit(300) > 16_384
-    with pytest.raises(ValueError, match=r"17.2 GB.*vision tower.*iogpu.wired_limit_mb=17408`.*--q-bits 3") as refusal:
-        admit(300, images=1)
+    model = opened(four_bits)
+    assert model.weights.resident_share == 1 and admit(model, 300) > 16_384
+    with pytest.raises(ValueError, match=r"17.2 GB.*vision tower.*iogpu.wired_limit_mb=17408`") as refusal:
+        admit(model, 300, images=1)
     assert "Shorten" not in str(refusal.value) and not isinstance(refusal.value, PromptTooLongError)
+    assert "convert" not in str(refusal.value)  # fewer than four bits spoil the model
+    assert admit(opened(four_bits, resident_experts=advised(refusal, "--resident-experts")), 300, images=1) > 200_000
     mac(24, working_set=17408 << 20)
-    assert admit(300, images=1) > 300 + 256
+    assert admit(model, 300, images=1) > 300 + 256
 
 
-def test_a_long_prompt_is_told_the_limit_that_holds_it(mac):
+def test_a_long_prompt_is_told_the_limit_that_holds_it(mac, four_bits):
     mac(24)
+    model = opened(four_bits)
     with pytest.raises(PromptTooLongError, match="Shorten it.*iogpu.wired_limit_mb=18432`"):
-        admit(100_000)
+        admit(model, 100_000)
     mac(24, working_set=18432 << 20)
-    assert admit(100_000) > 100_000 + 256
+    assert admit(model, 100_000) > 100_000 + 256
+
+
+@pytest.mark.parametrize(("memory", "least_share", "tokens"), [(8, 8 / 128, 32_768), (16, 0.5, 262_144)])
+def test_small_macs_stream_and_take_images(mac, four_bits, memory, least_share, tokens):
+    mac(memory)
+    model = opened(four_bits)
+    assert least_share <= model.weights.resident_share < 1 and model.context_length >= tokens
+    assert admit(model, 2048, images=1) > 2048 + 256
+    request = model.ledger.cache_bytes(4096) + workspace_bytes(CONFIG.text, mx.float16, 256)
+    assert 0.6e9 < WORKING_SETS[memory] - model.weights.held_bytes() - request < 0.8e9
+
+
+def test_below_the_floor_the_refusal_gives_a_limit_that_works(four_bits):
+    with pytest.raises(ValueError, match=r"With 1 of a layer's 128 experts.*more than the memory limit of 4.0") as low:
+        opened(four_bits, memory_gb=4)
+    assert "--resident-experts" not in str(low.value)
+    assert admit(opened(four_bits, memory_gb=advised(low, "--memory-gb")), 256) >= 512
+
+
+def test_a_share_that_does_not_fit_is_refused_with_one_that_does(mac, four_bits):
+    mac(16)
+    for share in (0.9, 1):
+        with pytest.raises(ValueError, match="more than the memory limit of 11.5 GB") as refusal:
+            opened(four_bits, resident_experts=share)
+        by_hand = opened(four_bits, resident_experts=advised(refusal, "--resident-experts"))
+        assert by_hand.weights.slots == opened(four_bits).weights.slots
 
 
 def test_no_limit_is_advised_that_would_starve_macos_or_have_no_effect(mac, monkeypatch):
     mac(16)
-    assert "sysctl" not in (advice := advise_on_memory(15_410_000_000)) and "convert -q" in advice
+    assert "sysctl" not in (advice := advise_on_memory(15_410_000_000)) and "too little" in advice
     mac(24)
+    assert advise_on_memory(15_410_000_000, is_by_flag=True).endswith("use --memory-gb 15.5.")
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", "10")
-    assert "sysctl" not in (advice := advise_on_memory(15_410_000_000)) and "MLX_DGEMMA_MEMORY_GB" in advice
+    assert advise_on_memory(15_410_000_000).endswith("set MLX_DGEMMA_MEMORY_GB=15.5.")
 
 
 def test_the_estimate_allows_for_eleven_command_buffers(monkeypatch):

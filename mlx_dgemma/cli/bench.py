@@ -17,6 +17,7 @@ from .common import Command, model_options, sampler_options, say, shard_option
 from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
 from .loading import load_model
 from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
+from .memory_flags import MEMORY_FLAGS
 
 if TYPE_CHECKING:
     from ..measuring.shared.results import BenchRun
@@ -82,7 +83,10 @@ def bench(saved: tuple[Path, ...], json_path: Path | None, **options: Any) -> No
     elif job.backend == "mlx":
         runs = _time_mlx(job)
     else:
-        refuse(["adapter_path", "shard", "fast", "decodings"], "transformers has no such thing for this model.")
+        refuse(
+            ["adapter_path", "shard", "fast", "decodings", *MEMORY_FLAGS],
+            "transformers has no such thing for this model.",
+        )
         runs = [_time_random_weights(job) if job.random_weights else _time_torch(job)]
     click.echo(side_by_side(runs))
     if json_path:

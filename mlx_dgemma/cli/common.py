@@ -16,6 +16,7 @@ from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
 from ..text.terminal import printable
 from .adapter_base import default_to_base
 from .defaults import name_origin, read_defaults
+from .memory_flags import memory_options
 
 DEFAULT_MODEL = "mlx-community/diffusiongemma-26B-A4B-it-4bit"
 # What the library raises for bad input.
@@ -132,6 +133,7 @@ model_options = _stack(
     click.option("--adapter-path", help="A folder with a LoRA adapter to apply. Its base model is then the default."),
     revision_option,
     dtype_option,
+    memory_options,
 )
 decoding_options = _stack(
     click.option(

@@ -8,6 +8,7 @@ import click
 
 from ..system import cpu
 from .common import inform, say
+from .memory_flags import given_memory
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -20,7 +21,9 @@ def load_model(
     """On a rank other than the first, it returns only once that one's command has ended."""
     from ..api import load
 
-    model, tokenizer = load(model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard)
+    model, tokenizer = load(
+        model_path, adapter_path=adapter_path, revision=revision, dtype=dtype, shard=shard, **given_memory()
+    )
     if notice := cpu.slowness_notice():
         inform(notice)
     if shard:

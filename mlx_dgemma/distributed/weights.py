@@ -6,9 +6,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..system.device import configure_memory
 from ..weights.checkpoint import FLOAT_TYPES, mapped_bytes
 from ..weights.factors import Update
-from ..weights.loading import CheckpointWeights, OpenedModel
+from ..weights.loading import CheckpointWeights, OpenedModel, require_share_fits
 from .ranks import Ranks
 from .shares import INPUTS, Share
 
@@ -16,8 +17,6 @@ _STORED_TYPES = FLOAT_TYPES | {"U32": "uint32", "U8": "uint8"}
 
 
 class SharedWeights(CheckpointWeights):
-    _subject = "a rank's share of the weights takes"
-
     def __init__(self, opened: OpenedModel, ranks: Ranks) -> None:
         checkpoint = opened.checkpoint
         groups = {path: scheme.group_size for path, scheme in checkpoint.schemes.items()}
@@ -25,10 +24,14 @@ class SharedWeights(CheckpointWeights):
         self._share = self._shares[ranks.index]
         self.least_memory: int | None = None  # among the ranks, once they have settled it
         config = replace(checkpoint.config, text=self._share.config)
-        super().__init__(checkpoint, opened.dtype, opened.adapter, config, ranks)
+        super().__init__(checkpoint, opened.dtype, opened.adapter, config, ranks, opened.memory)
 
     def memory_limit(self) -> int:
         return self.least_memory or super().memory_limit()
+
+    def _claim_memory(self) -> None:
+        require_share_fits(self.text_bytes, self.memory)
+        configure_memory(self.memory.limit)
 
     def _held_of(self, sizes: dict[str, int]) -> int:
         """The largest share's, so that every rank plans alike."""

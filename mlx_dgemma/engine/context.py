@@ -32,7 +32,7 @@ class Context:
             )
         self.prompt, self.needs = prompt, PassNeeds(canvas_length, bool(prompt.images))
         self.max_length = runtime.ledger.require_fit(len(prompt.tokens), self.needs)  # what memory holds
-        self.peak_bytes = 0
+        self.peak_bytes = self.other_bytes = 0
         self.cache = Cache.empty(runtime.config.text)
         self.cached_tokens = 0
         self.written: list[int] = []  # after the prompt, padding included
@@ -62,7 +62,7 @@ class Context:
     def expect(self, more_tokens: int, other_bytes: int = 0) -> None:
         """Note the most that the request will add to its prompt, and what it holds besides the cache."""
         longest = min(len(self.prompt.tokens) + more_tokens, self.max_length)
-        self.peak_bytes = self._ledger.cache_bytes(longest) + other_bytes
+        self.peak_bytes, self.other_bytes = self._ledger.cache_bytes(longest) + other_bytes, other_bytes
 
     def write(self, position: int, tokens: Sequence[int]) -> None:
         """Set the tokens from `position` after the prompt on. The next pass takes them in."""
@@ -102,7 +102,7 @@ class Context:
             snapshots, stop = set[int](), None
             self._plan_growth()
         start, is_causal = self.cache.length, isinstance(steps[0], CausalStep)
-        size = min(max(max_rows, MIN_CHUNK), chunk_size(self._network.variants.prefill_chunk, start))
+        size = min(max(max_rows, MIN_CHUNK), chunk_size(self._ledger.prefill_chunk, start))
         end = chunk_end(self.prompt, start, min(start + size, self.length if stop is None else stop))
         rows = end - start + sum(step.rows for step in steps)
         chunk_alone = min(end, self.length - 1) if is_causal else end

@@ -59,7 +59,11 @@ class Engine(BaseEngine[Task]):
     runner = Runner()
 
     def __init__(self, weights: Weights, tokenizer: Tokenizer, latencies: Latencies = M2_MAX_LATENCIES) -> None:
-        self.weights, self.network, self.tokenizer, self.latencies = weights, weights.network, tokenizer, latencies
+        self.weights, self.network, self.tokenizer = weights, weights.network, tokenizer
+        self.latencies = weights.expect_reads(latencies)
+        if weights.resident_share < 1:  # such a pass waits at every layer, so queueing it would only delay a token
+            self.runner = Runner()
+            self.runner.queues_ahead = False
         self.config = weights.network.config
         self.ledger = Ledger(weights)
         self.scheduler = Scheduler(self.ledger)

@@ -1,4 +1,7 @@
-"""One account of an engine's memory: the weights, a pass's workspace, running caches, snapshots and queued bodies."""
+"""One account of an engine's memory: the weights, a pass's workspace, running caches, snapshots and queued bodies.
+
+Where experts are read from disk, the weights count with one slot a layer, and get what all else leaves.
+"""
 
 import weakref
 from bisect import bisect_right
@@ -14,16 +17,18 @@ from ..model.memory import (
     global_bytes,
     growth_bytes,
     key_value_bytes,
+    long_pass_bytes,
     window_bytes,
     workspace_bytes,
 )
-from ..system.macs import advise_on_memory
 from ..text.prompt import PromptTooLongError
 from ..weights.loading import Weights
 from .prompt_cache.snapshots import Snapshots
 
 # How far back a snapshot can be cut, for a prompt that differs near its end. The shorter is for where memory is short.
 LOOKBACK, SHORT_LOOKBACK = 1024, 64
+# Where every pass reads most experts from disk, a prefill's chunk grows up to this, in steps of the second.
+MAX_PASS_ROWS, _ROWS_STEP = 4096, 256
 
 
 class PassNeeds(NamedTuple):
@@ -39,6 +44,11 @@ class Holder(Protocol):
     cache: Cache
     needs: PassNeeds
     peak_bytes: int  # the most that the request will hold between passes
+    other_bytes: int  # what it holds besides the cache
+
+    @property
+    def length(self) -> int:
+        """Its tokens so far, with those that the cache has yet to take in."""
 
 
 class Ledger:
@@ -51,11 +61,21 @@ class Ledger:
         self._weights, self._config, self._dtype = weights, weights.network.config.text, weights.network.dtype
         self._stores = weakref.WeakValueDictionary[int, Snapshots]()  # the least recently used first
         self._uses = count()
+        self._streams = weights.resident_share < 1
+
+    @property
+    def prefill_chunk(self) -> int:
+        """The most tokens of one prompt in a pass, which `pass_rows` bounds too."""
+        return MAX_PASS_ROWS if self._streams else self._weights.network.variants.prefill_chunk
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self._weights.read_counts.bytes
 
     def for_caches(self, needs: PassNeeds) -> int:
         """The bytes that the weights and the workspace leave."""
         workspace = workspace_bytes(self._config, self._dtype, needs.canvas_length)
-        return self._weights.memory_limit() - self._weights.held_bytes(needs.with_vision) - workspace
+        return self._weights.memory_limit() - self._weights.least_bytes(needs.with_vision) - workspace
 
     def cache_bytes(self, tokens: int) -> int:
         return cache_bytes(self._config, self._dtype, tokens)
@@ -71,9 +91,9 @@ class Ledger:
             return fitting
         limit = self._weights.memory_limit()
         needed = limit - self.for_caches(needs) + self.cache_bytes(prompt_tokens + needs.canvas_length)
-        at_hand, advice = f"the {format_size(limit)} of memory at hand", advise_on_memory(needed)
+        at_hand, advice = f"the {format_size(limit)} of memory at hand", self._weights.advise(needed)
         if not fitting:  # no shorter prompt would help
-            tower = self._weights.held_bytes(needs.with_vision) - self._weights.held_bytes()
+            tower = self._weights.least_bytes(needs.with_vision) - self._weights.least_bytes()
             share = f" Of that, {format_size(tower)} is the vision tower, which only images need." if tower else ""
             raise ValueError(f"This request needs {format_size(needed)}, more than {at_hand}.{share} {advice}")
         raise PromptTooLongError(
@@ -86,6 +106,24 @@ class Ledger:
         together = [*self.holders, holder]
         needed = self.reserved_bytes + sum(each.peak_bytes for each in together)
         return not self.holders or needed <= self._shared_room(together)
+
+    def release(self, holder: Holder) -> None:
+        """After the last, the experts get their slots back. Until then, they do with the others' next plans."""
+        self.holders.remove(holder)
+        if self._streams and not self.holders:
+            free = self.for_caches(PassNeeds(self._weights.network.config.sampler.canvas_length))
+            self._weights.make_room(free - self._snapshot_bytes(), with_vision=False)
+
+    def size_pass(self, wanted_rows: int) -> None:
+        """Set `pass_rows`. A longer pass reads the experts less often for a token, which is worth more than slots."""
+        if not self._streams:
+            return
+        self.pass_rows = PREFILL_TOKENS
+        if wanted_rows > PREFILL_TOKENS:
+            claimed = self.reserved_bytes + self._snapshot_bytes() + sum(map(self._most_in_a_pass, self.holders))
+            free = self._shared_room(self.holders) - claimed
+            while self.pass_rows < min(wanted_rows, MAX_PASS_ROWS) and self._long_pass_bytes(_ROWS_STEP) <= free:
+                self.pass_rows += _ROWS_STEP
 
     def lay_out(self, holder: Holder, length: int, expected: int, store: Snapshots | None) -> int:
         """Choose how its cache grows to `length` tokens. Returns the bytes that are then left for snapshots."""
@@ -125,10 +163,35 @@ class Ledger:
         self._stores[next(self._uses)] = store
 
     def evict(self, free: int) -> None:
-        """Drop snapshots until all the prompt caches hold at most `free` bytes that no running request shares."""
+        """Until snapshots that no running request shares, and the experts' further slots, take at most `free` bytes."""
         in_use = [block for each in self.holders for block in each.cache.lasting_blocks(self._config)]
+        allowed, kept = self._for_snapshots(free), 0
         for store in reversed(list(self._stores.values())):
-            free -= store.shrink(free, in_use)
+            kept += store.shrink(allowed - kept, in_use)
+        if self._streams:
+            spare = free - kept - self._long_pass_bytes() - sum(each.other_bytes for each in self.holders)
+            self._weights.make_room(spare, any(each.needs.with_vision for each in self.holders))
+
+    def _for_snapshots(self, free: int) -> int:
+        """Slots keep half, unless the running requests' own snapshots need more: a lost one is a whole prefill."""
+        if not self._streams:
+            return free
+        return min(free, max(free // 2, sum(map(self._own_snapshot_bytes, self.holders))))
+
+    def _snapshot_bytes(self) -> int:
+        return sum(store.nbytes for store in list(self._stores.values()))
+
+    def _own_snapshot_bytes(self, holder: Holder) -> int:
+        """Enough for two: one of the prompt, and one of its first turn."""
+        return 2 * key_value_bytes(self._config, self._dtype, holder.length, LOOKBACK) if self._stores else 0
+
+    def _most_in_a_pass(self, holder: Holder) -> int:
+        cache = self.cache_bytes(holder.length) + growth_bytes(self._config, self._dtype, holder.length)
+        return cache + holder.other_bytes + self._own_snapshot_bytes(holder)
+
+    def _long_pass_bytes(self, more_rows: int = 0) -> int:
+        widest = max(each.needs.canvas_length for each in self.holders)
+        return long_pass_bytes(self._config, self._dtype, widest, self.pass_rows + more_rows)
 
     def _shared_room(self, holders: Sequence[Holder]) -> int:
         widest = max(each.needs.canvas_length for each in holders)

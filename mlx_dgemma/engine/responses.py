@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from ..config.checks import format_size
 from ..sampling.logprobs import TokenLogprob
 from ..text.reply import Part, merge_parts
 from ..text.tool_calls import ToolCall
@@ -47,6 +48,7 @@ class GenerationResponse:
     prompt_tps: float = 0.0  # of the tokens that were not cached
     generation_tps: float = 0.0
     peak_memory: float = 0.0  # GB, MLX's peak in this process
+    streamed_bytes: int = 0  # the experts that its passes read from disk; 0 where all are resident
     finish_reason: FinishReason | None = None  # set in the last response
 
     # For the server and the chat.
@@ -127,6 +129,8 @@ def summarize(response: GenerationResponse) -> str:
         + ", ".join(passes),
         f"Peak memory: {response.peak_memory:.2f} GB",
     ]
+    if response.streamed_bytes:
+        lines.append(f"Experts read from disk: {format_size(response.streamed_bytes)}")
     if response.retried:
         lines.append("The reply was empty or ended inside a thought, so it was tried again.")
     if response.repairs:

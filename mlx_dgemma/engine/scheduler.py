@@ -30,7 +30,7 @@ class Scheduler:
     def remove(self, task: Task) -> None:
         if task in self.running:
             self.running.remove(task)
-            self._ledger.holders.remove(task.context)
+            self._ledger.release(task.context)
         elif task in self.waiting.copy():
             self.waiting.remove(task)
         task.release()
@@ -65,7 +65,9 @@ class Scheduler:
                     task.look_up()
         ready = [task for task in ready if not (task.finished or _can_wait(task, ready))]
         step_rows = sum(task.next_rows for task in ready if not task.context.is_prefilling)
-        prefill_rows = sum(task.next_rows for task in ready if task.context.is_prefilling)
+        prefills = [task for task in ready if task.context.is_prefilling]
+        prefill_rows = sum(task.next_rows for task in prefills)
+        self._ledger.size_pass(step_rows + sum(map(self._longest_chunk, prefills)))
         budget = _RowBudget(self._ledger.pass_rows, step_rows, prefill_rows)
         read_rows = sum(task.next_read_rows for task in ready)
         batch: dict[Task, Work] = {}
@@ -80,8 +82,11 @@ class Scheduler:
         self.running = sorted(self.running, key=batch.__contains__)
         return batch
 
+    def _longest_chunk(self, task: Task) -> int:
+        return min(task.next_rows, chunk_size(self._ledger.prefill_chunk, task.context.cache.length))
+
     def _run(self, run_pass: RunPass, batch: dict[Task, Work]) -> None:
-        began = time.perf_counter()
+        began, read_before = time.perf_counter(), self._ledger.streamed_bytes
         try:
             outcomes = run_pass(list(batch.values()))
         except Exception as error:
@@ -93,6 +98,7 @@ class Scheduler:
             self.passes += 1
             for (task, work), outcome in zip(batch.items(), outcomes, strict=True):
                 self.steps += len(work.steps)
+                task.streamed_bytes += self._ledger.streamed_bytes - read_before
                 with _failing_alone(task):
                     task.accept(work, outcome, seconds)
             return

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -27,11 +27,11 @@ def fingerprint(arrays: Iterable[mx.array], settings: object = None) -> str:
     return digest.hexdigest()
 
 
-def weights_fingerprint(network: Network) -> str:
-    """The same with and without an adapter."""
+def weights_fingerprint(network: Network, on_disk: Mapping[str, Callable[[], mx.array]] | None = None) -> str:
+    """The same with and without an adapter. `on_disk` reads the tensors that the network lacks, by name."""
     text = network.config.text
     layers = [[each.window, each.rotated_dims, float(each.rope_theta), float(each.rope_factor)] for each in text.layers]
-    return fingerprint(_weights(network), [text.rms_norm_eps, text.top_k_experts, layers])
+    return fingerprint(_weights(network, on_disk), [text.rms_norm_eps, text.top_k_experts, layers])
 
 
 def adapter_fingerprint(network: Network) -> str | None:
@@ -45,7 +45,9 @@ def tower_fingerprint(network: Network) -> str | None:
     return None if vision is None else fingerprint(_weights(network.vision()), vision.bidirectional)
 
 
-def _weights(tree: nn.Module) -> list[mx.array]:
-    """In the order of the checkpoint's names."""
+def _weights(tree: nn.Module, on_disk: Mapping[str, Callable[[], mx.array]] | None = None) -> Iterator[mx.array]:
+    """In the order of the checkpoint's names, and one at a time."""
     named = {name.replace(".linear.", "."): array for name, array in tree_flatten(tree.parameters())}
-    return [named[name] for name in sorted(named) if ".lora_" not in name]
+    for name in sorted([*named, *(on_disk or ())]):
+        if ".lora_" not in name:
+            yield on_disk[name]() if on_disk and name in on_disk else named[name]

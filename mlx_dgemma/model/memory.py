@@ -65,6 +65,18 @@ def workspace_bytes(config: TextConfig, dtype: mx.Dtype, canvas_length: int) -> 
     return max(layers, 4 * logits, 2 * logits + gathered) + _held_bytes(config, dtype, 1)
 
 
+def long_pass_bytes(config: TextConfig, dtype: mx.Dtype, canvas_length: int, rows: int) -> int:
+    """What a pass of more than `PREFILL_TOKENS` rows takes beyond `workspace_bytes`, where it is run layer by layer.
+
+    It then holds every layer's output, keys and values until it ends.
+    """
+    if rows <= PREFILL_TOKENS:
+        return 0
+    kept = rows * sum(config.hidden_size * dtype.size + _row_bytes(layer, dtype) for layer in config.layers)
+    needed = _layer_elements(config, rows) * dtype.size + kept + window_bytes(config, dtype, rows)
+    return max(0, needed + _held_bytes(config, dtype, 1) - workspace_bytes(config, dtype, canvas_length))
+
+
 def in_flight_bytes(config: TextConfig, dtype: mx.Dtype) -> int:
     """What the other command buffers may hold beyond `workspace_bytes`, where the memory is free."""
     return _held_bytes(config, dtype, _COMMAND_BUFFERS) - _held_bytes(config, dtype, 1)

@@ -157,6 +157,10 @@ class Network(nn.Module):
             self._vision = self._read_vision()
         return self._vision
 
+    def drop_vision(self) -> None:
+        """Until the next image."""
+        self._vision = None
+
     def image_features(self, pixels: mx.array) -> mx.array:
         """Evaluated, so that images go through the tower one at a time: its temporaries are large."""
         mx.eval(features := self.vision()(pixels))

@@ -38,7 +38,8 @@ def make_app(handler: Handler, routes: Sequence[Route] = ROUTES) -> FastAPI:
     async def health() -> Response:
         queue = {"preparing": handler.jobs.preparing, "queue_bytes": handler.jobs.held_bytes}
         memory = {"active_bytes": mx.get_active_memory(), "prompt_cache_bytes": handler.prompt_cache.nbytes}
-        return json_response({"status": "ok", **handler.worker.counts(), **queue, **memory})
+        experts = {"resident_experts": handler.served.model.weights.resident_share}
+        return json_response({"status": "ok", **handler.worker.counts(), **queue, **memory, **experts})
 
     app.include_router(page.router(settings, handler.served.model.config))
     app.openapi = partial(_with_bodies, app.openapi, routes)  # type: ignore[method-assign]

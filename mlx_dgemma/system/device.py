@@ -52,15 +52,15 @@ def memory_budget() -> int:
 
 
 @functools.cache
-def configure_memory() -> None:
-    """Once per process. `wiring.py` has the wired limit."""
-    earlier_limit = mx.set_cache_limit(BUFFER_CACHE_BYTES)
-    if earlier_limit < BUFFER_CACHE_BYTES:
+def configure_memory(limit: int | None = None, buffer_cache_bytes: int = BUFFER_CACHE_BYTES) -> None:
+    """For the whole process. `wiring.py` has the wired limit."""
+    earlier_limit = mx.set_cache_limit(buffer_cache_bytes)
+    if earlier_limit < buffer_cache_bytes:
         mx.set_cache_limit(earlier_limit)
     working_set = mx.device_info().get("max_recommended_working_set_size")
     if working_set:
         # Past it, MLX waits for the command buffers in flight, which keep their inputs.
-        mx.set_memory_limit(memory_budget())
+        mx.set_memory_limit(limit or memory_budget())
 
 
 def fuses_kernels() -> bool:

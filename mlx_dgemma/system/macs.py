@@ -27,12 +27,15 @@ def raising_command(needed: int, memory: int) -> str | None:
     return f"sudo sysctl iogpu.wired_limit_mb={limit >> 20}" if limit <= memory - _LEFT_FOR_MACOS else None
 
 
-def advise_on_memory(needed: int) -> str:
-    """The remedies on this machine, for the end of a refusal."""
-    smaller = "A smaller model comes from: mlx-dgemma convert -q (--q-bits 3 is smaller still)."
+def advise_on_memory(needed: int, is_by_flag: bool = False) -> str:
+    """How to raise the limit to `needed` bytes, for a refusal. `is_by_flag` says that --memory-gb has set it."""
     info = mx.device_info()
+    unit = 10 ** max(0, len(str(needed)) - 3)
+    gigabytes = f"{(needed // unit + 1) * unit / 1e9:g}"  # three digits, rounded up
+    if is_by_flag:
+        return f"If this machine can spare more, use --memory-gb {gigabytes}."
     if os.environ.get("MLX_DGEMMA_MEMORY_GB") or "max_recommended_working_set_size" not in info:
-        return f"{smaller} If this machine can spare more, set MLX_DGEMMA_MEMORY_GB."
+        return f"If this machine can spare more, set MLX_DGEMMA_MEMORY_GB={gigabytes}."
     if command := raising_command(needed, int(info.get("memory_size", 0))):
-        return f"To let the GPU use more until the Mac restarts, run `{command}` and start again. {smaller}"
-    return f"Raising iogpu.wired_limit_mb that far would leave macOS too little. {smaller}"
+        return f"To let the GPU use more until the Mac restarts, run `{command}` and start again."
+    return "Raising iogpu.wired_limit_mb that far would leave macOS too little."

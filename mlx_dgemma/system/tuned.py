@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..config.checks import DTYPE_NAMES, require_choice
+from ..config.checks import DTYPE_NAMES, require_choice, require_number
 from ..config.model import TextConfig
 from ..config.tuning import CHOICES, Latencies, Variants, estimated_latencies
 from . import cpu
@@ -19,6 +19,8 @@ from .files import state_folder
 from .versioned import Format
 
 TUNING = Format("mlx-dgemma tuning", 1, "Run mlx-dgemma tune again, or delete the file.")
+# Until `tune` has measured it: an assumption, for the SSD of a small Mac.
+DISK_GBPS = 3.0
 log = logging.getLogger(__name__)
 
 
@@ -26,6 +28,7 @@ class Tuning(NamedTuple):
     dtype: str | None  # None for the device's default
     variants: Variants
     latencies: Latencies
+    disk_gbps: float = DISK_GBPS  # how fast experts are read, in GB/s
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,12 @@ class _Stored:
     dtype: str
     variants: dict[str, str]
     prices: Latencies  # as version 1 of the file names them
+    disk_gbps: float | None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPE_NAMES)
+        if self.disk_gbps is not None:
+            require_number("disk_gbps", self.disk_gbps)
 
 
 def read_tuning(config: TextConfig) -> Tuning:
@@ -62,7 +68,7 @@ def write_tuning(config: TextConfig, tuning: Tuning) -> Path:
     path = tuning_path(config)
     path.parent.mkdir(parents=True, exist_ok=True)
     variants = {name: str(getattr(tuning.variants, name)) for name in CHOICES}
-    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.latencies), path)
+    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.latencies, tuning.disk_gbps), path)
     return path
 
 
@@ -85,7 +91,7 @@ def _read(config: TextConfig) -> Tuning:
         if text not in options:
             raise ValueError(f"{path} is stale: this release has no {name!r} of {text!r}. {TUNING.remedy}")
         chosen[name] = options[text]
-    return Tuning(stored.dtype, Variants(**chosen), stored.prices)
+    return Tuning(stored.dtype, Variants(**chosen), stored.prices, stored.disk_gbps or DISK_GBPS)
 
 
 def _key(config: TextConfig) -> _Key:

@@ -11,6 +11,7 @@ from ...config.sampler import SamplerConfig
 from ...text.documents import read_document
 from ...text.terminal import printable
 from ..common import Command, dtype_option, sampler_options
+from ..memory_flags import given_memory, memory_options
 from .puzzles import read_puzzle
 from .sudoku import CELLS, Grid, as_text, make_puzzle, read_reply, solves
 
@@ -27,6 +28,7 @@ MAX_DELAY = 60
 @click.option("--model", "model_path", default="demo", help="A model trained like the built-in one, to use instead.")
 @click.option("--adapter-path", help="A folder with a LoRA adapter to apply.")
 @dtype_option
+@memory_options
 @sampler_options
 def demo(
     puzzle: tuple[str, ...],
@@ -55,7 +57,7 @@ def demo(
     from ...api import load, stream_generate
     from .board import Board
 
-    model, tokenizer = load(model_path, adapter_path=adapter_path, dtype=dtype)
+    model, tokenizer = load(model_path, adapter_path=adapter_path, dtype=dtype, **given_memory())
     width = sampler.canvas_length or model.config.sampler.canvas_length
     if width < CELLS:
         raise ValueError(f"The grid has to fit on one canvas, so --canvas-length must be at least {CELLS}.")

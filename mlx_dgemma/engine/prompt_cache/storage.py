@@ -9,8 +9,7 @@ import numpy as np
 
 from ...config.model import FORMAT_KEY, TextConfig
 from ...model.cache import Block, Cache, count_tokens, distinct_bytes
-from ...model.fingerprint import adapter_fingerprint, fingerprint, tower_fingerprint, weights_fingerprint
-from ...model.transformer import Network
+from ...model.fingerprint import adapter_fingerprint, fingerprint, tower_fingerprint
 from ...system.device import dtype_name
 from ...system.files import replacing
 from ...system.versioned import Format
@@ -62,7 +61,7 @@ def save(snapshots: Snapshots, file: Path, weights: Weights) -> None:
         described.append(_Snapshot(prefix.history, images, layers, fingerprint([tokens, *cache.arrays])))
     tower = tower_fingerprint(network) if any(prefix.images for prefix in own) else None
     contents = _Contents(
-        dtype_name(network.dtype), weights_fingerprint(network), adapter_fingerprint(network), tower, described
+        dtype_name(network.dtype), weights.network_fingerprint(), adapter_fingerprint(network), tower, described
     )
     with replacing(file, private=True) as partial:
         try:
@@ -76,8 +75,8 @@ def load(snapshots: Snapshots, file: Path, weights: Weights) -> None:
     network, file = weights.network, file.expanduser()
     contents, arrays = _open(file)
     weights.ensure_read()
-    _require_same_model(file, contents, network)
-    limit = min(snapshots.max_bytes, weights.memory_limit() - weights.held_bytes())
+    _require_same_model(file, contents, weights)
+    limit = min(snapshots.max_bytes, weights.memory_limit() - weights.least_bytes())
     blocks: dict[int, Block] = {}
     kept: dict[Prefix, Cache] = {}
     try:
@@ -112,10 +111,11 @@ def _open(file: Path) -> tuple[_Contents, dict[str, mx.array]]:
     return FORMAT.load(_Contents, metadata.get(FORMAT_KEY, "null"), file), arrays
 
 
-def _require_same_model(file: Path, contents: _Contents, network: Network) -> None:
+def _require_same_model(file: Path, contents: _Contents, weights: Weights) -> None:
+    network = weights.network
     if contents.dtype != dtype_name(network.dtype):
         cause = f"in the type {contents.dtype}, and this model runs in {dtype_name(network.dtype)}"
-    elif contents.weights != weights_fingerprint(network):
+    elif contents.weights != weights.network_fingerprint():
         cause = "with other weights than this model's, or over another number of ranks"
     elif contents.adapter != (adapter := adapter_fingerprint(network)):
         theirs = "no adapter" if contents.adapter is None else "another adapter" if adapter else "an adapter"

@@ -25,6 +25,7 @@ class Task(ABC):
         self.outputs: deque[Any] = deque()  # what its reader has yet to take. An exception is the last
         self.finished = self.cancelled = False
         self.passes = 0  # those that it was in
+        self.streamed_bytes = 0  # what those read from disk, for it and for whatever shared them
         self.others_rows = 0  # of the steps that run beside it, which the scheduler keeps up to date
         self._prefill_seconds = self._step_seconds = 0.0
         self._steps: Steps | None = None

@@ -142,6 +142,7 @@ class ReplyTask(Task):
                 prompt_tps=prefilled / self._prefill_seconds if self._prefill_seconds else 0.0,
                 generation_tps=response.generation_tokens / self._step_seconds,
                 peak_memory=mx.get_peak_memory() / 1e9,
+                streamed_bytes=self.streamed_bytes,
             )
         )
 

@@ -34,7 +34,11 @@ def describe_engine(model: Engine, name: str, quantization: str | None, settings
 def _describe_code_path(model: Engine) -> dict[str, str]:
     """The CPU shortcut, whether a tuning is stored, and the variants that differ from the defaults."""
     path = {"OpenBLAS": "on" if cpu.takes_shortcut() else "off"} if cpu.is_in_use() else {}
-    path["tuning"] = "none" if model.latencies == estimated_latencies(chip_name()) else "stored"
+    path["tuning"] = (
+        "none" if model.latencies == model.weights.expect_reads(estimated_latencies(chip_name())) else "stored"
+    )
+    if model.weights.resident_share < 1:
+        path["resident experts"] = f"{model.weights.resident_share:.0%}"
     defaults = vars(Variants())
     return path | {name: str(value) for name, value in vars(model.network.variants).items() if value != defaults[name]}
 

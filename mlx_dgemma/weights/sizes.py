@@ -1,0 +1,94 @@
+"""What a checkpoint takes in memory, whole or with some of its experts on disk. Computed from its headers."""
+
+import math
+from collections import defaultdict
+
+import mlx.core as mx
+
+from ..model.memory import cache_bytes, growth_bytes, workspace_bytes
+from ..model.streaming.shapes import SPARE_POOLS, wave_size
+from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor
+from .expert_files import is_of_experts
+from .layout import Checkpoint, held_type
+
+# The slots are sized so that a request with this much context takes none of them.
+USUAL_CONTEXT = 4096
+# Slots would fill any limit, so this much is kept from them: for Python with the tokenizer, and for MLX's cache of
+# buffers. A small model keeps less, in proportion to its experts.
+_PROCESS_BYTES, BUFFER_CACHE_BYTES, _LARGE_EXPERT_BYTES = 400_000_000, 250_000_000, 12_000_000_000
+
+
+class WeightSizes:
+    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype) -> None:
+        self._config, self._dtype = checkpoint.config, dtype
+        held = {name: _held_bytes(name, tensor, dtype) for name, tensor in checkpoint.tensors.items()}
+        self.text = {name: size for name, size in held.items() if not name.startswith(VISION_PREFIXES)}
+        self.text_bytes = sum(self.text.values())
+        self.vision_bytes = sum(held.values()) - self.text_bytes
+        self.expert_bytes = sum(size for name, size in held.items() if is_of_experts(name))
+        self.stored_expert_bytes = sum(each.nbytes for name, each in checkpoint.tensors.items() if is_of_experts(name))
+        self.experts = self._config.text.num_experts
+        self.slot_bytes = self.expert_bytes // self.experts  # of one more slot in every layer
+        self.spare_pool_bytes = (
+            SPARE_POOLS * wave_size(self.experts) * _each_layout_bytes(checkpoint, held) // self.experts
+        )
+        scale = min(1.0, self.expert_bytes / _LARGE_EXPERT_BYTES)
+        self.buffer_cache_bytes = int(scale * BUFFER_CACHE_BYTES)
+        self._headroom = int(scale * _PROCESS_BYTES) + self.buffer_cache_bytes
+
+    @property
+    def expert_bits(self) -> float:
+        """For each weight, in the files."""
+        text = self._config.text
+        weights = len(text.layers) * self.experts * 3 * text.hidden_size * text.moe_intermediate_size
+        return 8 * self.stored_expert_bytes / weights
+
+    @property
+    def short_request_bytes(self) -> int:
+        """Beside the weights, for a prompt and a reply of one canvas each."""
+        return self._request_bytes(2 * self._config.sampler.canvas_length)
+
+    def streamed_bytes(self, slots: int) -> int:
+        """Of the text model with so many slots in a layer, the headroom included."""
+        return self.text_bytes - self.expert_bytes + slots * self.slot_bytes + self.spare_pool_bytes + self._headroom
+
+    @property
+    def least_bytes(self) -> int:
+        """With one slot in a layer. A request may also take the buffer cache's memory, which MLX frees at its limit."""
+        return self.streamed_bytes(1) - self.buffer_cache_bytes
+
+    def must_stream(self, limit: int) -> bool:
+        """A model so small that streaming saves nothing stays resident."""
+        is_too_large = self.text_bytes + self.short_request_bytes > limit
+        return is_too_large and self.streamed_bytes(1) < self.text_bytes
+
+    def usual_slots(self, limit: int) -> int:
+        """As many as fit beside the usual context. At least one, even if that does not fit."""
+        text = self._config.text
+        context = min(USUAL_CONTEXT, text.max_position_embeddings)
+        request = self._request_bytes(context) + growth_bytes(text, self._dtype, context)
+        return max(1, self._slots_within(limit - request))
+
+    def most_slots(self, limit: int) -> int:
+        """As many as fit beside a short request."""
+        return self._slots_within(limit - self.short_request_bytes)
+
+    def _slots_within(self, size: int) -> int:
+        return min(self.experts - 1, (size - self.streamed_bytes(0)) // self.slot_bytes)
+
+    def _request_bytes(self, tokens: int) -> int:
+        text, width = self._config.text, self._config.sampler.canvas_length
+        return workspace_bytes(text, self._dtype, width) + cache_bytes(text, self._dtype, tokens)
+
+
+def _held_bytes(name: str, tensor: Tensor, dtype: mx.Dtype) -> int:
+    return math.prod(tensor.shape) * held_type(name, dtype).size if tensor.dtype in FLOAT_TYPES else tensor.nbytes
+
+
+def _each_layout_bytes(checkpoint: Checkpoint, held: dict[str, int]) -> int:
+    """Of one layer's experts for each way in which layers are quantized."""
+    layers = defaultdict[str, list[str]](list)
+    for name in sorted(filter(is_of_experts, held)):
+        layers[name.partition(".experts.")[0]].append(name)
+    layouts = {tuple(checkpoint.tensors[name].shape for name in names): names for names in layers.values()}
+    return sum(held[name] for names in layouts.values() for name in names)
