@@ -67,10 +67,14 @@ def until(condition, seconds=90):
 
 
 @contextmanager
-def serving(folder, log, *flags, key=None):
+def serving(folder, log, *flags, key=None, state=None):
+    """It has a state folder of its own, or other tests' commands would find it and use it."""
+    environment = os.environ | {"XDG_STATE_HOME": str(state or log.with_name("server-state"))}
     arguments = ["serve", "--model", folder, "--port", 0, *flags, *(["--api-key", key] if key else [])]
     with log.open("w") as stderr:
-        process = subprocess.Popen([sys.executable, "-m", __name__, *map(str, arguments)], cwd=ROOT, stderr=stderr)
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, *map(str, arguments)], cwd=ROOT, env=environment, stderr=stderr
+        )
     try:
         yield Server(process, log, key or "unused")
     finally:

@@ -1,15 +1,13 @@
 """A reply to each line of a file, going on from the replies that an earlier run wrote."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ..engine.base import BaseEngine, Prepared
 from ..engine.batches import as_finished
 from ..engine.options import default_options, read_options
 from ..engine.prompt_cache import PromptCache
@@ -23,10 +21,6 @@ from ..weights.identity import identify_adapter, identify_checkpoint
 from .lines import Line
 from .replies import Json, ReplyFile
 
-if TYPE_CHECKING:
-    from ..engine.engine import Engine
-    from ..engine.tasks.base import Task
-
 _REPORTED = ("text", "reasoning", "tool_calls", "finish_reason", "converged", "retried")
 _COUNTED = ("prompt_tokens", "generation_tokens", "denoising_steps", "causal_passes", "speculated_tokens", "repairs")
 
@@ -36,7 +30,7 @@ class Batch:
 
     def __init__(
         self,
-        model: Engine,
+        model: BaseEngine,
         tokenizer: Tokenizer,
         prompt_cache: PromptCache,
         lines: list[Line],
@@ -79,7 +73,7 @@ class Batch:
         if self._file:
             self._file.sort()
 
-    def _task(self, line: Line) -> Task:
+    def _task(self, line: Line) -> Prepared:
         with naming(line.place):
             request = make_reply_request(self._model.config, self._tokenizer, line.prompt, read_options(line.options))
             return self._model.prepare(request, self._prompt_cache)

@@ -19,7 +19,7 @@ from ..text.terminal import printable
 from .common import describe, inform, is_quiet
 
 if TYPE_CHECKING:
-    from ..engine.engine import Engine
+    from ..engine.base import BaseEngine
     from ..text.tokenizer import Tokenizer
 
 
@@ -27,7 +27,7 @@ def generate_batch(
     path: Path,
     column: str | None,
     output: Path | None,
-    load: Callable[[], tuple[Engine, Tokenizer]],
+    load: Callable[[], tuple[BaseEngine, Tokenizer]],
     flags: Json,
     options: Json,
     saved: Collection[str],

@@ -27,7 +27,7 @@ from .common import (
 from .defaults import saved_names
 from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, prompt_cache_file_option, refuse
 from .inputs import read_prompt, read_prompt_without_stdin
-from .loading import load_model
+from .loading import reach_model, server_options
 from .schema_flags import schema_options
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def _read_biases(_context: click.Context, _flag: click.Parameter, pairs: tuple[s
 @click.command(cls=Command)
 @click.argument("words", nargs=-1, metavar="[PROMPT]")
 @model_options
+@server_options
 @shard_option
 @click.option("-p", "--prompt", help="The same as PROMPT.")
 @click.option(
@@ -122,7 +123,7 @@ def generate(
     read_options(in_effect)  # before the download and the load
     if system is not None and options["raw"]:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Use one of them.")
-    load = partial(load_model, model_path, adapter_path, revision, dtype, shard)
+    load = partial(reach_model, model_path, adapter_path, revision, dtype, shard)
     flags = {"model": model_path, "adapter_path": adapter_path, "revision": revision, "dtype": dtype, "system": system}
 
     if prompts_path is not None:

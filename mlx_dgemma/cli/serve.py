@@ -1,18 +1,22 @@
 """`mlx-dgemma serve`."""
 
+from __future__ import annotations
+
 import logging
 import os
 import re
 import signal
 import socket
 import sys
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ..config.sampler import SamplerConfig
-from ..server.settings import DEFAULT_MAX_QUEUE, Served, Settings
+from ..server.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_QUEUE_GB, Served, Settings
 from ..text.terminal import printable
 from .chat.signals import handling
 from .common import (
@@ -21,10 +25,15 @@ from .common import (
     decoding_options,
     model_options,
     sampler_options,
+    say,
     shard_option,
 )
 from .flags import prompt_cache_file_option
-from .loading import load_model
+from .loading import load_model, wanted_model
+
+if TYPE_CHECKING:
+    from ..server.local.finding import WantedModel
+    from ..server.local.hosting import Hosting
 
 # All of a scheme, as in vscode-webview://*, is for desktop apps. With http it would be every web page.
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+|(?!https?:)[a-z][a-z0-9+.-]*://\*")
@@ -53,7 +62,7 @@ class _PrintableFormatter(logging.Formatter):
 @click.option(
     "--max-queue-gb",
     type=click.FloatRange(0, 1e6),
-    default=1,
+    default=DEFAULT_MAX_QUEUE_GB,
     show_default=True,
     help="Memory for the bodies and images of the requests under way.",
 )
@@ -126,13 +135,14 @@ def serve(
     ):
         if not is_loopback(host) and not api_key:
             click.echo(f"Warning: anyone who can reach {host} can use the model. Add --api-key.", err=True)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        hosting = _offer_to_commands(wanted_model(model_path, adapter_path, revision, dtype), address)
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
         cache = kept.read(model, cache_bytes)
 
         from ..server import serving
 
         _log_to_stderr()
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         urls = {"Chat page": address, "OpenAI base URL": f"{address}/v1"}
         urls |= {"Anthropic base URL": address, "Ollama base URL": address}
         heading = f"Serving {model_path} as {settings.model_name}, with a context of {model.context_length:,} tokens"
@@ -141,7 +151,18 @@ def serve(
         served = Served(model, tokenizer, settings)
         if shard:  # by way of an exception, so that the other ranks are let go
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        serving.serve(served, cache, listener, lambda: click.echo(ready, err=True), kept.close)
+        serving.serve(served, cache, listener, lambda: click.echo(ready, err=True), kept.close, hosting)
+
+
+def _offer_to_commands(wanted: WantedModel, address: str) -> Hosting | None:
+    """HTTP does not depend on it, so a home that cannot be written to is no error."""
+    from ..server.local.hosting import Hosting
+
+    try:
+        return click.get_current_context().with_resource(closing(Hosting(wanted, address)))
+    except OSError as error:
+        say(f"Warning: commands cannot use this server, and ps does not list it. {error}")
+        return None
 
 
 def _read_name(given: str | None, model_path: str) -> str:

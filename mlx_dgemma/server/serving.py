@@ -59,7 +59,7 @@ def serve(
     listener: socket.socket,
     on_ready: Callable[[], None],
     on_stopped: Callable[[], None],
-    hosting: Hosting | None = None,
+    hosting: Hosting | None,
 ) -> None:
     """`on_stopped` is called once every client is answered. After a signal this function may never return."""
     model, tokenizer, settings = served

@@ -10,7 +10,7 @@ from ...system.files import locked, remove_abandoned_parts
 from . import DEFAULT_MAX_BYTES, PromptCache
 
 if TYPE_CHECKING:
-    from ..engine import Engine
+    from ..base import BaseEngine
 
 
 class PromptCacheFile:
@@ -33,20 +33,24 @@ class PromptCacheFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def read(self, model: Engine, max_bytes: int = DEFAULT_MAX_BYTES) -> PromptCache:
+    def read(self, model: BaseEngine, max_bytes: int = DEFAULT_MAX_BYTES) -> PromptCache:
         """The cache, which `close` writes back."""
-        if self._path and self._path.exists():
-            cache = PromptCache.load(self._path, model, max_bytes=max_bytes)
-            self._path.chmod(0o600)
+        if (path := self._path) is None:
+            return model.new_prompt_cache(max_bytes)
+        from ..engine import Engine
+
+        assert isinstance(model, Engine)  # a command that names a file uses no server
+        if path.exists():
+            cache = PromptCache.load(path, model, max_bytes=max_bytes)
+            path.chmod(0o600)
         else:
             cache = PromptCache(max_bytes)
-        if path := self._path:
-            saved = set(cache.snapshots.copy())
+        saved = set(cache.snapshots.copy())
 
-            @self._closing.callback
-            def save_if_new() -> None:  # the file may take gigabytes
-                if set(cache.snapshots.copy()) - saved:
-                    cache.save(path, model)
+        @self._closing.callback
+        def save_if_new() -> None:  # the file may take gigabytes
+            if set(cache.snapshots.copy()) - saved:
+                cache.save(path, model)
 
         return cache
 

@@ -105,10 +105,12 @@ class RemoteEngine(BaseEngine[RemoteTask]):
         self._attachment.close()
 
     def prepare(self, request: Request, prompt_cache: PromptCache | None = None) -> RemoteTask:
-        """A cached prefix changes the rounding, so a seeded reply that asks for no cache gets none."""
+        """A cached prefix changes the rounding, so only a reply that is random anyway gets the cache unasked."""
         ask(self.server, "check", request)
-        is_seeded = isinstance(request, ReplyRequest) and request.sampling.seed is not None
-        return RemoteTask(request, prompt_cache is not None or not is_seeded)
+        is_random = (
+            isinstance(request, ReplyRequest) and request.sampling.seed is None and request.sampling.temperature != 0
+        )
+        return RemoteTask(request, prompt_cache is not None or is_random)
 
     def run(self, tasks: Iterable[RemoteTask], batch_size: int) -> Generator[tuple[int, Any], None, None]:
         """It sends no more than the server runs at once, which leaves the queue to others."""
