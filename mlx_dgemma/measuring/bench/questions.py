@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from ..shared import scoring
 from ..shared.prompts import PromptTask
 
 Check = Callable[[str], bool]
@@ -25,22 +27,15 @@ def says(word: str) -> Check:
 
 
 def ends_with(answer: int) -> Check:
-    """Only the last number counts, so the reply may show its work first."""
-    return lambda reply: [float(n) for n in re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))[-1:]] == [answer]
+    return partial(scoring.same_number, answer=str(answer))
 
 
 def is_json(expected: object) -> Check:
-    def check(reply: str) -> bool:
-        try:
-            return json.dumps(json.loads(_unfenced(reply)), sort_keys=True) == json.dumps(expected, sort_keys=True)
-        except (ValueError, RecursionError):
-            return False
-
-    return check
+    return partial(scoring.same_json, answer=json.dumps(expected))
 
 
 def is_text(expected: str) -> Check:
-    return lambda reply: _unfenced(reply) == expected
+    return partial(scoring.same_text, answer=expected)
 
 
 def is_prose_on(*topics: str) -> Check:
@@ -54,11 +49,6 @@ def is_prose_on(*topics: str) -> Check:
         return len(words) >= 150 and len(set(phrases)) > 0.9 * len(phrases) and on_topic and ended
 
     return check
-
-
-def _unfenced(reply: str) -> str:
-    fenced = re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)
-    return "\n".join(line.rstrip() for line in (fenced[1] if fenced else reply).strip().splitlines())
 
 
 _CODE = """\

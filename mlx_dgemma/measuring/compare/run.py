@@ -18,7 +18,7 @@ from ...text.tokenizer import Tokenizer
 from ..shared.matching import sample_vocabulary
 from ..shared.prompts import PromptTask, tokenize
 from ..shared.trace import MAX_CANVASES, Trace, describe_shapes
-from .page import write_page
+from .page import write_report_page
 from .report import REPORT, Report, make_report
 
 # Recording needs no MLX and replaying no torch, so each side is imported only where it runs.
@@ -114,5 +114,5 @@ def _replay(job: Comparison, trace: Trace, candidates: list[Candidate], progress
     if job.json_path:
         REPORT.write(report, job.json_path)
     if job.html_path:
-        write_page(report, job.html_path)
+        write_report_page(report, job.html_path)
     return report
