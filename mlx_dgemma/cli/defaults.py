@@ -17,7 +17,13 @@ from ..text.documents import read_text_file
 _CONFIG = Format("mlx-dgemma config", 1, "Repair it.", version_key="format-version")
 _MAX_BYTES = 1_000_000
 # To these commands the same flags mean something else, such as the type to store or the folder to write.
-_ONLY_FROM_TOP = {"compare": (), "convert": (), "demo": (), "finetune": ("model_path", "revision")}
+_ONLY_FROM_TOP = {
+    "compare": (),
+    "convert": (),
+    "demo": (),
+    "eval": ("model_path", "revision", "dtype", "memory_gb", "resident_experts"),
+    "finetune": ("model_path", "revision"),
+}
 # A flag that is typed, and the saved defaults that could not go with it.
 _DISPLACED_BY = {
     "raw": ("system", "enable_thinking"),

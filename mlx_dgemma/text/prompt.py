@@ -67,7 +67,7 @@ def build_prompt(
             raise ValueError("tools and enable_thinking act through the chat template. Pass a string or messages.")
         if not isinstance(prompt, str):
             return prompt_from_ids(config, prompt, images)
-        return _from_rendered(config, tokenizer, require_text("The prompt", prompt), images)
+        return prompt_from_rendered(config, tokenizer, require_text("The prompt", prompt), images)
     if isinstance(prompt, str):
         prompt = [_as_user_turn(prompt, len(images))]
     conversation = read_conversation(prompt, tools, continue_final_message)
@@ -77,7 +77,7 @@ def build_prompt(
     sources = [next(given) if source is None else source for source in conversation.images]
     conversation = normalize(replace(conversation, images=sources))
     rendered = tokenizer.template.render(conversation, enable_thinking, add_generation_prompt=True)
-    built = _from_rendered(config, tokenizer, rendered, conversation.images)
+    built = prompt_from_rendered(config, tokenizer, rendered, conversation.images)
     return replace(built, notices=conversation.notices)
 
 
@@ -128,7 +128,7 @@ def _as_user_turn(text: str, image_count: int) -> dict[str, Any]:
     return {"role": "user", "content": parts if image_count else text}
 
 
-def _from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, images: Sequence[object]) -> Prompt:
+def prompt_from_rendered(config: ModelConfig, tokenizer: Tokenizer, rendered: str, images: Sequence[object]) -> Prompt:
     limit = config.text.max_position_embeddings
     if _is_far_too_long(tokenizer, rendered, limit):
         raise PromptTooLongError(

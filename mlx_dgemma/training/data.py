@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..config.model import ModelConfig
 from ..text import markers
-from ..text.datasets.rows import Row
+from ..text.datasets.rows import Row, each_checked
 from ..text.datasets.shapes import read_row
 from ..text.history import normalize
 from ..text.images import read_image
@@ -23,7 +23,6 @@ from ..text.tokenizer import Tokenizer
 from .first_release import render_last_turn
 from .turns import find_turns, render_turn
 
-_MAX_PROBLEMS = 10
 # Other models' notation, and the key that holds the same here.
 _FOREIGN_TAGS = {"<think>": "reasoning", "<tool_call>": "tool_calls"}
 
@@ -76,24 +75,20 @@ def encode_rows(
     rendering: Rendering = Rendering.CURRENT,
 ) -> Dataset:
     """All of them, or an error that names the bad ones."""
-    encoder, dataset, problems = _Encoder(config, tokenizer, max_length), Dataset(), []
-    for row in tqdm(rows, desc="Checking rows", unit="row", delay=2, leave=False):
-        try:
-            notes: list[str] = []
-            if rendering == Rendering.LAST_REPLY:
-                examples = [encoder.encode(*render_last_turn(row.read(), tokenizer.template))]
-            else:
-                examples = encoder.encode_row(row, notes, keeps_nulls=rendering == Rendering.WITH_NULLS)
-            dataset.examples.extend(examples)
-            dataset.replies.append(len(examples))
-            dataset.notes.update(notes)
-        except (ValueError, TypeError, OSError) as error:
-            problems.append(f"{row.place}: {error}")
-        if len(problems) == _MAX_PROBLEMS:
-            problems.append("Later rows were not checked.")
-            break
-    if problems:
-        raise ValueError("\n".join(["Nothing was trained. Repair or remove these rows:", *problems]))
+    encoder, dataset = _Encoder(config, tokenizer, max_length), Dataset()
+
+    def add(row: Row) -> None:
+        notes: list[str] = []
+        if rendering == Rendering.LAST_REPLY:
+            examples = [encoder.encode(*render_last_turn(row.read(), tokenizer.template))]
+        else:
+            examples = encoder.encode_row(row, notes, keeps_nulls=rendering == Rendering.WITH_NULLS)
+        dataset.examples.extend(examples)
+        dataset.replies.append(len(examples))
+        dataset.notes.update(notes)
+
+    with tqdm(rows, desc="Checking rows", unit="row", delay=2, leave=False) as counted:
+        each_checked(counted, add, "Nothing was trained. Repair or remove these rows:")
     return dataset
 
 
