@@ -7,7 +7,9 @@ from .system import cpu as _cpu
 
 __version__ = "0.2.0"
 __all__ = [
+    "Answer",
     "BatchResponse",
+    "Decision",
     "Draft",
     "GenerationResponse",
     "Infill",
@@ -18,10 +20,12 @@ __all__ = [
     "TokenLogprob",
     "ToolCall",
     "__version__",
+    "batch_decide",
     "batch_generate",
     "canvas_logits",
     "complete",
     "convert",
+    "decide",
     "generate",
     "infill",
     "load",
@@ -32,10 +36,21 @@ __all__ = [
 _cpu.preload_openblas()
 
 if _TYPE_CHECKING:
-    from .api import batch_generate, canvas_logits, complete, generate, infill, load, score, stream_generate
+    from .api import (
+        batch_decide,
+        batch_generate,
+        canvas_logits,
+        complete,
+        decide,
+        generate,
+        infill,
+        load,
+        score,
+        stream_generate,
+    )
     from .config.sampler import SamplerConfig
     from .engine.prompt_cache import PromptCache
-    from .engine.responses import BatchResponse, Draft, GenerationResponse, Infill, Score
+    from .engine.responses import Answer, BatchResponse, Decision, Draft, GenerationResponse, Infill, Score
     from .sampling.logprobs import TokenLogprob
     from .text.slots import Slot
     from .text.tool_calls import ToolCall
@@ -43,7 +58,9 @@ if _TYPE_CHECKING:
 
 # Imported on first use, so that `--help` is instant and the package imports where MLX is absent.
 _HOMES = {
+    "Answer": "engine.responses",
     "BatchResponse": "engine.responses",
+    "Decision": "engine.responses",
     "Draft": "engine.responses",
     "GenerationResponse": "engine.responses",
     "Infill": "engine.responses",
@@ -53,10 +70,12 @@ _HOMES = {
     "Slot": "text.slots",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tool_calls",
+    "batch_decide": "api",
     "batch_generate": "api",
     "canvas_logits": "api",
     "complete": "api",
     "convert": "weights.conversion",
+    "decide": "api",
     "generate": "api",
     "infill": "api",
     "load": "api",

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from .config.checks import require_bool, require_int
 from .config.sampler import DEFAULT_BATCH_SIZE, MAX_CANVAS_LENGTH
 from .engine.base import BaseEngine, Prepared
-from .engine.batches import collect_replies
+from .engine.batches import collect, collect_replies
+from .engine.decisions import Decider, run_decisions
 from .engine.options import CALLER_OPTIONS, PROMPT_OPTIONS, Options, as_tuple, read_options, refuse_others
+from .engine.prompt_cache import PromptCache
 from .engine.requests import (
     InfillRequest,
     LogitsRequest,
@@ -24,9 +26,10 @@ from .engine.requests import (
     make_prompt,
     make_reply_request,
 )
-from .engine.responses import BatchResponse, GenerationResponse, Infill, Score, join, summarize
+from .engine.responses import BatchResponse, Decision, GenerationResponse, Infill, Score, join, summarize
 from .text.messages import require_text
 from .text.prompt import prompt_from_ids, read_token_ids
+from .text.questions import read_questions
 from .text.records import naming
 from .text.slots import Slot
 from .text.terminal import printable
@@ -144,6 +147,54 @@ def batch_generate(
     with closing(model.run(tasks, batch_size)) as outputs:
         total = sum(len(task.request.prompt.tokens) for task in tasks)
         return collect_replies(outputs, len(tasks), total, shared.prompt_progress_callback)
+
+
+def decide(
+    model: BaseEngine,
+    tokenizer: Tokenizer,
+    state: object,
+    questions: Mapping[str, Any],
+    *,
+    reads: int | None = None,
+    seed: int = 0,
+    images: object = None,
+    calibration: str | os.PathLike[str] | None = None,
+    prompt_cache: PromptCache | None = None,
+) -> Decision:
+    """Answer `questions`, a dict by id, about `state`, which is text or JSON, with a probability for each option.
+
+    `reads` is how many draws of noise are averaged; unset, one, and three more where that is unsure. `calibration` is
+    a file from `mlx-dgemma calibrate`.
+    """
+    checked = _checked(model, tokenizer, {"images": images, "prompt_cache": prompt_cache})
+    decider = Decider(model, tokenizer, read_questions(questions), reads, seed, calibration)
+    return _result(model, decider.request(state, checked.prompt.images), checked)
+
+
+def batch_decide(
+    model: BaseEngine,
+    tokenizer: Tokenizer,
+    states: Sequence[object],
+    questions: Mapping[str, Any],
+    *,
+    reads: int | None = None,
+    seed: int = 0,
+    calibration: str | os.PathLike[str] | None = None,
+) -> list[Decision]:
+    """What `decide` gives for each of `states`. They share passes, and the questions are prefilled once.
+
+    Every state is checked before any is run. If one fails, the error has the others' decisions as its `responses`.
+    """
+    _checked(model, tokenizer, {})
+    if not isinstance(states, list | tuple):
+        raise TypeError("states must be a list of states. For a single one, pass [state] or call decide.")
+    decider = Decider(model, tokenizer, read_questions(questions), reads, seed, calibration)
+    cache, tasks = model.new_prompt_cache(), []
+    for index, state in enumerate(states):
+        with naming(f"states[{index}]"):
+            tasks.append(model.prepare(decider.request(state), cache))
+    with closing(run_decisions(model, tasks)) as outcomes:
+        return collect(outcomes, len(tasks), "states")
 
 
 def infill(

@@ -212,8 +212,8 @@ def test_help_imports_no_engine(monkeypatch):
 
 def test_the_public_names():
     functions = {"load", "generate", "complete", "stream_generate", "infill", "canvas_logits", "convert"}
-    functions |= {"batch_generate", "score"}
+    functions |= {"batch_generate", "score", "decide", "batch_decide"}
     types = {"SamplerConfig", "PromptCache", "GenerationResponse", "Draft", "ToolCall", "Infill", "Slot"}
-    types |= {"BatchResponse", "Score", "TokenLogprob"}
+    types |= {"BatchResponse", "Score", "TokenLogprob", "Decision", "Answer"}
     assert set(dir(mlx_dgemma)) == functions | types | {"__version__"}
     assert all(getattr(mlx_dgemma, name).__name__ == name for name in functions | types)

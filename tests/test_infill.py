@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma import PromptCache, SamplerConfig, Slot, infill
-from mlx_dgemma.engine.requests import InfillRequest
-from mlx_dgemma.sampling.constraints import option_probabilities
-from mlx_dgemma.text.prompt import build_prompt
+from mlx_dgemma.sampling.blanks import BlanksStep, weigh_options
+from mlx_dgemma.text.forms import Blank
 
 from .checkpoints import END_TOKENS, ID, MARKERS, SHARED, needs_shared
 from .oracle import reference_logits
@@ -32,7 +31,12 @@ class Watch:
             return embed(canvas, conditioning)
 
         def scripted(_, hidden):
-            wanted = (pair.tokenizer.encode(says)[len(self.committed) :] + [0] * len(hidden))[: len(hidden)]
+            step = self._runner.works[-1].steps[0]
+            rows = range(len(hidden))
+            if isinstance(step, BlanksStep):
+                rows = [row for blank in step.blanks for row in Blank(*blank).rows]
+            script = pair.tokenizer.encode(says)[len(self.committed) :] + [0] * step.rows
+            wanted = [script[row] for row in rows]
             second_best = mx.arange(512) == pair.tokenizer.encode("?")[0]
             return mx.where(mx.arange(512) == mx.array(wanted)[:, None], 25.0, mx.where(second_best, 5.0, -20.0))
 
@@ -69,14 +73,18 @@ def test_a_banned_marker_has_no_probability_even_where_all_else_is_at_the_softca
     assert len(sampled) > 100 and sampled & set(range(len(MARKERS))) <= {0, *END_TOKENS}
 
 
-def test_a_classifier_takes_one_narrow_pass(build_pair, monkeypatch):
+def test_a_template_of_choices_takes_one_narrow_pass(build_pair, monkeypatch):
     pair = build_pair(canvas_length=64)
     watch = Watch(monkeypatch, pair, says="a:y")
-    request = InfillRequest(
-        build_prompt(pair.model.config, pair.tokenizer, "hi"), ["a:", Slot(choices=["n", "y"])], 0, classify=True
-    )
-    (result,) = pair.model.stream(pair.model.prepare(request))
-    assert (result.text, result.converged, [len(canvas) for canvas in watch.canvases]) == ("a:y", True, [32])
+    result = infill(*pair[2:], "hi", ["a:", Slot(choices=["n", "y"])])
+    assert (result.text, result.converged, [len(canvas) for canvas in watch.canvases]) == ("a:y", True, [16])
+
+
+def test_a_prompt_that_decides_nothing_gives_no_certainty_and_a_rerun_the_same(build_pair):
+    pair = build_pair(update_scale=0.05, embedding_std=0.5)  # it repeats its input, so a last step is sure of itself
+    template = [Slot(choices=["a", "b"]), " as", Slot(max_tokens=2)]
+    first, second = (infill(*pair[2:], "hi", template).slots[0] for _ in range(2))
+    assert first == second and first.coverage < 0.01 and max(first.probabilities.values()) < 0.99
 
 
 def test_a_free_slot_ends_early_and_holds_no_marker(pair, monkeypatch):
@@ -95,18 +103,24 @@ def test_choices_that_span_tokens_and_share_their_first(pair, monkeypatch):
     assert result.slots[1].probabilities == pytest.approx({"not": 0, "no": 1}, abs=1e-6)
 
 
-def test_probabilities_are_the_references_at_the_steps_temperature(pair, monkeypatch):
+def test_probabilities_are_the_references_for_noise_in_every_slot_and_the_choice_is_then_pinned(pair, monkeypatch):
     watch = Watch(monkeypatch, pair)
-    sampler = SamplerConfig(max_denoising_steps=1, t_max=2.0)
-    result = infill(*pair[2:], [2, 40], ["x", Slot(choices=["a", "b", "c"]), "y"], seed=0, sampler=sampler)
-    weights = np.exp(reference_logits(pair.reference, [2, 40], watch.canvases[0])[1, pair.tokenizer.encode("abc")] / 2)
-    assert list(result.slots[0].probabilities.values()) == pytest.approx(weights / weights.sum(), abs=1e-4)
+    template = ["x", Slot(choices=["a", "b", "c"]), "y", Slot(max_tokens=1)]
+    slot = infill(*pair[2:], [2, 40], template, sampler=SamplerConfig(max_denoising_steps=2, t_max=2.0)).slots[0]
+    reads, steps = watch.canvases[:4], watch.canvases[4:]
+    weights = np.exp([reference_logits(pair.reference, [2, 40], canvas)[1] for canvas in reads])
+    own = weights[:, pair.tokenizer.encode("abc")]
+    assert list(slot.probabilities.values()) == pytest.approx((own.T / own.sum(axis=1)).mean(axis=1), abs=1e-4)
+    assert slot.coverage == pytest.approx((own.sum(axis=1) / weights.sum(axis=1)).mean(), rel=1e-3)
+    assert watch.conditionings[:4] == [None] * 4 and len({(canvas[1], canvas[3]) for canvas in reads}) == 4
+    assert [pair.tokenizer.decode(canvas[:3]) for canvas in steps] == [f"x{slot.text}y"] * 2
 
 
 def test_the_tree_of_choices():
     options = [(1,), (1, 2), (1, 3, 4), (5, 6, 7)]
     scores = np.log([[0.3, 1, 1], [0.3, 0.5, 1], [0.3, 0.1, 1e-9], [0.1, 1e-9, 1e-9]])
-    assert option_probabilities(options, scores) == pytest.approx([0.75 * 0.4, 0.75 * 0.5, 0.75 * 0.1, 0.25])
+    shares, coverage = weigh_options(options, scores)
+    assert [*shares, coverage] == pytest.approx([0.75 * 0.4, 0.75 * 0.5, 0.75 * 0.1, 0.25, 0.4])
 
 
 def test_a_template_longer_than_a_canvas(pair, monkeypatch):

@@ -128,12 +128,14 @@ def test_infill_is_the_librarys_and_runs_beside_other_requests(server, pair):
     server.until_idle()
 
 
-def test_a_template_of_choices_takes_one_pass(server):
+def test_a_template_of_choices_is_read_as_in_the_library(server, pair):
     before = server.until_idle()["passes"]
-    (slot,) = server.http.post("/v1/infill", json={"messages": HI, "template": [{"choices": ["y", "n"]}]}).json()[
-        "slots"
-    ]
-    assert sum(slot["probabilities"].values()) == pytest.approx(1) and server.health()["passes"] == before + 1
+    body = {"messages": HI, "template": [{"choices": ["y", "n"]}]}
+    (slot,) = server.http.post("/v1/infill", json=body).json()["slots"]
+    (own,) = infill(*pair[2:], "hi", [Slot(choices=["y", "n"])]).slots
+    assert slot["probabilities"] == pytest.approx(own.probabilities, abs=1e-3)
+    assert slot["coverage"] == pytest.approx(own.coverage, rel=1e-2)
+    assert server.health()["passes"] == before + 2  # the random model is unsure, so it is read again
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ class Ranks(Group):
     def of_leader(self, tree: T) -> T:
         return self.gather(tree, lambda each: each[0])
 
-    def share_rows(self, total: int, divided: bool = True) -> RowShare:
-        return _DividedRows(self, total) if divided else _UndividedRows(self, total)
+    def share_rows(self, total: int) -> RowShare:
+        return _DividedRows(self, total)
 
     def broadcast(self, text: str = "") -> str:
         """The leader's text, on every rank."""
@@ -166,17 +166,6 @@ class _DividedRows(RowShare):
 
     def gather(self, tree: T) -> T:
         return self._ranks.gather(tree, lambda each: each.flatten(0, 1)[: self._total])
-
-
-class _UndividedRows(RowShare):
-    """Every rank computes all the rows, and goes on from the first rank's results."""
-
-    def __init__(self, ranks: Ranks, total: int) -> None:
-        super().__init__(total)
-        self._ranks = ranks
-
-    def gather(self, tree: T) -> T:
-        return self._ranks.of_leader(tree)
 
 
 def join_ranks() -> Ranks:

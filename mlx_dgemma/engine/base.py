@@ -23,6 +23,11 @@ P = TypeVar("P", bound=Prepared)
 class BaseEngine(ABC, Generic[P]):
     config: ModelConfig
 
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of its checkpoint and adapter, as `join_fingerprints` gives it."""
+
     @abstractmethod
     def prepare(self, request: Request, prompt_cache: PromptCache | None = None) -> P:
         """Checks everything and computes nothing."""

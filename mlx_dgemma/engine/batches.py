@@ -1,9 +1,11 @@
 """Whole replies from the outputs of many tasks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from .responses import BatchResponse, GenerationResponse, Progress, join
+
+T = TypeVar("T")
 
 
 def as_finished(
@@ -36,22 +38,26 @@ def as_finished(
 def collect_replies(
     outputs: Iterable[tuple[int, Any]], count: int, prompt_tokens: int, on_progress: Callable[[int, int], object] | None
 ) -> BatchResponse:
-    """All `count` replies. The first failure is raised at the end, with the finished replies as its `responses`."""
-    replies: dict[int, GenerationResponse] = {}
-    failures: dict[int, Exception] = {}
     report = (lambda done: on_progress(done, prompt_tokens)) if on_progress else None
+    return BatchResponse(responses=collect(as_finished(outputs, report), count, "prompts"))
+
+
+def collect(outcomes: Iterable[tuple[int, T | Exception]], count: int, argument: str) -> list[T]:
+    """All `count` results. The first failure is raised at the end, with the finished ones as its `responses`."""
+    results: dict[int, T] = {}
+    failures: dict[int, Exception] = {}
     try:
-        for index, outcome in as_finished(outputs, report):
+        for index, outcome in outcomes:
             if isinstance(outcome, Exception):
                 failures[index] = outcome
             else:
-                replies[index] = outcome
+                results[index] = outcome
         if failures:
             first = failures[min(failures)]
-            first.add_note(f"This is the error of prompts[{min(failures)}]. In all, {len(failures)} failed.")
+            first.add_note(f"This is the error of {argument}[{min(failures)}]. In all, {len(failures)} failed.")
             raise first
     except BaseException as error:  # Ctrl-C too
-        vars(error)["responses"] = [replies.get(index) for index in range(count)]
-        error.add_note(f"The {len(replies)} finished replies are in this error's `responses`, with None for the rest.")
+        vars(error)["responses"] = [results.get(index) for index in range(count)]
+        error.add_note(f"The {len(results)} finished replies are in this error's `responses`, with None for the rest.")
         raise
-    return BatchResponse(responses=[replies[index] for index in range(count)])
+    return [results[index] for index in range(count)]

@@ -41,6 +41,7 @@ class Context:
         self.prefill_length = len(prompt.tokens) - 1 if may_go_causal else len(prompt.tokens)
         turn = runtime.tokenizer.vocabulary.markers.get(markers.TURN)
         self._turns = np.flatnonzero(prompt.tokens == turn).tolist()[1:]  # where each turn but the first begins
+        self._max_stored = self.prefill_length  # no longer prefix gets a snapshot
         self._shared = 0  # the most tokens in common with a stored prompt
         self._planned: int | None = None  # the length that memory was last planned for, after the prefill
         self._before_last: Cache | None = None  # without the last token, while canvases follow that
@@ -63,6 +64,10 @@ class Context:
         """Note the most that the request will add to its prompt, and what it holds besides the cache."""
         longest = min(len(self.prompt.tokens) + more_tokens, self.max_length)
         self.peak_bytes, self.other_bytes = self._ledger.cache_bytes(longest) + other_bytes, other_bytes
+
+    def store_only_first_turn(self) -> None:
+        """For a prompt whose later turns no other will share."""
+        self._max_stored = self._turns[0] if len(self._turns) > 1 else 0
 
     def write(self, position: int, tokens: Sequence[int]) -> None:
         """Set the tokens from `position` after the prompt on. The next pass takes them in."""
@@ -91,7 +96,7 @@ class Context:
         """Whether `other` is about to store rows that this one would otherwise compute again."""
         if not (self._store and self._store is other._store and self.is_prefilling and other.is_prefilling):
             return False
-        shared = self._whole_prefix.shared_with(other._whole_prefix)
+        shared = min(self._whole_prefix.shared_with(other._whole_prefix), other._max_stored)
         return other.cache.length < shared and shared - self.cache.length >= _LEAST_CUT
 
     def next_work(self, steps: Sequence[Step], max_rows: int) -> Work:
@@ -139,7 +144,7 @@ class Context:
         free, snapshots = ledger.lay_out(self, length, length, self._store), set[int]()
         if self._store:
             free = ledger.lay_out_for_snapshot(self, length, self._store, free)
-            snapshots = {each for each in self._snapshot_lengths() if each > self.cache.length}
+            snapshots = {each for each in self._snapshot_lengths() if self.cache.length < each <= self._max_stored}
         # A pass that goes on past a snapshot, or into a step, holds one more set of windows for each.
         windows = max(1, len(snapshots)) * ledger.window_bytes(self.cache, length)
         if windows <= free and not self._prefills_apart:

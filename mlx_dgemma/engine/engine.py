@@ -18,11 +18,12 @@ from ..weights.loading import Weights
 from .base import BaseEngine
 from .ledger import Ledger, PassNeeds
 from .prompt_cache import PromptCache, storage
-from .requests import InfillRequest, LogitsRequest, ReplyRequest, Request, ScoreRequest
+from .requests import DecideRequest, InfillRequest, LogitsRequest, ReplyRequest, Request, ScoreRequest
 from .runner import Runner
 from .runtime import Runtime
 from .scheduler import Scheduler
 from .tasks.base import Task
+from .tasks.decide import DecideTask
 from .tasks.infill import InfillTask
 from .tasks.logits import LogitsTask
 from .tasks.reply import ReplyTask
@@ -31,6 +32,7 @@ from .tasks.score import ScoreTask
 _TASKS: dict[type[Request], Callable[..., Task]] = {
     ReplyRequest: ReplyTask,
     InfillRequest: InfillTask,
+    DecideRequest: DecideTask,
     ScoreRequest: ScoreTask,
     LogitsRequest: LogitsTask,
 }
@@ -82,6 +84,10 @@ class Engine(BaseEngine[Task]):
     def context_length(self) -> int:
         """The tokens of text, prompt and reply together, that fit in memory."""
         return self.ledger.fitting_tokens(PassNeeds(self.config.sampler.canvas_length))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.weights.fingerprint
 
     def prepare(self, request: Request, prompt_cache: PromptCache | None = None) -> Task:
         clean_up_at_thread_exit()

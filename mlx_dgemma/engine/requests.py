@@ -9,8 +9,10 @@ import numpy as np
 from ..config.model import ModelConfig
 from ..config.sampler import SamplerConfig
 from ..text.prompt import Prompt, build_prompt
+from ..text.questions import TypedQuestion
 from ..text.slots import Slot
 from ..text.tokenizer import Tokenizer
+from .calibration import QuestionFit
 from .options import Options, OutputOptions, PromptOptions, SamplingOptions
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -52,7 +54,14 @@ class InfillRequest(Request):
     template: Sequence[str | Slot]
     seed: int | None = None
     sampler: SamplerConfig | None = None
-    classify: bool = False  # a template that has only choices takes one narrow pass
+
+
+@dataclass(frozen=True, eq=False)
+class DecideRequest(Request):
+    questions: Mapping[str, TypedQuestion]  # those that the prompt asks, by id
+    reads: int | None = None
+    seed: int = 0
+    calibrations: Mapping[str, QuestionFit] = field(default_factory=dict)  # by id
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from ..text.reply import Part, merge_parts
 from ..text.tool_calls import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+LOW_COVERAGE = 0.5  # under it, the model mostly wanted to write something other than an answer's labels
 NOT_CONVERGED = "A canvas reached the step cap without converging, so the text may be flawed."
 
 
@@ -72,6 +73,7 @@ class BatchResponse:
 class FilledSlot:
     text: str
     probabilities: dict[str, float] | None = None  # by choice, where the slot has choices
+    coverage: float | None = None  # how likely the model was to write any of them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,25 @@ class Infill:
     slots: list[FilledSlot]
     denoising_steps: int
     converged: bool  # no canvas was ended by the step cap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    probabilities: dict[str, float]  # by option: its name, "true" and "false", or "0" and up
+    choice: str  # the likeliest
+    confidence: float
+    coverage: float  # the share of the vocabulary's probability that the options' labels hold
+    spread: float  # the most that an option's probability differed between two reads
+    abstained: bool = False  # it is under a calibration's threshold
+    score: float | None = None  # the expected level, for a score
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    answers: dict[str, Answer]  # by the questions' ids, in their order
+    passes: int  # all that it was in, the prefill included
+    prompt_tokens: int  # cached ones included
+    cached_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)

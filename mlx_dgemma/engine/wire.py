@@ -13,17 +13,19 @@ from ..config.sampler import SamplerConfig
 from ..sampling.logprobs import TokenLogprob
 from ..text.images import Patches
 from ..text.prompt import PlacedImage, Prompt
+from ..text.questions import TypedQuestion
 from ..text.reply import Text, Thought
 from ..text.slots import Slot
 from ..text.tool_calls import ToolCall
+from .calibration import QuestionFit
 from .options import OutputOptions, SamplingOptions
-from .requests import InfillRequest, LogitsRequest, ReplyRequest, ScoreRequest
-from .responses import Draft, FilledSlot, GenerationResponse, Infill, Progress, Score
+from .requests import DecideRequest, InfillRequest, LogitsRequest, ReplyRequest, ScoreRequest
+from .responses import Answer, Decision, Draft, FilledSlot, GenerationResponse, Infill, Progress, Score
 
-_REQUESTS = (ReplyRequest, InfillRequest, ScoreRequest, LogitsRequest)
-_PARTS = (Prompt, PlacedImage, Patches, SamplingOptions, OutputOptions, SamplerConfig, Slot)
-_RESPONSES = (Progress, GenerationResponse, Infill, Score)
-_RESPONSE_PARTS = (Draft, TokenLogprob, Text, Thought, ToolCall, FilledSlot)
+_REQUESTS = (ReplyRequest, InfillRequest, DecideRequest, ScoreRequest, LogitsRequest)
+_PARTS = (Prompt, PlacedImage, Patches, SamplingOptions, OutputOptions, SamplerConfig, Slot, TypedQuestion, QuestionFit)
+_RESPONSES = (Progress, GenerationResponse, Infill, Decision, Score)
+_RESPONSE_PARTS = (Draft, TokenLogprob, Text, Thought, ToolCall, FilledSlot, Answer)
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_REQUESTS, *_PARTS, *_RESPONSES, *_RESPONSE_PARTS)}
 
 

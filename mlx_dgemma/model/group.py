@@ -43,8 +43,7 @@ class Group:
     def of_leader(self, tree: T) -> T:
         return tree
 
-    def share_rows(self, total: int, divided: bool = True) -> RowShare:
-        """Rows that must be read together are not `divided`."""
+    def share_rows(self, total: int) -> RowShare:
         return RowShare(total)
 
     def seed(self, given: int | None) -> int | None:

@@ -14,7 +14,7 @@ from .vocabulary import read_logits, read_logprobs
 class Reading:
     """`allowed` is a mask as `read_logits` takes it. With `greedy`, each row's sample is its likeliest token.
 
-    Several machines each read a share of the rows, unless those are not to be `divided`.
+    Several machines each read a share of the rows.
     """
 
     def __init__(
@@ -25,10 +25,9 @@ class Reading:
         uniforms: np.ndarray,
         greedy: bool = False,
         allowed: mx.array | None = None,
-        divided: bool = True,
     ) -> None:
         self._network = network
-        self._share = share = network.group.share_rows(len(hidden), divided)
+        self._share = share = network.group.share_rows(len(hidden))
         self._output = output = read_logits(
             network.head(share.own(hidden)),
             network.config.text.softcap,

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.checks import require_choice
+from ..engine.decisions import Decider
 from ..engine.requests import PromptLike
 from ..text.images import IMAGE_TOKENS
 from ..text.slots import Slot
@@ -48,6 +49,11 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
 }
 
 
+class AskedDecision(NamedTuple):
+    decider: Decider
+    pictures: list[Picture]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ApiRequest:
     source: Transcript | list[PromptLike]  # a conversation, or raw prompts of which each gets `n` choices in a row
@@ -59,6 +65,7 @@ class ApiRequest:
     generates: bool = True  # False if scoring the prompts gives the whole answer
     scores_prompts: bool = False  # for echo with logprobs
     template: list[str | Slot] | None = None  # to fill, in place of a free reply
+    decision: AskedDecision | None = None  # about the one text in `source`, in place of a reply
     field_names: Mapping[str, str] = field(default_factory=dict)  # the protocol's, for options that it calls otherwise
 
     @property
@@ -76,6 +83,8 @@ class ApiRequest:
     @property
     def pictures(self) -> list[Picture]:
         """These must be decoded before `prompts` and `all_ignored` are read."""
+        if self.decision:
+            return self.decision.pictures
         return self.source.pictures if isinstance(self.source, Transcript) else []
 
     @property

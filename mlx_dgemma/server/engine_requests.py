@@ -38,10 +38,13 @@ def _fits_only_without_images(prompt: Prompt, served: Served) -> bool:
 
 def _engine_requests(request: ApiRequest, served: Served) -> list[Request]:
     """One for each choice that is generated, and then one for each prompt that is scored."""
+    if request.decision:
+        decider, pictures = request.decision
+        return [decider.request(request.prompts[0], [picture.outcome for picture in pictures])]
     config, tokenizer, options = served.model.config, served.tokenizer, read_options(request.options)
     if request.template is not None:
         prompt = make_prompt(config, tokenizer, request.prompts[0], options.prompt)
-        return [InfillRequest(prompt, request.template, options.sampling.seed, options.sampling.sampler, classify=True)]
+        return [InfillRequest(prompt, request.template, options.sampling.seed, options.sampling.sampler)]
     choices: list[Request] = []
     scores: list[Request] = []
     for reply in [make_reply_request(config, tokenizer, each, options, request.drafts) for each in request.prompts]:

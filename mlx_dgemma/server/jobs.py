@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
-from ..engine.responses import GenerationResponse, Infill, Progress, Score
+from ..engine.responses import Decision, GenerationResponse, Infill, Progress, Score
 from ..engine.tasks.base import Task
 from .errors import ApiError
 
@@ -18,7 +18,7 @@ _MAX_UNREAD = 256
 WAITING = Progress(0, 0)
 
 
-Update = GenerationResponse | Progress | Score | Infill
+Update = GenerationResponse | Progress | Score | Infill | Decision
 
 
 class ClientJob:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..config.sampler import SamplerConfig
 
 if TYPE_CHECKING:  # --help reads this module
+    from ..engine.calibration import Calibration
     from ..engine.engine import Engine
     from ..text.tokenizer import Tokenizer
 
@@ -43,6 +44,7 @@ class Settings:
     decoding: str
     causal_options: Mapping[str, Any]  # temperature, top_p and the like
     sampler: SamplerConfig
+    calibrations: tuple["Calibration", ...] = ()  # each for a set of questions of its own
     started: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 
 

@@ -15,6 +15,9 @@ RESULT_END = "<tool_response|>"
 QUOTE = '<|"|>'
 IMAGE = "<|image|>"
 
+OPEN_THOUGHT = f"{THOUGHT}thought\n"
+EMPTY_THOUGHT = OPEN_THOUGHT + THOUGHT_END
+
 # For a checkpoint whose generation config names no end tokens.
 ENDS = (EOS, TURN_END, RESULT)
 

@@ -5,10 +5,10 @@ Only a run that began on such examples uses this, so that it resumes on them. It
 
 from typing import Any
 
+from ..text.markers import EMPTY_THOUGHT
 from ..text.messages import Conversation, read_conversation
 from ..text.template import Template
 from ..text.turns import MODEL_TURN
-from .turns import EMPTY_THOUGHT
 
 
 def render_last_turn(row: Any, template: Template) -> tuple[str, str]:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from ..text import markers
 from ..text.history import THOUGHT_KEYS, Message
+from ..text.markers import EMPTY_THOUGHT, OPEN_THOUGHT
 from ..text.messages import Conversation
 from ..text.template import Template
 
-_OPEN_THOUGHT = f"{markers.THOUGHT}thought\n"
-EMPTY_THOUGHT = _OPEN_THOUGHT + markers.THOUGHT_END
 _QUESTION = {"role": "user", "content": "0"}
 
 
@@ -42,8 +41,8 @@ def render_turn(conversation: Conversation, turn: ReplyTurn, template: Template)
     """The prompt just as generation builds it, and the reply."""
     prompt = template.render(replace(conversation, messages=conversation.messages[: turn.start]), turn.thinking, True)
     reply = _render_reply(conversation.messages[turn.start : turn.stop], turn.thinking, template)
-    if prompt.endswith(_OPEN_THOUGHT):  # as Google's template does after a tool's result
-        reply = reply.removeprefix(_OPEN_THOUGHT) if reply.startswith(_OPEN_THOUGHT) else markers.THOUGHT_END + reply
+    if prompt.endswith(OPEN_THOUGHT):  # as Google's template does after a tool's result
+        reply = reply.removeprefix(OPEN_THOUGHT) if reply.startswith(OPEN_THOUGHT) else markers.THOUGHT_END + reply
     return prompt, reply
 
 
@@ -73,7 +72,7 @@ def _render_reply(messages: list[Message], thinking: bool, template: Template) -
     prompt = _render_question(template, thinking)
     # A template may end the prompt with a thought, empty or open, that it does not write for a finished reply.
     shared = prompt if whole.startswith(prompt) else prompt.removesuffix(EMPTY_THOUGHT)
-    shared = shared.removesuffix(_OPEN_THOUGHT)
+    shared = shared.removesuffix(OPEN_THOUGHT)
     if not whole.startswith(shared):
         raise ValueError("the chat template does not write the reply as a continuation of the prompt.")
     reply = whole.removeprefix(shared)
@@ -82,7 +81,7 @@ def _render_reply(messages: list[Message], thinking: bool, template: Template) -
     if reply.endswith(markers.CALL_END):  # some templates write the token that ends it only with a result
         reply += markers.RESULT
     if thought and markers.THOUGHT_END not in reply:  # the older template writes a thought only before a call
-        return f"{_OPEN_THOUGHT}{thought}\n{markers.THOUGHT_END}{reply}"
+        return f"{OPEN_THOUGHT}{thought}\n{markers.THOUGHT_END}{reply}"
     return reply
 
 

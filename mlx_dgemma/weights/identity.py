@@ -44,6 +44,10 @@ def identify_adapter(path: str | os.PathLike[str]) -> str:
     return digest([json.dumps(settings, sort_keys=True).encode(), _file_digest(files.weights)])
 
 
+def join_fingerprints(checkpoint: str, adapter: str | None) -> str:
+    return f"{checkpoint}+{adapter}" if adapter else checkpoint
+
+
 def digest(parts: Iterable[bytes]) -> str:
     hasher = hashlib.sha256()
     for part in parts:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +25,7 @@ from ..text.tokenizer import Tokenizer
 from .checkpoint import VISION_PREFIXES
 from .fitting import MemoryRequest, advise, choose_slots, require_fit
 from .hub import locate
+from .identity import identify_adapter, identify_checkpoint, join_fingerprints
 from .layout import Checkpoint, cast, open_checkpoint, parameters_of, quantize_tree
 from .sizes import WeightSizes
 
@@ -125,6 +126,11 @@ class Weights:
 
         return weights_fingerprint(self.network)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the checkpoint and the adapter, for stored files that hold only for these."""
+        raise ValueError("This model was not loaded from files, so it has no fingerprint.")
+
 
 class CheckpointWeights(Weights):
     """`config` and `group` are for a network that is one of several shares."""
@@ -164,6 +170,11 @@ class CheckpointWeights(Weights):
 
     def advise(self, needed: int) -> str:
         return advise(self.sizes, self.memory, needed, self.text_bytes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        adapter = identify_adapter(self._adapter.file) if self._adapter else None
+        return join_fingerprints(identify_checkpoint(self._checkpoint.folder), adapter)
 
     def _read_text(self) -> None:
         network = self.network

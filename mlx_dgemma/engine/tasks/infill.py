@@ -1,15 +1,17 @@
-"""A reply whose text is fixed but for its slots, which are denoised together."""
+"""A reply whose text is fixed but for its slots. Choices are read first, and then free slots are denoised."""
 
 from collections.abc import Generator
 from dataclasses import replace
 from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
-from ...config.sampler import SamplerConfig
 from ...sampling.canvas import Canvas, draw_noise, draw_tokens
-from ...sampling.constraints import ConstrainedState, ConstrainedStep, Constraints, Span, banning
+from ...sampling.constraints import ConstrainedStep, Constraints, banning
+from ...sampling.step import CanvasState
 from ...text import markers
+from ...text.forms import CANVAS_MULTIPLE, Blank
 from ...text.slots import Piece, Slot, read_template
 from ..context import Context
 from ..prompt_cache.snapshots import Snapshots
@@ -17,11 +19,10 @@ from ..requests import InfillRequest
 from ..responses import FilledSlot, Infill
 from ..runtime import Runtime
 from .base import Steps, Task
+from .reads import BlankCanvas, MeanReading, noise_key, read_blanks
 
 # In a template longer than a canvas, this share of each canvas is only looked at, and is filled by the next one.
 _LOOKAHEAD = 1 / 4
-# A classifier's canvas is a multiple of this: a tile of Metal's products, and the narrowest known to work.
-_NARROW_CANVAS = 32
 
 
 def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
@@ -31,6 +32,10 @@ def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
         )
     if any(piece.options and piece.slot is not None and piece.width > canvas_length for piece in pieces):
         raise ValueError(f"A choice is longer than the canvas of {canvas_length} tokens. Shorten it.")
+
+
+def _is_open_choice(piece: Piece) -> bool:
+    return piece.slot is not None and bool(piece.options)
 
 
 class InfillTask(Task):
@@ -45,12 +50,6 @@ class InfillTask(Task):
             raise ValueError("infill has no fast mode. Leave fast out of the SamplerConfig.")
         self._pieces = read_template(tokenizer, request.template)
         self._width = sum(piece.width for piece in self._pieces)
-        self._one_pass = (
-            request.classify and request.sampler in (None, SamplerConfig()) and all(p.options for p in self._pieces)
-        )
-        if self._one_pass:
-            narrow = min(settings.canvas_length, (self._width // _NARROW_CANVAS + 1) * _NARROW_CANVAS)
-            settings = replace(settings, canvas_length=narrow, max_denoising_steps=1, t_max=1.0, t_min=1.0)
         super().__init__(runtime, request, Context(runtime, request.prompt, store, settings.canvas_length))
         _check_fit(self._pieces, self.context.max_length - len(request.prompt.tokens), settings.canvas_length)
         self.context.expect(self._width + settings.canvas_length)
@@ -60,7 +59,7 @@ class InfillTask(Task):
         self._pad = config.pad_token or 0
         self._denoising_steps, self._converged = 0, True
         self._written: dict[int | None, list[int]] = {}  # by free slot
-        self._probabilities: dict[int | None, np.ndarray] = {}  # by slot with choices
+        self._readings: dict[int | None, MeanReading] = {}  # by slot with choices
 
     def _run(self) -> Steps:
         self._random = np.random.default_rng(self._runtime.network.group.seed(self.request.seed))
@@ -75,7 +74,13 @@ class InfillTask(Task):
                 settled += pending.pop(0).options[0]  # leading text needs no place on the canvas
                 continue
             self.context.write(len(self.context.written), settled)
-            settled, pending = yield from self._fill_canvas(pending, width)
+            starts = list(accumulate((piece.width for piece in pending), initial=0))
+            kept = width if starts[-1] <= width else max(1, int(width * (1 - _LOOKAHEAD)))
+            count = max(1, sum(stop <= kept for stop in starts[1:]))  # of the pieces that this canvas settles
+            if choices := [index for index, piece in enumerate(pending[:count]) if _is_open_choice(piece)]:
+                settled, pending = [], (yield from self._choose(pending, starts, choices, width))
+            else:
+                settled, pending = yield from self._fill_canvas(pending, starts, count, kept, width)
         self.outputs.append(self._result())
 
     def _result(self) -> Infill:
@@ -91,30 +96,40 @@ class InfillTask(Task):
         if slot.choices is None:
             written = [token for token in self._written[number] if token not in self._tokenizer.marker_names]
             return FilledSlot(text=self._tokenizer.decode_after(before, written))
-        probabilities = self._probabilities[number]
+        probabilities, coverage, _ = self._readings[number]
         return FilledSlot(
             text=slot.choices[int(probabilities.argmax())],
             probabilities=dict(zip(slot.choices, probabilities.tolist(), strict=True)),
+            coverage=coverage,
         )
 
-    def _fill_canvas(
-        self, pending: list[Piece], width: int
-    ) -> Generator[ConstrainedStep, ConstrainedState, tuple[list[int], list[Piece]]]:
-        """The tokens that this canvas settles, without padding, and the pieces that are left."""
-        starts = list(accumulate((piece.width for piece in pending), initial=0))
-        constraints = self._constraints(pending, starts, width)
-        state = yield from self._denoise(constraints, width)
-        tokens = state.canvas.likeliest
-        by_start = dict(zip((span.start for span in constraints.spans), state.choice_probabilities, strict=True))
+    def _choose(
+        self, pending: list[Piece], starts: list[int], choices: list[int], width: int
+    ) -> Generator[Any, Any, list[Piece]]:
+        """The pieces, with those at `choices` turned into the text of their likeliest option."""
+        width = min(width, starts[-1] + -starts[-1] % CANVAS_MULTIPLE)
+        is_pinned, tokens = self._pins(pending, starts, width)
+        noisy = np.flatnonzero(~is_pinned[: starts[-1]])  # behind the closing token stands padding
+        canvas = BlankCanvas(tokens, noisy, [Blank(starts[index], pending[index].options) for index in choices])
+        key = [*noise_key(self.request.seed or 0, self.request.prompt), self._denoising_steps]
+        (readings,) = yield from read_blanks(self._runtime, [canvas], key, None)
+        self._denoising_steps += 1
+        decided = list(pending)
+        for index, reading in zip(choices, readings, strict=True):
+            self._readings[pending[index].slot] = reading
+            chosen = pending[index].options[reading.probabilities.argmax()]
+            decided[index] = Piece(len(chosen), (chosen,))
+        return decided
 
-        kept = width if starts[-1] <= width else max(1, int(width * (1 - _LOOKAHEAD)))
+    def _fill_canvas(
+        self, pending: list[Piece], starts: list[int], count: int, kept: int, width: int
+    ) -> Generator[ConstrainedStep, CanvasState, tuple[list[int], list[Piece]]]:
+        """The tokens of the first `count` pieces, up to row `kept` and without padding, and the pieces left."""
+        tokens = (yield from self._denoise(self._constraints(pending, starts, width), width)).likeliest
         settled: list[int] = []
-        for index, (piece, start) in enumerate(zip(pending, starts, strict=False)):
-            if index and start + piece.width > kept:
-                return settled, pending[index:]
+        for index, (piece, start) in enumerate(zip(pending[:count], starts, strict=False)):
             if piece.options:
-                self._probabilities[piece.slot] = by_start[start]
-                settled += piece.options[by_start[start].argmax()]
+                settled += piece.options[0]
                 continue
             seen = tokens[start : min(start + piece.width, kept)]
             written = list(takewhile(lambda token: token != self._pad and token not in self._ends, seen))
@@ -122,33 +137,30 @@ class InfillTask(Task):
             settled += written
             if len(written) == len(seen) < piece.width:  # a slot longer than a canvas goes on in the next
                 return settled, [replace(piece, width=piece.width - len(seen)), *pending[index + 1 :]]
-        return settled, []
+        return settled, pending[count:]
+
+    def _pins(self, pending: list[Piece], starts: list[int], width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows hold fixed text, and the canvas with that text and padding."""
+        is_pinned, tokens = np.zeros(width, dtype=bool), np.full(width, self._pad, dtype=np.int32)
+        for piece, start in zip(pending, starts, strict=False):
+            if piece.slot is None and start < width:
+                is_pinned[start : start + piece.width] = True
+                tokens[start : start + piece.width] = piece.options[0][: width - start]
+        return is_pinned, tokens
 
     def _constraints(self, pending: list[Piece], starts: list[int], width: int) -> Constraints:
         """Behind the closing token the canvas is left to the model, which fills it as it was trained to."""
-        spans, free_rows = [], np.zeros(width, dtype=bool)
-        for piece, start in zip(pending, starts, strict=False):
-            rows = min(piece.width, width - start)
-            if rows <= 0:
-                break
-            if not piece.options:
-                free_rows[start : start + rows] = True
-            elif rows == piece.width or len(piece.options) == 1:
-                options = [option[:rows] for option in piece.options]
-                padded = [[*option, *[self._pad] * (rows - len(option))] for option in options]
-                spans.append(Span(start, options, np.array(padded, dtype=np.int32)))
+        is_pinned, tokens = self._pins(pending, starts, width)
+        in_slot = ~is_pinned & (np.arange(width) < starts[-1])
         banned = [token for token in self._tokenizer.marker_names if token not in (self._pad, *self._ends)]
-        vocab_size = self._runtime.config.text.vocab_size
-        return Constraints(spans, banning(banned, free_rows, vocab_size) if free_rows.any() else None)
+        return Constraints(is_pinned, tokens, banning(banned, in_slot, self._runtime.config.text.vocab_size))
 
-    def _denoise(
-        self, constraints: Constraints, width: int
-    ) -> Generator[ConstrainedStep, ConstrainedState, ConstrainedState]:
+    def _denoise(self, constraints: Constraints, width: int) -> Generator[ConstrainedStep, CanvasState, Canvas]:
         vocab_size = self._runtime.config.text.vocab_size
-        state = ConstrainedState(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
+        state = CanvasState(Canvas(constraints.pinned(draw_tokens(self._random, width, vocab_size))))
         while not state.canvas.finished:
             noise = draw_noise(self._random, width, vocab_size)
             state = yield ConstrainedStep(state, noise, self._settings, constraints=constraints)
         self._denoising_steps += state.canvas.steps
-        self._converged &= state.canvas.converged or self._one_pass
-        return state
+        self._converged &= state.canvas.converged
+        return state.canvas

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...text.tables import layout, number
-from ..shared.results import Answer, BenchRun, describe, summarize
+from ..shared.results import BenchAnswer, BenchRun, describe, summarize
 from .modes import label_of
 
 _FIGURES = {
@@ -44,18 +44,18 @@ def side_by_side(runs: Sequence[BenchRun]) -> str:
     return "\n".join(lines)
 
 
-def _answer_rows(by_run: Sequence[Sequence[Answer]]) -> list[list[str]]:
-    def row(label: str, cell: Callable[[list[Answer]], str], kind: str | None = None) -> list[str]:
+def _answer_rows(by_run: Sequence[Sequence[BenchAnswer]]) -> list[list[str]]:
+    def row(label: str, cell: Callable[[list[BenchAnswer]], str], kind: str | None = None) -> list[str]:
         chosen = [[each for each in answers if kind in (None, each.measurement.name)] for answers in by_run]
         return [label, *(cell(answers) if answers else "-" for answers in chosen)]
 
-    def figure(name: str) -> Callable[[list[Answer]], str]:
+    def figure(name: str) -> Callable[[list[BenchAnswer]], str]:
         return lambda answers: number(getattr(summarize([each.measurement for each in answers]), name))
 
-    def right(answers: list[Answer]) -> str:
+    def right(answers: list[BenchAnswer]) -> str:
         return f"{sum(each.right for each in answers)} of {len(answers)}"
 
-    def right_and_seconds(answers: list[Answer]) -> str:
+    def right_and_seconds(answers: list[BenchAnswer]) -> str:
         seconds = sum(each.measurement.prefill_seconds + each.measurement.generation_seconds for each in answers)
         return f"{right(answers)}, {number(seconds)} s"
 

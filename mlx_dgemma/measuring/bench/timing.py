@@ -14,7 +14,7 @@ from ...sampling import causal, reading, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
 from ..shared.prompts import PromptTask, tokenize
-from ..shared.results import Answer, BenchRun, Measurement, Setup, describe_overrides, describe_workload, make_run
+from ..shared.results import BenchAnswer, BenchRun, Measurement, Setup, describe_overrides, describe_workload, make_run
 from ..shared.shadowing import shadowed
 from .modes import Mode
 from .questions import Question
@@ -53,7 +53,7 @@ def benchmark(
     answers = []
     for question, prompt in zip(questions, asked, strict=True):
         measurement, text = measure(question.kind, prompt)
-        answers.append(Answer(measurement, text, question.is_right(text)))
+        answers.append(BenchAnswer(measurement, text, question.is_right(text)))
     by_part = None
     if mode.decoding != "auto":  # its passes are those of the other two
         progress(f"{mode.label}: a step by part")

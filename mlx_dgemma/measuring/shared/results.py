@@ -54,7 +54,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Answer:
+class BenchAnswer:
     """The reply to one of `bench.questions`."""
 
     measurement: Measurement
@@ -71,7 +71,7 @@ class BenchRun:
     peak_memory_gb: float
     ms_per_step_by_part: dict[str, float]
     replies: list[Measurement]
-    answers: list[Answer] | None = None
+    answers: list[BenchAnswer] | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ...engine.responses import Progress
 from ...text.messages import Conversation
 from ...text.template import Template
 from ...text.tokenizer import Tokenizer
+from ...weights.identity import join_fingerprints
 from .messages import LENGTH, ServerStatus, framed, rebuild_error
 from .records import ListedServer
 
@@ -103,6 +104,12 @@ class RemoteEngine(BaseEngine[RemoteTask]):
 
     def close(self) -> None:
         self._attachment.close()
+
+    @property
+    def fingerprint(self) -> str:
+        held = self.server.record.fingerprints
+        assert held is not None  # a server is chosen by them
+        return join_fingerprints(held.weights, held.adapter)
 
     def prepare(self, request: Request, prompt_cache: PromptCache | None = None) -> RemoteTask:
         """A cached prefix changes the rounding, so only a reply that is random anyway gets the cache unasked."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..errors import ErrorShape
 from ..routes import Route
-from . import chat, completions, infill, messages, models, ollama, ollama_models, openai, responses
+from . import chat, completions, infill, messages, models, ollama, ollama_models, openai, responses, systemone
 
 ROUTES: list[Route] = [
     *chat.ROUTES,
@@ -12,6 +12,7 @@ ROUTES: list[Route] = [
     *responses.ROUTES,
     *messages.ROUTES,
     *infill.ROUTES,
+    *systemone.ROUTES,
     *models.ROUTES,
     *ollama.ROUTES,
     *ollama_models.ROUTES,  # after Ollama's others, since its last takes every path that is left

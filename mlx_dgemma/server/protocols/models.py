@@ -1,4 +1,4 @@
-"""`/v1/models`, with OpenAI's fields and Anthropic's."""
+"""`/v1/models`, with OpenAI's fields, Anthropic's and System One's."""
 
 from ..fields import Json
 from ..routes import Lookup, Route
@@ -14,7 +14,9 @@ def model_card(served: Served) -> Json:
 
 def model_list(served: Served) -> Json:
     card = model_card(served)
-    return {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    page = {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    released = served.settings.started.date().isoformat()
+    return page | {"models": [{"name": card["id"], "description": "Served by mlx-dgemma", "release_date": released}]}
 
 
 ROUTES: list[Route] = [
