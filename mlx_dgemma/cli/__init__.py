@@ -7,7 +7,19 @@ import click
 from .. import __version__
 
 # Each is a module of this package, with a command of the same name.
-_COMMANDS = ("chat", "generate", "serve", "convert", "compare", "bench", "tune", "finetune", "demo")
+_COMMANDS = (
+    "chat",
+    "generate",
+    "decide",
+    "calibrate",
+    "serve",
+    "convert",
+    "compare",
+    "bench",
+    "tune",
+    "finetune",
+    "demo",
+)
 
 
 class _Commands(click.Group):

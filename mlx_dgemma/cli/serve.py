@@ -28,7 +28,7 @@ from .common import (
     say,
     shard_option,
 )
-from .flags import prompt_cache_file_option
+from .flags import INPUT_FILE, prompt_cache_file_option
 from .loading import load_model, wanted_model
 
 if TYPE_CHECKING:
@@ -68,6 +68,13 @@ class _PrintableFormatter(logging.Formatter):
 )
 @click.option("--prompt-cache-gb", type=click.FloatRange(0, 1e6), help="0 turns the prompt cache off. [default: 6]")
 @prompt_cache_file_option
+@click.option(
+    "--calibration",
+    "calibration_files",
+    type=INPUT_FILE,
+    multiple=True,
+    help="A file from mlx-dgemma calibrate, for the decisions that ask its questions. May be repeated.",
+)
 @click.option("--think/--no-think", help="Let the model think, where a request does not say.")
 @click.option("-m", "--max-tokens", type=int, help="Where a request does not say; -1 for no limit. [default: 4096]")
 @decoding_options
@@ -89,6 +96,7 @@ def serve(
     max_queue_gb: float,
     prompt_cache_gb: float | None,
     prompt_cache_file: Path | None,
+    calibration_files: tuple[Path, ...],
     think: bool,
     max_tokens: int | None,
     sampler: SamplerConfig,
@@ -99,6 +107,7 @@ def serve(
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise OSError("serve needs the 'server' extra. In mlx_dgemma's folder, run: pip install '.[server]'")
     from ..config.checks import require_number
+    from ..engine.calibration import read_calibrations
     from ..engine.options import read_options
     from ..engine.prompt_cache import DEFAULT_MAX_BYTES
     from ..engine.prompt_cache.file import PromptCacheFile
@@ -125,6 +134,7 @@ def serve(
         decoding=decoding or "diffusion",
         causal_options=causal_options,
         sampler=sampler,
+        calibrations=read_calibrations(calibration_files),
     )
     # For the load, where an exception could abort a library's import and there is nothing to tidy up. uvicorn takes
     # the signal while it runs, and raises it again once it has shut down.
@@ -138,6 +148,8 @@ def serve(
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         hosting = _offer_to_commands(wanted_model(model_path, adapter_path, revision, dtype), address)
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
+        for path, calibration in zip(calibration_files, settings.calibrations, strict=True):
+            calibration.require_weights(model.fingerprint, path)
         cache = kept.read(model, cache_bytes)
 
         from ..server import serving
