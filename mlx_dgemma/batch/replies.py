@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class ReplyFile:
                     f"{path} holds replies made with other settings: {name} was {then!r}, and is {now!r} now. Use "
                     "the same settings to go on, or choose another --output."
                 )
+
+    @property
+    def replies(self) -> Sequence[Json]:
+        return self._replies
 
     def require_model(self, fingerprints: Json) -> int:
         """Refuses replies of other weights or another adapter. Returns how many replies record neither."""

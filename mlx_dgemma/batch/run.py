@@ -38,14 +38,14 @@ class Batch:
         settings: Json,
         say: Callable[[str], None],
     ) -> None:
-        self._model, self._tokenizer, self._prompt_cache, self._file = model, tokenizer, prompt_cache, file
+        self.model, self.tokenizer, self.prompt_cache, self._file = model, tokenizer, prompt_cache, file
         fingerprints = _fingerprints(tokenizer.folder, settings.get("adapter_path"))
         self._origin = {"settings": settings, "fingerprints": fingerprints}
         if file and (unchecked := file.require_model(fingerprints)):
             say(f"{unchecked:,} replies do not record their weights, so those are taken to be the same as now.")
         self._keys, notices = {}, set()
         for line in lines:
-            request = self._task(line).request
+            request = self.prepare(line).request
             self._keys[line.number] = _key(line, request)
             for notice in (each for each in request.prompt.notices if each not in notices):
                 notices.add(notice)
@@ -59,12 +59,12 @@ class Batch:
 
     def run(self, batch_size: int) -> Iterator[tuple[Line, Json | Exception]]:
         """Each pending line with its reply, which is in the file by then, or with what ended it."""
-        for index, outcome in as_finished(self._model.run(map(self._task, self.pending), batch_size)):
+        for index, outcome in as_finished(self.model.run(map(self.prepare, self.pending), batch_size)):
             line = self.pending[index]
             if isinstance(outcome, Exception):
                 yield line, outcome
                 continue
-            reported = describe_reply(outcome, self._tokenizer, line.options)
+            reported = self.describe(line, outcome)
             reply = {"line": line.number, "input": line.record, **reported, "key": self._keys[line.number]}
             reply |= self._origin
             if self._file:
@@ -73,10 +73,14 @@ class Batch:
         if self._file:
             self._file.sort()
 
-    def _task(self, line: Line) -> Prepared:
+    def prepare(self, line: Line) -> Prepared:
         with naming(line.place):
-            request = make_reply_request(self._model.config, self._tokenizer, line.prompt, read_options(line.options))
-            return self._model.prepare(request, self._prompt_cache)
+            request = make_reply_request(self.model.config, self.tokenizer, line.prompt, read_options(line.options))
+            return self.model.prepare(request, self.prompt_cache)
+
+    def describe(self, line: Line, outcome: GenerationResponse) -> Json:
+        """The fields of its reply that come from the model."""
+        return describe_reply(outcome, self.tokenizer, line.options)
 
 
 @contextmanager
