@@ -18,8 +18,9 @@ from PIL import Image
 import mlx_dgemma
 from mlx_dgemma.cli import main
 from mlx_dgemma.cli.chat import keyboard, storage
-from mlx_dgemma.cli.chat.commands import COMMANDS, is_command, read_paths
+from mlx_dgemma.cli.chat.commands import COMMANDS, is_command
 from mlx_dgemma.cli.chat.conversation import Attachment, Conversation
+from mlx_dgemma.cli.chat.paths import read_paths
 from mlx_dgemma.text.terminal import printable
 
 from .runners import script_replies
@@ -31,6 +32,7 @@ HEADER = {"format": "mlx-dgemma-chat", "version": 1}
 @pytest.fixture
 def chat(pair, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
     def run(*lines, flags=(), model=pair.folder):
         typed = b"".join(line if isinstance(line, bytes) else line.encode() + b"\n" for line in lines)
@@ -259,7 +261,7 @@ def test_outgrowing_the_memory_keeps_the_conversation(chat, script, pair, monkey
     budget += workspace_bytes(text, dtype, 16) + cache_bytes(text, dtype, 200)
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str(budget / 1e9))
     result = chat("one", "b" * 400, "shorter", "/save c.json")
-    assert "memory at hand" in result.stderr and "/trim" in result.stderr and "takes the place" in result.stderr
+    assert "memory at hand" in result.stderr and "/trim" in result.stderr and "set aside" in result.stderr
     assert contents() == ["one", "Fine.", "shorter", "Fine."]
 
 

@@ -42,7 +42,8 @@ def running(pair, tmp_path_factory):
     history.parent.mkdir(parents=True)
     history.write_text("\n# an earlier chat\n+from yesterday\n")
     history.chmod(0o644)
-    with start(pair, folder, COLUMNS="200") as terminal:
+    editor = """sh -c 'printf "Your line: "; head -n 1 > "$0"'"""
+    with start(pair, folder, COLUMNS="200", VISUAL=editor, SSH_CONNECTION="yes") as terminal:
         yield terminal
 
 
@@ -62,6 +63,20 @@ def test_finished_text_becomes_markdown_and_leaves_no_draft_behind(chat):
     assert shown == "> code, please\n\nUse this:\n\npython\ndef double(x):\n    return 2 * x\n\n>"
     assert chat.screen.buffer[2][4].bold
     assert chat.screen.buffer[5][0].fg != "default"
+
+
+def test_a_line_editor_gets_the_terminal_and_gives_it_back(chat):
+    chat.enter("/edit")
+    chat.wait_for("Your line:")
+    chat.press("typed there\r")
+    chat.wait_for_prompt()
+    assert chat.text == "> /edit Your line: typed there > typed there Fine. >"
+
+
+def test_over_ssh_copy_asks_the_terminal(chat):
+    chat.say("hi")
+    chat.say("/copy")
+    assert "\x1b]52;c;RmluZS4=\x07" in chat.output
 
 
 def test_the_canvas_is_drawn_in_place_with_unsettled_tokens_dimmed(chat):

@@ -57,9 +57,10 @@ class Machine:
     def python(self, name, machine):
         self.fake(name, PYTHON.format(machine=machine))
 
-    def run(self, script="run", **variables):
+    def run(self, script="run", *arguments, **variables):
         environment = {"PATH": str(self.fakes), "FAKES": str(self.fakes), **variables}
-        return subprocess.run([self.clone / "scripts" / script], env=environment, capture_output=True, text=True)
+        command = [self.clone / "scripts" / script, *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     def chosen_python(self):
         return (self.venv / "bin/python").readlink().name
@@ -116,6 +117,20 @@ def test_a_failed_install_drops_a_new_environment_and_keeps_one_that_worked(mac)
     mac.python("other python", "arm64")
     assert mac.run(PYTHON=str(mac.fakes / "other python")).returncode == 0
     assert mac.run("test", OFFLINE="1").returncode == 1 and mac.chosen_python() == "other python"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extras"),
+    [
+        (["generate", "hi"], ""),
+        (["generate", "-f", "a.pdf", "--file=B.PDF", "--image", "c.HEIC"], "[pdf,heic]"),
+        (["chat"], "[pdf]"),
+        (["serve"], "[server,pdf]"),
+    ],
+)
+def test_a_command_gets_the_extras_that_it_needs(mac, arguments, extras):
+    assert mac.run("run", *arguments).returncode == 0
+    assert (mac.fakes / "installs").read_text().endswith(f"--editable {mac.clone}{extras}\n")
 
 
 @pytest.mark.parametrize("script", ["run", "test"])

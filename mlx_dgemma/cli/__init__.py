@@ -10,6 +10,7 @@ from .. import __version__
 _COMMANDS = (
     "chat",
     "generate",
+    "edit",
     "decide",
     "calibrate",
     "serve",

@@ -2,45 +2,54 @@
 
 import base64
 import mimetypes
-import re
 from pathlib import Path
 
 from ...config.model import ModelConfig
-from ...text.documents import read_text_file
 from ...text.images import read_image
 from ...text.prompt import MAX_CHARACTERS_PER_TOKEN
-from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
-from .conversation import Attachment
+from ..inputs import label_of, quote_file, read_file
+from .conversation import Attachment, Conversation
 
 # A conversation keeps each image's file in memory.
 MAX_IMAGE_BYTES = 200_000_000
 
 
+class FileTooLongError(ValueError):
+    """Set apart because a pattern skips the other files that cannot be attached, and not this one."""
+
+
 def attach_file(path: Path, config: ModelConfig, tokenizer: Tokenizer) -> tuple[Attachment, int]:
     """The attachment, and the tokens that it takes."""
     _require_file(path)
-    text = read_text_file(path).rstrip()
+    text = read_file(path).rstrip()
     if not text:
         raise ValueError(f"{path} is empty, so there is nothing to attach.")
     context = config.text.max_position_embeddings
     too_long = len(text) > context * MAX_CHARACTERS_PER_TOKEN
     if too_long or (tokens := len(tokenizer.vocabulary.encode(text))) >= context:
-        raise ValueError(f"{path} is longer than the model's context of {context:,} tokens. Attach a part of it.")
-    fence = "`" * max(map(len, re.findall("``+", text)), default=2) + "`"
-    return Attachment(path.name, text=f"{printable(path.name)}:\n{fence}\n{text}\n{fence}"), tokens
+        raise FileTooLongError(f"{path} is longer than the model's context of {context:,} tokens. Attach a part of it.")
+    return Attachment(label_of(path), text=quote_file(path, text)), tokens
 
 
 def attach_image(path: Path, config: ModelConfig) -> tuple[Attachment, int]:
     _require_file(path)
     if path.stat().st_size > MAX_IMAGE_BYTES:
         raise ValueError(f"{path} is larger than {MAX_IMAGE_BYTES // 10**6} MB. Scale it down first.")
-    tokens = image_tokens(path, config)
+    tokens = _image_tokens(path, config)
     kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
     return Attachment(path.name, image_url=f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"), tokens
 
 
-def image_tokens(source: Path | str, config: ModelConfig) -> int:
+def check_images(conversation: Conversation, config: ModelConfig, name: str) -> None:
+    for url in conversation.image_urls:
+        try:
+            _image_tokens(url, config)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {name}, because of an image in it. {error}") from None
+
+
+def _image_tokens(source: Path | str, config: ModelConfig) -> int:
     """Refuses an image that the model cannot take."""
     if config.vision is None:
         raise ValueError("This checkpoint is text-only. For images, use one that has the vision tower.")

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..common import (
     shard_option,
 )
 from ..defaults import saved_names
-from ..flags import prompt_cache_file_option
+from ..flags import given_flags, prompt_cache_file_option
 from ..loading import load_model
 from ..schema_flags import schema_options
 
@@ -24,6 +25,7 @@ from ..schema_flags import schema_options
 @click.command(cls=Command)
 @model_options
 @shard_option
+@click.option("-c", "--continue/--no-continue", "continues", help="Go on with the last conversation.")
 @click.option("--system", "--system-prompt", default="", help="A system prompt.")
 @click.option("--think/--no-think", help="Let the model think before it answers.")
 @click.option("-m", "--max-tokens", type=int, help="For each reply; -1 for no limit. [default: 4096]")
@@ -32,7 +34,8 @@ from ..schema_flags import schema_options
     "--history/--no-history",
     default=True,
     envvar="MLX_DGEMMA_HISTORY",
-    help="Keep what you type for later chats, in a file that only you can read. [default: $MLX_DGEMMA_HISTORY, or on]",
+    help="Keep what you type and the last conversation, in files that only you can read. "
+    "[default: $MLX_DGEMMA_HISTORY, or on]",
 )
 @prompt_cache_file_option
 @schema_options
@@ -45,6 +48,7 @@ def chat(
     revision: str | None,
     dtype: str | None,
     shard: bool,
+    continues: bool,
     system: str,
     think: bool,
     history: bool,
@@ -56,26 +60,42 @@ def chat(
     from ...engine.options import read_options
     from ...engine.prompt_cache.file import PromptCacheFile
     from ...text.messages import require_text
+    from .attachments import check_images
+    from .commands import show_loaded
     from .conversation import Conversation
     from .display import open_display
     from .keyboard import history_path, piped_lines, typed_messages
+    from .last import LastChat, last_path, load_last
     from .loop import converse
     from .session import Session
+    from .settings import ReplySettings
     from .signals import handling
 
-    options = without_unused(options, saved_names())
-    read_options(options)  # before the download and the load
+    read_options(without_unused(options, saved_names()))  # before the download and the load
     conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
+    if continues and (last_path().exists() or "continues" not in saved_names()):
+        earlier, typed = load_last(), given_flags()
+        conversation = replace(
+            earlier,
+            system=conversation.system if "system" in typed else earlier.system,
+            thinking=think if "think" in typed else earlier.thinking,
+        )
+    settings = ReplySettings(options, click.get_current_context().command)
     with PromptCacheFile(prompt_cache_file) as kept:
         model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
         cache = kept.read(model)
-        session = Session(model, tokenizer, open_display(model, tokenizer), conversation, options, cache)
+        check_images(conversation, model.config, "the last conversation")
+        session = Session(model, tokenizer, open_display(model, tokenizer), conversation, settings, cache)
+        last = LastChat(conversation, session.display.note) if history else None
+        if sys.stdin.isatty():
+            session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+        if conversation.turns:
+            session.display.note(show_loaded(session))
         if not sys.stdin.isatty():
             if shard:  # mlx.launch stands between the terminal and this process, and does not pass Ctrl-D on
                 session.display.note("Each line is a message. /help lists the commands, and /quit leaves.")
-            sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), interactive=False) else 1)
+            sys.exit(0 if converse(session, piped_lines(sys.stdin.buffer), last, interactive=False) else 1)
 
-        session.display.note(f"{model_path}\n/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
         with (
             # The editor and a reply each take Ctrl-C. One that falls between them must not end the chat.
             handling(signal.SIGINT, lambda *_: None),
@@ -83,4 +103,4 @@ def chat(
             handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
             typed_messages(history_path() if history else None, session.display.note) as messages,
         ):
-            converse(session, messages, interactive=True)
+            converse(session, messages, last, interactive=True)

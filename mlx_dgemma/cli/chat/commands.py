@@ -1,9 +1,7 @@
 """The slash commands."""
 
 import difflib
-import os
 import re
-import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +10,17 @@ from typing import NamedTuple
 
 from ...config.checks import format_count, format_size
 from ...engine.responses import summarize
-from . import storage
-from .attachments import attach_file, attach_image, image_tokens
-from .conversation import Attachment, Conversation
+from ...text.documents import NoPdfReaderError
+from . import clipboard, storage
+from .attachments import FileTooLongError, attach_file, attach_image, check_images
+from .conversation import Attachment, Conversation, text_of
+from .editor import compose
+from .paths import is_pattern, matching_files, one_path, read_paths
 from .session import Session
 
 # One word, so that a message may start with /usr/bin or /* a comment */.
 _COMMAND = re.compile(r"(/[A-Za-z]+|/\?)(?:\s+(.*))?", re.DOTALL)
+_SETTING = re.compile(r"(?:parameter\s+)?([\w-]+)(?:\s*=\s*|\s+)(\S+)")  # Ollama's users type "parameter"
 _KEYS = (
     ("Ctrl-J", "Start a new line. A pasted block is one message."),
     ("Up, Ctrl-R", "Go back in what you typed, or search it."),
@@ -53,25 +55,6 @@ def run_command(session: Session, line: str) -> None:
         session.display.note(note)
 
 
-def read_paths(argument: str) -> list[Path]:
-    """One path with literal spaces, or several with shell quoting, as a terminal inserts for dragged files."""
-    try:
-        words = [os.path.expanduser(word) for word in shlex.split(argument)]  # noqa: PTH111 (Path's raises on ~nobody)
-    except ValueError:  # an apostrophe in a name
-        words = []
-    as_typed = os.path.expanduser(argument)  # noqa: PTH111
-    if not os.path.lexists(as_typed) and (len(words) == 1 or any(map(os.path.lexists, words))):
-        return [Path(word) for word in words]
-    return [Path(as_typed)]
-
-
-def _one_path(argument: str) -> Path:
-    paths = read_paths(argument)
-    if len(paths) > 1:
-        raise ValueError("Give one path. If it holds spaces, put it in quotes.")
-    return paths[0]
-
-
 def _help(session: Session, _: str) -> str:
     commands = [(f"{name} {command.argument}", command.summary) for name, command in COMMANDS.items()]
     return "\n".join(f"{usage:<20}{summary}".rstrip() for usage, summary in [*commands, ("", ""), *_KEYS])
@@ -98,18 +81,67 @@ def _think(session: Session, choice: str) -> str:
 
 
 def _file(session: Session, paths: str) -> str:
-    return _attach(session, [attach_file(path, session.model.config, session.tokenizer) for path in read_paths(paths)])
+    return _attach(session, paths, lambda path: attach_file(path, session.model.config, session.tokenizer))
 
 
 def _image(session: Session, paths: str) -> str:
-    return _attach(session, [attach_image(path, session.model.config) for path in read_paths(paths)])
+    return _attach(session, paths, lambda path: attach_image(path, session.model.config))
 
 
-def _attach(session: Session, added: list[tuple[Attachment, int]]) -> str:
+def _attach(session: Session, argument: str, read: Callable[[Path], tuple[Attachment, int]]) -> str:
+    """A file that a pattern found is skipped if it is empty or of another kind. One that is named must be read."""
+    is_named: dict[Path, bool] = {}
+    for given in read_paths(argument):
+        if is_pattern(given):
+            is_named |= {path: False for path in matching_files(given) if path not in is_named}
+        else:
+            is_named[given] = True
+    added, skipped = [], []
+    context = session.model.config.text.max_position_embeddings
+    for path in is_named:
+        try:
+            added.append(read(path))
+        except ValueError as error:
+            if is_named[path] or isinstance(error, FileTooLongError | NoPdfReaderError):
+                raise
+            skipped.append(str(error))
+        if sum(tokens for _, tokens in added) >= context:
+            raise ValueError(f"Together they are longer than the model's context of {context:,} tokens. Attach fewer.")
+    if not added:
+        raise ValueError(f"None of the files that match can be attached. {skipped[0]}")
     attachments = (*session.conversation.attachments, *(attachment for attachment, _ in added))
     session.change(replace(session.conversation, attachments=attachments))
     names = ", ".join(f"{attachment.name} ({format_count(tokens, 'token')})" for attachment, tokens in added)
-    return f"Attached to your next message: {names}."
+    return "\n".join([*(f"Skipped: {reason}" for reason in skipped), f"Attached to your next message: {names}."])
+
+
+def _set(session: Session, argument: str) -> str:
+    if not argument:
+        return f"{session.settings.describe()}\n/set NAME VALUE changes one of: {', '.join(session.settings.keys)}."
+    if (match := _SETTING.fullmatch(argument)) is None:
+        raise ValueError("/set takes a name and a value, as in /set decoding auto. Alone, it lists the names.")
+    session.settings.set(*match.groups())
+    return session.settings.describe()
+
+
+def _edit(session: Session, start: str) -> str:
+    if not (text := compose(start)):
+        return "Nothing was saved in the editor, so nothing was sent."
+    session.display.show_exchange({"role": "user", "content": text}, None)
+    session.send(text)
+    return ""
+
+
+def _copy(session: Session, _: str) -> str:
+    conversation = session.conversation
+    if not conversation.exchanges:
+        raise ValueError("There is no reply to copy yet.")
+    return clipboard.copy(text_of(conversation.turns[2 * conversation.exchanges - 1]))
+
+
+def _resend(session: Session, _: str) -> str:
+    session.resend()
+    return ""
 
 
 def _retry(session: Session, _: str) -> str:
@@ -143,26 +175,28 @@ def _stats(session: Session, _: str) -> str:
 def _save(session: Session, argument: str) -> str:
     conversation = session.conversation
     dated = Path(time.strftime("chat-%Y-%m-%d-%H%M%S.json"))
-    path = _one_path(argument) if argument else next(reversed(conversation.files), dated)
+    path = one_path(argument) if argument else next(reversed(conversation.files), dated)
     storage.save(conversation, path)
     unsent = " Attachments that you have not sent yet are not in it." if conversation.attachments else ""
     return f"Saved {format_count(conversation.exchanges, 'exchange')} to {path.absolute()}.{unsent}"
 
 
 def _load(session: Session, argument: str) -> str:
-    path = _one_path(argument)
+    path = one_path(argument)
     conversation = session.validated(storage.load(path))
-    for url in conversation.image_urls:
-        try:
-            image_tokens(url, session.model.config)
-        except ValueError as error:
-            raise ValueError(f"Cannot load {path}, because of an image in it. {error}") from None
+    check_images(conversation, session.model.config, str(path))
     session.switch_to(conversation)
+    return f"Loaded {path}. {show_loaded(session)}"
+
+
+def show_loaded(session: Session) -> str:
+    """Shows where the conversation left off, and returns what it holds."""
+    conversation = session.conversation
     if conversation.unanswered:
         session.display.show_exchange(conversation.turns[-1], None)
     elif conversation.turns:
         session.display.show_exchange(*conversation.turns[-2:])
-    return f"Loaded {path}. {_describe(conversation)}"
+    return _describe(conversation)
 
 
 def _quit(session: Session, _: str) -> str:
@@ -186,13 +220,17 @@ COMMANDS = {
     "/reset": SlashCommand(_reset, "", "Start a new conversation with the same settings."),
     "/system": SlashCommand(_system, "[TEXT|off]", "Show, set or remove the system prompt."),
     "/think": SlashCommand(_think, "[on|off]", "Let the model think before it answers, or not."),
-    "/file": SlashCommand(_file, "PATH...", "Attach text files to your next message."),
+    "/set": SlashCommand(_set, "[NAME VALUE]", "Show or change the decoding and the sampler."),
+    "/file": SlashCommand(_file, "PATH...", "Attach text files or PDFs (*.py too) to your next message."),
     "/image": SlashCommand(_image, "PATH...", "Attach images to your next message."),
     "/retry": SlashCommand(_retry, "", "Get a new reply to your last message."),
+    "/resend": SlashCommand(_resend, "", "Send a message that got no reply and was set aside."),
+    "/edit": SlashCommand(_edit, "[TEXT]", "Write your next message in $EDITOR."),
+    "/copy": SlashCommand(_copy, "", "Copy the last reply to the clipboard."),
     "/undo": SlashCommand(_undo, "", "Take back the last message or command."),
     "/trim": SlashCommand(_trim, "", "Forget the older half of the conversation."),
     "/stats": SlashCommand(_stats, "", "Show the context in use, the speed and the memory."),
-    "/save": SlashCommand(_save, "[PATH]", "Save the conversation, with its images."),
+    "/save": SlashCommand(_save, "[PATH]", "Save the conversation: as JSON, or NAME.md as Markdown."),
     "/load": SlashCommand(_load, "PATH", "Go on with a saved conversation."),
     "/quit": SlashCommand(_quit, "", "Leave."),
 }

@@ -47,7 +47,10 @@ class Conversation:
         text = "\n\n".join([*(each.text for each in self.attachments if each.text), text])
         images = [{"type": "image_url", "image_url": {"url": a.image_url}} for a in self.attachments if a.image_url]
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
-        return replace(self, turns=(*self.turns[: 2 * self.exchanges], message), attachments=())
+        return replace(self.asking(message), attachments=())
+
+    def asking(self, message: Message) -> "Conversation":
+        return replace(self, turns=(*self.turns[: 2 * self.exchanges], message))
 
     def without_last_reply(self) -> "Conversation":
         return self if self.unanswered else replace(self, turns=self.turns[:-1])

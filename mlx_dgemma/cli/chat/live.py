@@ -100,7 +100,7 @@ class LiveDisplay:
         text, after_thought = Text(), False
         for run in read_draft(self._tokenizer, draft.tokens, draft.accepted, self._end_tokens, in_thought):
             style = "" if run.accepted else "dim"
-            gap = "\n\n" * (after_thought and not run.thought)
+            gap = "\n\n" if after_thought and not run.thought else ""
             text.append(gap + printable(run.text), f"italic {style}" if run.thought else style)
             after_thought = run.thought
         return text

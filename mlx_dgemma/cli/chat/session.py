@@ -1,8 +1,6 @@
 """A running chat: the model, the conversation with its undo stack, and generating a reply."""
 
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
 
 from ...api import stream_generate
 from ...engine.base import BaseEngine
@@ -11,8 +9,9 @@ from ...engine.prompt_cache import PromptCache
 from ...engine.responses import NOT_CONVERGED, GenerationResponse, join
 from ...text.tokenizer import Tokenizer
 from ..common import describe
-from .conversation import Conversation
+from .conversation import Conversation, Message
 from .display import Display
+from .settings import ReplySettings
 from .signals import deferred_interrupt
 
 UNDO_STEPS = 100
@@ -26,7 +25,7 @@ class Session:
         tokenizer: Tokenizer,
         display: Display,
         conversation: Conversation,
-        options: Mapping[str, Any],
+        settings: ReplySettings,
         prompt_cache: PromptCache,
     ) -> None:
         self.model, self.tokenizer, self.display = model, tokenizer, display
@@ -34,7 +33,8 @@ class Session:
         self.prompt_cache = prompt_cache
         self.last_response: GenerationResponse | None = None
         self.ended = False
-        self._options = options
+        self.settings = settings
+        self._set_aside: deque[Message] = deque(maxlen=UNDO_STEPS)  # messages that got no reply, the latest last
         self._undo_stack: deque[Conversation] = deque(maxlen=UNDO_STEPS)
         self._retries = 0
 
@@ -50,6 +50,8 @@ class Session:
 
     def switch_to(self, conversation: Conversation) -> None:
         """Change to a conversation that shares no prefix with this one, and free the prompt cache."""
+        if conversation.turns[-1:] != self.conversation.turns[-1:]:
+            self._set_unanswered_aside()
         self.change(conversation)
         self.last_response = None
         self.prompt_cache.clear()
@@ -61,10 +63,27 @@ class Session:
         self.conversation = self._undo_stack.pop()
 
     def send(self, text: str) -> None:
-        if self.conversation.unanswered:
-            self.display.note("This takes the place of your last message, which got no reply, and of its attachments.")
+        self._set_unanswered_aside()
         self.change(self.conversation.with_message(text))
         self._generate(self.conversation)
+
+    def resend(self) -> None:
+        """The latest message that was set aside."""
+        if not self._set_aside:
+            raise ValueError("No message has been set aside. /retry answers your last one again.")
+        message = self._set_aside.pop()
+        self._set_unanswered_aside()
+        self.change(self.conversation.asking(message))
+        self.display.show_exchange(message, None)
+        self._generate(self.conversation)
+
+    def _set_unanswered_aside(self) -> None:
+        if not self.conversation.unanswered:
+            return
+        if (message := self.conversation.turns[-1]) in self._set_aside:  # /undo brought it back
+            self._set_aside.remove(message)
+        self._set_aside.append(message)
+        self.display.note("Your last message got no reply, and is set aside with its attachments. /resend sends it.")
 
     def retry(self) -> None:
         """The old reply stays until there is a new one."""
@@ -101,7 +120,8 @@ class Session:
                 check_interrupt()
                 self.display.progress(done, total)
 
-            seed = self._options["seed"]
+            options = self.settings.in_effect
+            seed = options["seed"]
             for response in stream_generate(
                 self.model,
                 self.tokenizer,
@@ -110,7 +130,7 @@ class Session:
                 enable_thinking=pending.thinking,
                 prompt_cache=self.prompt_cache,
                 prompt_progress_callback=show_progress,
-                **{**self._options, "seed": None if seed is None else seed + self._retries},
+                **{**options, "seed": None if seed is None else seed + self._retries},
             ):
                 responses.append(response)
                 self.display.update(response)
@@ -135,7 +155,7 @@ class Session:
             if not reply.text.strip():
                 return "The reply is empty. /retry asks again."
             return "" if reply.converged else f"{NOT_CONVERGED} /retry asks again."
-        limit = self._options["max_tokens"] or DEFAULT_MAX_TOKENS
+        limit = self.settings.in_effect["max_tokens"] or DEFAULT_MAX_TOKENS
         if limit == reply.positions:
-            return f"The reply was cut off at {limit:,} tokens. Ask for the rest, or start with a larger --max-tokens."
+            return f"The reply was cut off at {limit:,} tokens. Ask for the rest, or /set max-tokens higher."
         return f"The reply was cut off: the conversation fills the context or the memory. It is kept. {_TRIM_ADVICE}"

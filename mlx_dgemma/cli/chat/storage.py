@@ -1,5 +1,6 @@
-"""Saved conversations: JSON whose `messages` are what `generate` takes."""
+"""Saved conversations: JSON whose `messages` are what `generate` takes, or Markdown to read."""
 
+import codecs
 import hashlib
 import json
 from pathlib import Path
@@ -13,6 +14,7 @@ from .conversation import Conversation, Message
 
 CHAT = Format("mlx-dgemma-chat", 1, "Load another copy of it.", version_key="version")
 MAX_BYTES = 2_000_000_000
+_MARKDOWN_SUFFIXES = (".md", ".markdown")
 _OWN_FIELDS = ("format", "version", "thinking", "messages")
 
 
@@ -22,15 +24,46 @@ def save(conversation: Conversation, path: Path) -> None:
     if path.is_file() and (path not in conversation.files or conversation.files[path] != _digest(path)):
         cause = "has been changed by something else" if path in conversation.files else "already exists"
         raise FileExistsError(f"{path} {cause}, so nothing was saved. Choose another name, or delete that file.")
+    digest = write(as_markdown(conversation) if is_markdown(path) else as_json(conversation), path)
+    conversation.files.pop(path, None)
+    conversation.files[path] = digest
+
+
+def is_markdown(path: Path) -> bool:
+    """A file of that name which holds JSON stays JSON, or it could not be loaded again."""
+    if path.suffix.lower() not in _MARKDOWN_SUFFIXES:
+        return False
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        return not file.read(100).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+
+def as_json(conversation: Conversation) -> str:
     saved = {"format": CHAT.name, **CHAT.stamp, "thinking": conversation.thinking, "messages": conversation.messages}
-    text = json.dumps(saved | conversation.carried, ensure_ascii=False, indent=2) + "\n"
+    return json.dumps(saved | conversation.carried, ensure_ascii=False, indent=2) + "\n"
+
+
+def as_markdown(conversation: Conversation) -> str:
+    blocks = []
+    for message in conversation.messages:
+        blocks.append(f"## {message['role'].capitalize()}")
+        if thought := message.get("reasoning"):
+            blocks.append("\n".join(f"> {line}".rstrip() for line in thought.split("\n")))
+        content = message["content"]
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            blocks.append(part["text"] if "text" in part else f"![image]({part['image_url']['url']})")
+    return "\n\n".join(blocks) + "\n"
+
+
+def write(text: str, path: Path) -> bytes:
+    """Returns the file's digest."""
     content = text.encode(errors="backslashreplace")  # half a surrogate pair in a carried field becomes its JSON escape
     if len(content) > MAX_BYTES:
         raise ValueError(f"The conversation takes over {MAX_BYTES // 10**9} GB, too much to save. /trim shortens it.")
     with replacing(path, private=True) as partial:
         partial.write_bytes(content)
-    conversation.files.pop(path, None)
-    conversation.files[path] = hashlib.sha256(content).digest()
+    return hashlib.sha256(content).digest()
 
 
 def load(path: Path) -> Conversation:
@@ -38,6 +71,10 @@ def load(path: Path) -> Conversation:
         raise FileNotFoundError(f"There is no file at {path}. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES // 10**9} GB, so it is not a saved conversation.")
+    if is_markdown(path):
+        raise ValueError(
+            f"{path} is Markdown, and only a conversation saved as JSON loads. To ask about it, use /file."
+        )
     files = {path.resolve(): _digest(path)}
     saved = read_json_object(path)
     if saved.get("format") != CHAT.name:
