@@ -181,7 +181,7 @@ def test_weights_or_an_adapter_replaced_at_the_same_path_are_refused(run, out, f
         tensors[min(tensors)] = tensors[min(tensors)] * 2
 
     edit_factors(adapter, double)
-    assert "made with another adapter" in run(["one", "two"], *flags).stderr
+    assert "made with other weights" in run(["one", "two"], *flags).stderr
     (adapter / "adapters.safetensors").write_bytes(factors)
     assert run(["one"], *flags).exit_code == 0
     rewrite_tensors(folder, lambda tensors: tensors.update({name: -each for name, each in tensors.items()}))

@@ -42,15 +42,14 @@ class ReplyFile:
     def replies(self) -> Sequence[Json]:
         return self._replies
 
-    def require_model(self, fingerprints: Json) -> int:
-        """Refuses replies of other weights or another adapter. Returns how many replies record neither."""
-        recorded = [reply["fingerprints"] for reply in self._replies if "fingerprints" in reply]
-        for name, cause in (("model", "other weights"), ("adapter", "another adapter")):
-            if any(each.get(name) != fingerprints.get(name) for each in recorded):
-                raise ValueError(
-                    f"{self.path} holds replies made with {cause}: the {name}'s files have changed since. Put the "
-                    "earlier ones back to go on, or choose another --output."
-                )
+    def require_model(self, fingerprint: str) -> int:
+        """The settings hold only paths, and what lies there can be replaced. Returns how many replies cannot tell."""
+        recorded = [reply["fingerprint"] for reply in self._replies if "fingerprint" in reply]
+        if any(each != fingerprint for each in recorded):
+            raise ValueError(
+                f"{self.path} holds replies made with other weights: the files of the model or its adapter have "
+                "changed since. Put the earlier ones back to go on, or choose another --output."
+            )
         return len(self._replies) - len(recorded)
 
     def match(self, keys: Mapping[int, str]) -> tuple[set[int], int]:
@@ -110,5 +109,4 @@ def _is_reply(reply: Any) -> bool:
         and REPLIES.version_key in reply
         and isinstance(reply.get("key"), str)
         and isinstance(reply.get("settings"), dict)
-        and isinstance(reply.get("fingerprints", {}), dict)
     )

@@ -17,7 +17,6 @@ from ..sampling.logprobs import TokenLogprob
 from ..system.files import locked
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
-from ..weights.identity import identify_adapter, identify_checkpoint
 from .lines import Line
 from .replies import Json, ReplyFile
 
@@ -39,9 +38,8 @@ class Batch:
         say: Callable[[str], None],
     ) -> None:
         self.model, self.tokenizer, self.prompt_cache, self._file = model, tokenizer, prompt_cache, file
-        fingerprints = _fingerprints(tokenizer.folder, settings.get("adapter_path"))
-        self._origin = {"settings": settings, "fingerprints": fingerprints}
-        if file and (unchecked := file.require_model(fingerprints)):
+        self._origin = {"settings": settings, "fingerprint": model.fingerprint}
+        if file and (unchecked := file.require_model(model.fingerprint)):
             say(f"{unchecked:,} replies do not record their weights, so those are taken to be the same as now.")
         self._keys, notices = {}, set()
         for line in lines:
@@ -111,14 +109,6 @@ def _key(line: Line, request: Request) -> str:
     for image in request.prompt.images:
         digest.update(image.patches.digest)
     return digest.hexdigest()[:32]
-
-
-def _fingerprints(folder: Path, adapter_path: str | None) -> Json:
-    """The settings hold only paths, and what lies there can be replaced."""
-    fingerprints = {"model": identify_checkpoint(folder)}
-    if adapter_path is not None:
-        fingerprints["adapter"] = identify_adapter(adapter_path)
-    return fingerprints
 
 
 def describe_reply(response: GenerationResponse, tokenizer: Tokenizer, options: Json) -> Json:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ..batch.lines import read_lines
 from ..batch.replies import Json, as_line
 from ..batch.run import Batch, describe_settings, open_replies
+from ..config.checks import format_count
 from ..engine.prompt_cache.file import PromptCacheFile
 from ..system.files import check_outputs
 from ..text.terminal import printable
@@ -46,7 +47,7 @@ def generate_batch(
         inform(f'{cut:,} of the replies were cut off, and have the finish_reason "length".')
     if failed:
         raise click.ClickException(f"{failed:,} of {len(lines):,} lines got no reply, for the reasons above.")
-    inform(f"Wrote {len(batch.pending):,} replies" + (f" to {output}." if output else "."))
+    inform(f"Wrote {format_count(len(batch.pending), 'reply', 'replies')}" + (f" to {output}." if output else "."))
 
 
 def _run(batch: Batch, total: int, batch_size: int, prints: bool) -> tuple[int, int]:

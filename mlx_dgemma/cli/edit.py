@@ -20,11 +20,11 @@ from ..text.messages import require_text
 from ..text.terminal import printable
 from .common import Command, inform, is_quiet, model_options, quiet_option
 from .flags import refuse
-from .loading import load_model
+from .loading import reach_model, server_options
 from .rewriting import Original, as_diff
 
 if TYPE_CHECKING:
-    from ..engine.engine import Engine
+    from ..engine.base import BaseEngine
     from ..text.tokenizer import Tokenizer
 
 # By default the reply may have twice the file's tokens, and these for additions and thoughts.
@@ -43,6 +43,7 @@ class _EditCommand(Command):
 @click.argument("instruction")
 @click.option("-w", "--write/--no-write", help="Apply the change to FILE, besides printing it.")
 @model_options
+@server_options
 @click.option("--think/--no-think", "enable_thinking", help="Let the model think first.")
 @click.option("--temperature", "--temp", type=float, default=0.0, help="[default: 0, the likeliest tokens]")
 @click.option("--seed", type=int, help="Above temperature 0, gives the same change each time.")
@@ -64,7 +65,7 @@ def edit(
     It decodes causally, not by diffusion: the file is the prediction, so one pass checks a whole run of what stays.
     With - for FILE it is an editor's filter, from stdin to stdout, and gives the text back unchanged if it fails.
     """
-    load = partial(load_model, model_path, adapter_path, revision, dtype)
+    load = partial(reach_model, model_path, adapter_path, revision, dtype)
     rewrite = partial(_rewrite, instruction=instruction, load=load, options=options | {"decoding": "causal"})
     if file == "-":
         return _filter(rewrite)
@@ -103,7 +104,7 @@ def _rewrite(
     content: bytes,
     path: Path | None,
     instruction: str,
-    load: Callable[[], tuple[Engine, Tokenizer]],
+    load: Callable[[], tuple[BaseEngine, Tokenizer]],
     options: dict[str, Any],
 ) -> str:
     from ..engine.options import read_options
@@ -126,7 +127,7 @@ def _rewrite(
 
 
 def _generate(
-    model: Engine, tokenizer: Tokenizer, original: Original, instruction: str, name: str, options: dict[str, Any]
+    model: BaseEngine, tokenizer: Tokenizer, original: Original, instruction: str, name: str, options: dict[str, Any]
 ) -> str:
     from tqdm import tqdm
 
@@ -139,11 +140,10 @@ def _generate(
             "with - for the file."
         )
     limit = options["max_tokens"] or 2 * tokens + _SPARE_TOKENS
+    options = options | {"max_tokens": limit}
     responses = []
     with tqdm(total=tokens, unit=" tokens", leave=False, disable=is_quiet() or None) as bar:
-        for response in stream_generate(
-            model, tokenizer, original.prompt(instruction), **options | {"max_tokens": limit}
-        ):
+        for response in stream_generate(model, tokenizer, original.prompt(instruction), **options):
             responses.append(response)
             bar.update(len(response.tokens))
     reply = join(responses)

@@ -20,7 +20,7 @@ class Tokenizer:
     """The members up to `apply_chat_template` are public, under `transformers`' names; the rest is internal."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.folder = folder
+        self._folder = folder
         self._model_vocab_size = vocab_size
 
     @property
@@ -88,10 +88,10 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        vocabulary = read_vocabulary(self.folder)
+        vocabulary = read_vocabulary(self._folder)
         if vocabulary.size > self._model_vocab_size:
             raise ValueError(
-                f"The tokenizer in {self.folder} has {vocabulary.size} tokens and the model only "
+                f"The tokenizer in {self._folder} has {vocabulary.size} tokens and the model only "
                 f"{self._model_vocab_size}. Use the tokenizer that belongs to these weights."
             )
         return vocabulary
@@ -104,14 +104,14 @@ class Tokenizer:
     def template(self) -> Template:
         if self._found_template is None:
             raise ValueError(
-                f"{self.folder} has no chat template. Add the model's chat_template.jinja, or pass the whole prompt "
+                f"{self._folder} has no chat template. Add the model's chat_template.jinja, or pass the whole prompt "
                 "with raw=True (--raw)."
             )
         return self._found_template
 
     @cached_property
     def _found_template(self) -> Template | None:
-        return read_template(self.folder)
+        return read_template(self._folder)
 
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:

@@ -18,12 +18,13 @@ from ..common import (
 )
 from ..defaults import saved_names
 from ..flags import given_flags, prompt_cache_file_option
-from ..loading import load_model
+from ..loading import reach_model, server_options
 from ..schema_flags import schema_options
 
 
 @click.command(cls=Command)
 @model_options
+@server_options
 @shard_option
 @click.option("-c", "--continue/--no-continue", "continues", help="Go on with the last conversation.")
 @click.option("--system", "--system-prompt", default="", help="A system prompt.")
@@ -82,7 +83,7 @@ def chat(
         )
     settings = ReplySettings(options, click.get_current_context().command)
     with PromptCacheFile(prompt_cache_file) as kept:
-        model, tokenizer = load_model(model_path, adapter_path, revision, dtype, shard)
+        model, tokenizer = reach_model(model_path, adapter_path, revision, dtype, shard)
         cache = kept.read(model)
         check_images(conversation, model.config, "the last conversation")
         session = Session(model, tokenizer, open_display(model, tokenizer), conversation, settings, cache)

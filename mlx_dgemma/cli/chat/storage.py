@@ -51,7 +51,8 @@ def as_markdown(conversation: Conversation) -> str:
         if thought := message.get("reasoning"):
             blocks.append("\n".join(f"> {line}".rstrip() for line in thought.split("\n")))
         content = message["content"]
-        for part in [{"text": content}] if isinstance(content, str) else content:
+        parts: list[dict[str, Any]] = [{"text": content}] if isinstance(content, str) else content
+        for part in parts:
             blocks.append(part["text"] if "text" in part else f"![image]({part['image_url']['url']})")
     return "\n\n".join(blocks) + "\n"
 
