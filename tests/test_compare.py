@@ -82,6 +82,12 @@ def test_float32_agrees_on_each_path(pair, trace_with_a_commit, tmp_path, each_p
     assert "not calibrated on the real weights" in " ".join(report["notes"])
 
 
+def test_a_trace_replays_with_experts_on_disk(pair, trace, tmp_path):
+    report = report_of(tmp_path, "--trace", trace, "--model", pair.folder, "--resident-experts", 0.25)
+    (model,) = report["models"]
+    assert report["agrees"] and model["setup"]["settings"]["resident experts"] == "25%"
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits_agree_in_one_go(subject, tmp_path, dtype):
     folder = subject[0]

@@ -1,8 +1,11 @@
 """`tune` on a clock that the tests move, its stored file, and what `load` makes of that."""
 
+import itertools
 import json
+import os
 import time
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -15,11 +18,12 @@ from mlx_dgemma.cli import main
 from mlx_dgemma.config import published
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import CHOICES, M2_MAX_LATENCIES, Latencies, Variants, estimated_latencies
-from mlx_dgemma.measuring.tune import checking, clock, latencies, layers, passes, search
+from mlx_dgemma.measuring.tune import checking, clock, disk, latencies, layers, passes, search
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling import reading
 from mlx_dgemma.system.tuned import Tuning, read_tuning, tuning_path, write_tuning
+from mlx_dgemma.weights.layout import open_checkpoint
 from mlx_dgemma.weights.loading import CheckpointWeights
 
 from .checkpoints import PLAIN, SHARED, needs_shared
@@ -224,3 +228,13 @@ def test_without_a_file_latencies_are_those_of_the_most_alike_chip():
     chips = ["Apple M3 Pro", "Apple M4", "Apple M1 Ultra", "Apple M5 Pro", "Apple M4 Max"]
     assert [estimated_latencies(chip).of(256) for chip in chips] == [940, 940, 261, 178, 300]
     assert estimated_latencies("NVIDIA H100") == M2_MAX_LATENCIES
+
+
+def test_the_disk_is_timed_on_a_models_experts_or_on_a_file_that_is_not_left(pair, tmp_path, monkeypatch):
+    sizes, read = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *place: (sizes.append(len(content := read(*place))), content)[1])
+    monkeypatch.setattr(disk, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # so a second passes
+    for checkpoint in (open_checkpoint(pair.folder), layers.RandomCheckpoint.of(pair.model.config)):
+        sizes.clear()
+        assert disk.measure_disk(checkpoint, tmp_path) == sum(sizes) / 1e9 > 0
+        assert len(sizes) == 3 * 8 * 2 and not any(tmp_path.iterdir())

@@ -18,6 +18,7 @@ from . import measuring
 from .common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options, say
 from .flags import INPUT_FILE, OUTPUT_FILE, refuse
 from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
+from .memory_flags import MEMORY_FLAGS, given_memory, memory_options
 
 if TYPE_CHECKING:
     from ..measuring.compare.run import Comparison
@@ -64,6 +65,7 @@ def _flag(name: str) -> str:
 @click.option("--record", "record_path", type=OUTPUT_FILE, help="Save the reference's run as a trace. Needs no MLX.")
 @click.option("--trace", "trace_path", type=INPUT_FILE, help="Replay a saved trace. Needs no torch.")
 @dtype_option
+@memory_options
 @measuring.device_option
 @measuring.prompt_options
 @click.option("--canvases", type=click.IntRange(1), default=2, show_default=True, help="The most for each prompt.")
@@ -82,7 +84,7 @@ def compare(prompt_texts: tuple[str, ...], prompts_path: Path | None, **options:
     from ..measuring.compare.tables import as_text
 
     thresholds = {field.name: options.pop(field.name) for field in fields(Thresholds)}
-    job = _checked(Comparison(thresholds=thresholds, **options), prompts_path)
+    job = _checked(Comparison(thresholds=thresholds, memory=given_memory(), **options), prompts_path)
     tasks = [] if job.trace_path else measuring.read_tasks(prompt_texts, prompts_path)
     if report := run_comparison(job, tasks, say):
         click.echo(as_text(report))
@@ -99,7 +101,7 @@ def _checked(job: Comparison, prompts_path: Path | None) -> Comparison:
         refuse(recording, "it was settled when the trace was recorded.")
     if job.record_path and not job.model_paths:
         refuse(
-            ["json_path", "html_path", "fast", "revision", "adapter_path", *job.thresholds],
+            ["json_path", "html_path", "fast", "revision", "adapter_path", *MEMORY_FLAGS, *job.thresholds],
             "without --model, nothing is compared.",
         )
     else:

@@ -14,6 +14,8 @@ from ..training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, fl
 from ..weights.adapter_files import CONFIG_FILE
 from .adapter_base import default_to_base
 from .common import DEFAULT_MODEL, Callback, Command, revision_option
+from .flags import refuse
+from .memory_flags import given_memory, memory_options
 
 _PATH = click.Path(path_type=Path)
 
@@ -64,6 +66,7 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
     type=click.Choice(["float32", "bfloat16"], case_sensitive=False),
     help="[default: bfloat16 for LoRA on a GPU, else float32]",
 )
+@memory_options
 @_setting("seed", "Decides the order, the noise and the first weights.")
 @_setting("steps_per_report", "Steps between two entries of the training loss.")
 @_setting("steps_per_eval", "Steps between two validations.")
@@ -93,12 +96,15 @@ def finetune(context: click.Context, /, **_: Any) -> None:
             "--lora-rank, --lora-scale and --resume-adapter-file have no effect on full training. Leave them out."
         )
 
+    if given_memory()["resident_experts"] != 1:
+        refuse(["resident_experts"], "a gradient passes through every expert in use, so training needs all in memory.")
+
     from ..training import run
 
     if arguments.pop("dry_run"):
         del arguments["dtype"], arguments["resume_adapter_file"]
         click.echo(run.describe_dry_run(recipe=recipe, **arguments))
-    elif run.finetune(recipe=recipe, intervals=intervals, **arguments):
+    elif run.finetune(recipe=recipe, intervals=intervals, memory_gb=given_memory()["memory_gb"], **arguments):
         flag = "--adapter-path" if recipe.is_lora else "--model"
         click.echo(f"Chat with it: mlx-dgemma chat {flag} {shlex.quote(str(arguments['output']))}", err=True)
 

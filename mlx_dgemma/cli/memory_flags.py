@@ -1,5 +1,6 @@
 """--memory-gb and --resident-experts. A command does not receive them: whatever loads its model asks for them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ MEMORY_FLAGS = ("memory_gb", "resident_experts")
 
 
 def _keep(context: click.Context, option: click.Parameter, value: float | None) -> None:
+    if value is not None and not math.isfinite(value):  # which a range lets through
+        raise click.BadParameter(f"{value} is not a finite number.")
     context.meta[f"{__name__}.{option.name}"] = value
 
 

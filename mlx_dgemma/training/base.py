@@ -39,6 +39,7 @@ class Base:
     recipe: Recipe
     record: AdapterBase | None = None  # what an adapter says of this model
     start: adapters.Adapter | None = None
+    memory_gb: float | None = None
 
     def build(self) -> Network:
         """With its weights in memory, and only those to train unfrozen."""
@@ -47,7 +48,7 @@ class Base:
             network = Network(self.config)
             set_weights(network, random_weights(trainable(network), self.config.text, self.recipe.seed))
         else:
-            network = read_network(self.checkpoint, self.dtype)
+            network = read_network(self.checkpoint, self.dtype, self.memory_gb)
             if self.recipe.is_lora:
                 network.freeze()
                 factors = zero_update(adapters.adaptable(self.checkpoint), self.recipe.lora_rank, self.recipe.seed)

@@ -8,10 +8,11 @@ from ..config.checks import format_size
 from ..config.model import LayerConfig, ModelConfig, TextConfig
 from ..model.memory import array_bytes
 from ..model.transformer import Network
-from ..system.device import memory_budget
+from ..system.macs import advise_on_memory
 from ..weights.adapters import adaptable
+from ..weights.fitting import MemoryRequest
 from ..weights.layout import quantize_tree
-from ..weights.loading import CheckpointWeights
+from ..weights.sizes import WeightSizes
 from .base import Base
 from .loss import CHUNK_LOGITS
 from .recipe import Recipe
@@ -62,10 +63,10 @@ def footprint_of(base: Base, tokens: int) -> Footprint:
 
 
 def require_fit(base: Base, tokens: int, with_images: bool) -> None:
-    needed = footprint_of(base, tokens).total
+    needed, limit = footprint_of(base, tokens).total, MemoryRequest(base.memory_gb).limit
     if with_images and base.checkpoint:
-        needed += CheckpointWeights(base.checkpoint, base.dtype).vision_bytes
-    if needed > memory_budget():
+        needed += WeightSizes(base.checkpoint, base.dtype).vision_bytes
+    if needed > limit:
         helps = {
             "--grad-checkpoint": not base.recipe.grad_checkpoint,
             "LoRA": not base.recipe.is_lora,
@@ -75,8 +76,8 @@ def require_fit(base: Base, tokens: int, with_images: bool) -> None:
         remedies = [remedy for remedy, applies in helps.items() if applies]
         raise ValueError(
             f"Training on rows of up to {tokens:,} tokens needs about {format_size(needed)}, more than the "
-            f"{format_size(memory_budget())} of memory that this device can work with. Use {', '.join(remedies)} or a "
-            "smaller model. If this machine can spare more, set MLX_DGEMMA_MEMORY_GB."
+            f"{format_size(limit)} of memory that this device can work with, and it cannot read experts from disk. "
+            f"Use {', '.join(remedies)} or a smaller model. {advise_on_memory(needed, base.memory_gb is not None)}"
         )
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ def finetune(
     recipe: Recipe,
     intervals: Intervals,
     resume_adapter_file: Path | None,
+    memory_gb: float | None = None,
 ) -> bool:
     """Whether this process wrote the result: of several ranks, only the first does."""
     ranks = DataParallel()
@@ -47,7 +48,7 @@ def finetune(
         from .loop import Trainer, TrainingJob
         from .memory import require_fit
 
-        base = open_base(model_path, revision, dtype, recipe, resume_adapter_file)
+        base = replace(open_base(model_path, revision, dtype, recipe, resume_adapter_file), memory_gb=memory_gb)
         tokenizer = _open_tokenizer(base.folder, base.config)
         rendering = next(each for each in Rendering if ranks.any(ranks.leads and each == _rendering_of(progress)))
         train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, rendering) for each in rows)

@@ -219,11 +219,11 @@ def _check_replaceable(destination: Path, force: bool, to_peft: bool = False) ->
 def _warn_of_memory(plan: Plan, wishes: Wishes) -> list[str]:
     if plan.for_transformers or report.text_bytes(plan) <= memory_budget():
         return []
-    advice = "a lower --q-bits with -q" if wishes.experts else "-q (quantize=True)"
-    return [
+    warning = (
         f"Warning: the result needs {format_size(report.text_bytes(plan))} of memory, and this machine can work with "
-        f"{format_size(memory_budget())}. To run it here, press Ctrl-C and convert with {advice}."
-    ]
+        f"{format_size(memory_budget())}. Here it would read experts from disk, which is slower."
+    )
+    return [warning if wishes.experts else f"{warning} For a smaller one, press Ctrl-C and convert with -q."]
 
 
 def _require_disk_space(location: Location, plan: Plan, destination: Path) -> None:

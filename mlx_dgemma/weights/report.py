@@ -37,6 +37,7 @@ def describe_memory(plan: Plan, config: ModelConfig) -> list[str]:
     if tower:
         lines.append(f"With images it needs {format_size(needed + tower)}, and {_describe_fit(needed + tower)}")
     in_flight = format_size(in_flight_bytes(config.text, plan.dtype))
+    lines.append("With less memory it reads some of its experts from disk, which is slower.")
     return [*lines, f"Where memory is free, work that is queued for the GPU takes up to {in_flight} more."]
 
 

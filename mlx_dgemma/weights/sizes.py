@@ -11,8 +11,9 @@ from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor
 from .expert_files import is_of_experts
 from .layout import Checkpoint, held_type
 
-# The slots are sized so that a request with this much context takes none of them.
-USUAL_CONTEXT = 4096
+# The slots are sized so that a request with this much context takes none of them. In a small model, where that
+# context would outweigh the experts, at most this share of their size is set aside for it.
+_USUAL_CONTEXT, _MOST_FOR_USUAL_CONTEXT = 4096, 0.03
 # Slots would fill any limit, so this much is kept from them: for Python with the tokenizer, and for MLX's cache of
 # buffers. A small model keeps less, in proportion to its experts.
 _PROCESS_BYTES, BUFFER_CACHE_BYTES, _LARGE_EXPERT_BYTES = 400_000_000, 250_000_000, 12_000_000_000
@@ -65,9 +66,10 @@ class WeightSizes:
     def usual_slots(self, limit: int) -> int:
         """As many as fit beside the usual context. At least one, even if that does not fit."""
         text = self._config.text
-        context = min(USUAL_CONTEXT, text.max_position_embeddings)
+        context = min(_USUAL_CONTEXT, text.max_position_embeddings)
         request = self._request_bytes(context) + growth_bytes(text, self._dtype, context)
-        return max(1, self._slots_within(limit - request))
+        at_most = self.short_request_bytes + int(_MOST_FOR_USUAL_CONTEXT * self.expert_bytes)
+        return max(1, self._slots_within(limit - min(request, at_most)))
 
     def most_slots(self, limit: int) -> int:
         """As many as fit beside a short request."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...text.tables import layout, number
-from ..shared.results import BenchAnswer, BenchRun, describe, summarize
+from ..shared.results import BenchAnswer, BenchRun, ExpertReads, describe, summarize
 from .modes import label_of
 
 _FIGURES = {
@@ -12,6 +12,11 @@ _FIGURES = {
     "steps_per_canvas": "Steps per canvas",
     "tokens_per_second": "Tokens/s",
     "first_text_seconds": "First text, s",
+}
+_READS: dict[str, Callable[[ExpertReads], str]] = {
+    "- hits": lambda reads: f"{reads.hit_rate:.0%}",
+    "- MB for a token": lambda reads: number(reads.mb_per_token),
+    "- waiting": lambda reads: f"{number(reads.waiting_seconds)} s, {reads.waiting_share:.0%}",
 }
 
 
@@ -24,6 +29,9 @@ def side_by_side(runs: Sequence[BenchRun]) -> str:
         ["Passes", *(str(sum(reply.passes for reply in run.replies)) for run in runs)],
         ["Peak memory, GB", *(number(run.peak_memory_gb) for run in runs)],
     ]
+    if any(run.reads for run in runs):
+        rows.append(["Experts from disk:", *[""] * len(runs)])
+        rows += [[label, *(cell(run.reads) if run.reads else "-" for run in runs)] for label, cell in _READS.items()]
     if parts := dict.fromkeys(part for run in runs for part in run.ms_per_step_by_part):
         rows.append(["A step by part, ms:", *[""] * len(runs)])
         rows += [[f"- {part}", *(number(run.ms_per_step_by_part.get(part)) for run in runs)] for part in parts]

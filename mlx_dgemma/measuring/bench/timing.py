@@ -18,6 +18,7 @@ from ..shared.results import BenchAnswer, BenchRun, Measurement, Setup, describe
 from ..shared.shadowing import shadowed
 from .modes import Mode
 from .questions import Question
+from .reads import describe_reads
 
 _LAYER_PARTS = {"self_attn": parts.ATTENTION, "mlp": parts.DENSE, "router": parts.EXPERTS, "experts": parts.EXPERTS}
 
@@ -48,8 +49,9 @@ def benchmark(
     if mode.decoding == "auto":  # so short a reply may not have come to a canvas
         complete(model, tokenizer, prompts[0], **one_canvas | {"decoding": "diffusion"})
     mx.reset_peak_memory()
+    counted_before = replace(model.weights.read_counts)
     replies = [measure(task.name, prompt)[0] for task, prompt in zip(tasks, prompts, strict=True)]
-    peak = mx.get_peak_memory()
+    peak, reads = mx.get_peak_memory(), describe_reads(counted_before, model.weights.read_counts, replies)
     answers = []
     for question, prompt in zip(questions, asked, strict=True):
         measurement, text = measure(question.kind, prompt)
@@ -60,7 +62,7 @@ def benchmark(
         by_part = _time_parts(model, tokenizer, prompts[0], **one_canvas)
     setup = replace(setup, settings=setup.settings | describe_overrides(asdict(mode.sampler)))
     run = make_run(setup, mode.name, describe_workload(tasks, max_tokens), replies, peak, by_part)
-    return replace(run, answers=answers or None)
+    return replace(run, answers=answers or None, reads=reads)
 
 
 def _measure(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -48,12 +49,13 @@ class Candidate:
         self,
         trace: Trace,
         dtype: str | None,
+        memory: Mapping[str, Any],
         with_fast: bool,
         flags: Mapping[str, float | None],
         progress: Callable[[str], None],
     ) -> Iterator[ModelReport]:
         mx.clear_cache()  # frees the previous model's buffers
-        model, tokenizer = load(self.checkpoint.folder, adapter_path=self.adapter_path, dtype=dtype)
+        model, tokenizer = load(self.checkpoint.folder, adapter_path=self.adapter_path, dtype=dtype, **memory)
         setup = describe_engine(model, self.name, describe_quantization(self.checkpoint.schemes), {})
         thresholds = choose_thresholds(setup, trace.header.reference, flags)
         differences = config_differences(trace.header, model.config)

@@ -14,7 +14,7 @@ from ...engine.engine import Engine
 from ...engine.ledger import PassNeeds
 from ...engine.prefill import commit, prefill, run_step
 from ...model.cache import Cache
-from ...model.segments import Segment
+from ...model.segments import CausalSegment, Segment
 from ...model.transformer import Network, Pass, softcapped
 from ...sampling import reading as sampler
 from ...sampling.fast import FastState, FastStep
@@ -155,6 +155,8 @@ def _watching(network: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
     seen, forward, read_logits = _Seen(probes), network.forward, sampler.read_logits
 
     def watched_forward(x: mx.array, segments: Sequence[Segment]) -> Pass:
+        if len(segments) == 1 and isinstance(segments[0], CausalSegment):
+            segments = [replace(segments[0], keys_only=False)]  # or a prefill would skip its last layer's output
         result = forward(x, segments)
         seen.note(segments[0], [x, *result.layer_outputs])
         return result

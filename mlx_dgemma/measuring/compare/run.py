@@ -38,6 +38,7 @@ class Comparison:
     trace_path: Path | None
     record_path: Path | None
     dtype: str | None
+    memory: dict[str, float | None]  # keywords of `load`
     device: str | None
     canvases: int
     seed: int
@@ -108,7 +109,7 @@ def _replay(job: Comparison, trace: Trace, candidates: list[Candidate], progress
     models = [
         model
         for candidate in candidates
-        for model in candidate.compare(trace, job.dtype, job.sampler.fast, job.thresholds, progress)
+        for model in candidate.compare(trace, job.dtype, job.memory, job.sampler.fast, job.thresholds, progress)
     ]
     report = make_report(trace.header, models)
     if job.json_path:

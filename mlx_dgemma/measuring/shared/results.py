@@ -63,6 +63,16 @@ class BenchAnswer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertReads:
+    """Over a run's replies with their prefills, where experts are read from disk."""
+
+    hit_rate: float  # of the experts that each pass used
+    mb_per_token: float | None  # for each token written
+    waiting_seconds: float
+    waiting_share: float  # of the replies' time
+
+
+@dataclass(frozen=True, kw_only=True)
 class BenchRun:
     setup: Setup
     mode: str
@@ -70,6 +80,7 @@ class BenchRun:
     figures: Figures
     peak_memory_gb: float
     ms_per_step_by_part: dict[str, float]
+    reads: ExpertReads | None = None
     replies: list[Measurement]
     answers: list[BenchAnswer] | None = None
 

@@ -8,10 +8,12 @@ from ...config.published import FULL_SIZE_CONFIG
 from ...system import cpu
 from ...system.files import check_outputs
 from ...system.tuned import tuning_path, write_tuning
+from ...text.tables import number
 from ...weights.hub import locate
 from ...weights.layout import Checkpoint, open_checkpoint
 from ..shared.engine import device_name
 from . import layers, search, tables
+from .disk import measure_disk
 
 
 def tune_and_store(
@@ -38,5 +40,7 @@ def tune_and_store(
     stages = itertools.count(1)
     tuning, contests = search.tune(checkpoint, lambda stage: progress(f"[{next(stages)}/{search.STAGES}] {stage}"))
     show(tables.as_text(contests, tuning.latencies))
-    write_tuning(text, tuning)
+    disk_gbps = measure_disk(checkpoint, path.parent)
+    show(f"\nThe disk reads experts at {number(disk_gbps)} GB/s, which counts where the model does not fit in memory.")
+    write_tuning(text, tuning._replace(disk_gbps=disk_gbps))
     progress(f"Stored in {path}. Models of this shape now load with it; delete the file to undo that.")

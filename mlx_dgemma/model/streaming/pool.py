@@ -1,6 +1,7 @@
 """Slots for experts: MLX arrays that threads fill in place. On a Mac, the GPU shares that memory."""
 
 import copy
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +10,11 @@ from ..feed_forward import Experts
 from .slots import SlotTable
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+def _writable_bytes(array: Any) -> np.ndarray:
+    """Of an evaluated array, with no copy. numpy has no bfloat16, so it goes through a memoryview."""
+    return np.asarray(memoryview(array).cast("B"))
 
 
 class Pool:
@@ -23,9 +29,7 @@ class Pool:
             }
             mx.eval(parts)
             self.experts[name] = copy.copy(like[name]).update(parts)
-            self._bytes[name] = {
-                part: np.asarray(memoryview(array).cast("B")).reshape(size, -1) for part, array in parts.items()
-            }
+            self._bytes[name] = {part: _writable_bytes(array).reshape(size, -1) for part, array in parts.items()}
 
     def slot(self, projection: str, slot: int) -> dict[str, np.ndarray]:
         """Its bytes, to write to, by part: the weight, the scales and so on."""
