@@ -194,7 +194,7 @@ def test_convert_ends_with_the_command_that_chats(run, pair, tmp_path):
     result = run("convert", "--hf-path", pair.folder, "--mlx-path", tmp_path / "my model", "-q", "--q-bits", 8)
     assert "100%" in result.stderr
     assert result.stderr.endswith(f"mlx-dgemma chat --model '{tmp_path / 'my model'}'\n")
-    assert run("generate", "--model", tmp_path / "my model", "-p", "hi", "-m", 4, "--dtype", "Float16").exit_code == 0
+    assert run("generate", "--model", tmp_path / "my model", "hi", "-m4", "--seed=0", "--dtype=Float16").exit_code == 0
 
 
 def test_the_convert_script_is_the_convert_command():

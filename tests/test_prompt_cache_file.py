@@ -126,7 +126,16 @@ def test_a_command_keeps_its_prompt_cache_in_a_file(pair, tmp_path, monkeypatch,
     Path("lines.txt").write_text("a document\n")
 
     def run(path, *flags):
-        arguments = [*command, "--model", pair.folder, "-m", 1, "--decoding", "causal", "--prompt-cache-file", path]
+        arguments = [
+            *command,
+            "--model",
+            pair.folder,
+            "-m1",
+            "--seed=0",
+            "--decoding=causal",
+            "--prompt-cache-file",
+            path,
+        ]
         return CliRunner().invoke(main, [*map(str, arguments), *flags], input="a document\n")
 
     path = tmp_path / "kept"

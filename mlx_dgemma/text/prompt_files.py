@@ -16,25 +16,25 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 
 
-class PromptRecord(NamedTuple):
+class FilePrompt(NamedTuple):
     number: int  # of its line, or of its item in an array
     place: str
     content: dict[str, Any]  # has either `prompt` or `messages`, and its keys are in lower case
     cells: dict[str, str] | None = None  # a table's row, by its header
 
 
-def read_prompts(text: str, file_name: str, limit: int, column: str | None = None) -> list[PromptRecord]:
+def read_prompts(text: str, file_name: str, limit: int, column: str | None = None) -> list[FilePrompt]:
     """`column` names the table's column, or the objects' key, that holds the prompt."""
     name = file_name.lower()
     if not text.strip():
-        records: Iterator[PromptRecord] = iter(())
+        records: Iterator[FilePrompt] = iter(())
     elif name.endswith(_JSON_SUFFIXES) or (not name.endswith(_TABLE_SUFFIXES) and _is_json(text, name)):
         records = _from_json(text, file_name, column)
     elif name.endswith(_TABLE_SUFFIXES) or column is not None or _has_header(text):
         records = _from_table(text, file_name, column)
     else:
         lines = split_lines(text, file_name)
-        records = (PromptRecord(each.line, each.place, {"prompt": each.text.strip()}) for each in lines)
+        records = (FilePrompt(each.line, each.place, {"prompt": each.text.strip()}) for each in lines)
     if not (read := list(islice(records, limit + 1))):
         raise ValueError(f"{file_name} has no prompts. Write one on each line.")
     if len(read) > limit:
@@ -74,11 +74,11 @@ def _parsed(line: str) -> object:
         return None
 
 
-def _from_json(text: str, file_name: str, column: str | None) -> Iterator[PromptRecord]:
+def _from_json(text: str, file_name: str, column: str | None) -> Iterator[FilePrompt]:
     for entry in split_json(text, file_name):
         with naming(entry.place):
             content = _read_object(entry.text.strip(), column)
-        yield PromptRecord(entry.item or entry.line, entry.place, content)
+        yield FilePrompt(entry.item or entry.line, entry.place, content)
 
 
 def _read_object(line: str, column: str | None) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _read_object(line: str, column: str | None) -> dict[str, Any]:
     return record
 
 
-def _from_table(text: str, file_name: str, column: str | None) -> Iterator[PromptRecord]:
+def _from_table(text: str, file_name: str, column: str | None) -> Iterator[FilePrompt]:
     try:
         sheet = read_spreadsheet(io.BufferedReader(io.BytesIO(text.encode())), file_name, [column or "prompt"])
     except ValueError as error:
@@ -115,7 +115,7 @@ def _from_table(text: str, file_name: str, column: str | None) -> Iterator[Promp
         if row.values[0] is None:
             raise ValueError(f"{row.place}: the prompt is empty. Remove the row.")
         content = {"prompt": require_text(f"{row.place}: the prompt", row.values[0]).strip()}
-        yield PromptRecord(row.line, row.place, content, _by_header(sheet.header or [], list(row.content)))
+        yield FilePrompt(row.line, row.place, content, _by_header(sheet.header or [], list(row.content)))
 
 
 def _by_header(header: list[str], cells: list[str]) -> dict[str, str]:
