@@ -19,5 +19,5 @@ def test_traces_reports_and_results(pair, tmp_path, monkeypatch):
         ["bench", str(SAMPLES / "bench-1.json"), "--json=bench.json"],
     ):
         result = CliRunner().invoke(main, command)
-        assert result.exit_code in (0, 1), result.output  # either verdict is written
+        assert result.exit_code == 0, result.output
     assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o600] * 4
