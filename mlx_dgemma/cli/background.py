@@ -44,6 +44,7 @@ def start_in_background(wanted: WantedModel, seconds: float) -> None:
     if outcome != READY:
         status = process.wait()
         raise click.ClickException(
-            outcome or f"The process that loads the model ended with status {status}. It may have run out of memory."
+            outcome
+            or f"The process that was loading the model ended (status {status}). It was stopped, or ran out of memory."
         )
     threading.Thread(target=process.wait, daemon=True).start()  # or a long chat would leave a zombie behind

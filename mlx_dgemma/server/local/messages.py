@@ -16,7 +16,7 @@ _CALLS_VERSION = 1
 RELEASE = f"{__version__}+{_CALLS_VERSION}.{wire.layout_digest()}"
 
 LENGTH = struct.Struct("!Q")
-# About a hundred images at the largest budget. Text that fills the context takes a few megabytes.
+# About 90 images at the largest budget. Text that fills the context takes a few megabytes.
 MAX_MESSAGE_BYTES = 1_000_000_000
 
 # What commands tell apart, the narrowest first.
