@@ -6,7 +6,7 @@ A command that uses a running server makes these calls too, so MLX is imported o
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,7 @@ def load(
     shard: bool = False,
     memory_gb: float | None = None,
     resident_experts: float | None = None,
+    progress_callback: Callable[[int, int], object] | None = None,
 ) -> tuple["Engine", Tokenizer]:
     """Open a folder or a Hub id.
 
@@ -65,12 +66,15 @@ def load(
 
     `memory_gb` is the most that the model may take. One that does not fit keeps some of its experts in memory, and
     reads the others from its files as it runs. `resident_experts` sets that share by hand, above 0 and up to 1.
+    `progress_callback` is called with the bytes of weights that are read, and those to read in all.
     """
     from .engine.engine import Engine
     from .weights.fitting import MemoryRequest
     from .weights.loading import LoadOptions, open_model
     from .weights.streamed import open_weights
 
+    if progress_callback is not None and not callable(progress_callback):
+        raise TypeError("progress_callback must be a function of (done, total).")
     memory = MemoryRequest.checked(memory_gb, resident_experts, str(path_or_hf_repo), require_bool("shard", shard))
     wanted = LoadOptions(path_or_hf_repo, adapter_path, revision, dtype, require_bool("lazy", lazy), memory)
     if shard:
@@ -80,6 +84,7 @@ def load(
     else:
         opened = open_model(wanted)
         engine = Engine(open_weights(opened), opened.tokenizer, opened.tuning.latencies)
+    engine.weights.on_progress = progress_callback
     if not lazy:
         with engine.network.group.together():
             engine.tokenizer.vocabulary  # noqa: B018 (a bad tokenizer should fail before the weights are read)

@@ -14,6 +14,8 @@ _COMMANDS = (
     "decide",
     "calibrate",
     "serve",
+    "ps",
+    "stop",
     "convert",
     "compare",
     "bench",

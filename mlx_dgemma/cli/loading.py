@@ -74,13 +74,14 @@ def load_model(
     for _, record in running_servers():
         if record.url is None and record.pid != os.getpid():
             inform(f"{record.model} is in memory too, by --keep-alive. To free it, run: mlx-dgemma stop {record.pid}")
-    with _showing_progress(model_path):
+    with _showing_progress(model_path) as show:
         model, tokenizer = load(
             model_path,
             adapter_path=adapter_path,
             revision=revision,
             dtype=dtype,
             shard=shard,
+            progress_callback=show,
             **given_memory(),
         )
     if notice := cpu.slowness_notice():
