@@ -96,7 +96,11 @@ def test_ctrl_c_during_the_load_ends_the_background_process():
 def test_commands_use_serve_without_mlx_or_transformers_until_it_is_stopped(pair, state, tmp_path):
     Image.new("RGB", (9, 6)).save(tmp_path / "a.png")
     (tmp_path / "prompts.txt").write_text("SAY one END\nSAY two END\n")
+    (tmp_path / "notes.txt").write_text("old\n")
+    (tmp_path / "rows.csv").write_text("text\none\ntwo\n")
     commands = {
+        "-old\n+new\n": ["edit", tmp_path / "notes.txt", "SAY new END"],
+        "p_ham": ["decide", tmp_path / "rows.csv", "--column", "text", "--choices", "spam,ham"],
         "Hello": ["generate", "-p", "SAY Hello END", "--image", tmp_path / "a.png", "--logprobs", 1],
         '"a"': ["generate", "-p", "hi", "--json-schema", '{"const": "a"}', "--decoding", "causal"],
         '"text": "two"': ["generate", "--prompts", tmp_path / "prompts.txt"],

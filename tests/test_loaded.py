@@ -136,6 +136,18 @@ def test_a_file_of_prompts_shares_passes_and_goes_on_without_the_server(tmp_path
     assert [json.loads(line)["text"] for line in output.read_text().splitlines()] == [task.answer for task in tasks]
 
 
+def test_a_decision_is_the_same_and_a_calibration_fits_with_or_without_the_server(pair, tmp_path):
+    rows, fitted = tmp_path / "rows.csv", tmp_path / "fitted.json"
+    rows.write_text("text,gold\n" + "".join(f"{number},{'ab'[number % 2]}\n" for number in range(20)))
+    calibrate = ["calibrate", rows, "--column", "text", "--label-column", "gold", "--choices", "a,b", "--reads", 1]
+    with holding(pair.folder) as held:
+        result = run(*calibrate, "-o", fitted, model=pair.folder)
+        assert result.exit_code == 0 and (passes := held.passes), result.stderr
+        decide = ["decide", "hi", "--calibration", fitted, "--json"]
+        through, alone = (run(*decide, *flags, model=pair.folder).stdout for flags in ([], ["--no-server"]))
+        assert json.loads(through) == json.loads(alone) and held.passes > passes
+
+
 def test_commands_share_the_servers_prompt_cache_but_a_seeded_reply_is_computed_as_alone(held):
     chat = run("chat", stdin=f"{TASK.prompt}\n/stats\n/reset\n")
     assert chat.stdout == TASK.answer + "\n" and "Prompt cache: " in chat.stderr
@@ -268,6 +280,16 @@ def test_what_cannot_apply_through_a_server_is_not_ignored(held, tmp_path):
         assert result.exit_code == 2 and flags[0] in result.stderr
 
 
+def test_a_typed_flag_overrules_a_saved_one(held, tmp_path):
+    (config := tmp_path / "mlx-dgemma/config.toml").parent.mkdir()
+    config.write_text('keep-alive = "10m"')
+    assert not is_used(held, "--no-server", XDG_CONFIG_HOME=str(tmp_path))[0]
+    assert "cannot apply" in is_used(held, "--prompt-cache-file", tmp_path / "cache", XDG_CONFIG_HOME=str(tmp_path))[1]
+    config.write_text("no-server = true")
+    used = [is_used(held, *flags, XDG_CONFIG_HOME=str(tmp_path))[0] for flags in ([], ["--server"], ["--keep-alive=1"])]
+    assert used == [False, True, True]
+
+
 def test_a_hub_id_is_matched_without_the_hub(tmp_path, monkeypatch):
     asked = []
     for hub in loopback_hub.serve({"owner/scribe": scribe.FOLDER}, tmp_path, monkeypatch):
@@ -332,6 +354,13 @@ def test_only_its_owner_can_open_the_socket(is_short, monkeypatch):
         finally:
             os.umask(mask)
         assert not Path(folder).exists()
+
+
+def test_a_load_reports_the_bytes_that_it_has_read():
+    reports = []
+    model, _ = mlx_dgemma.load(scribe.FOLDER, progress_callback=lambda *report: reports.append(report))
+    done, totals = zip(*reports, strict=True)
+    assert len(done) > 10 and list(done) == sorted(done) and set(totals) == {done[-1]} == {model.weights.held_bytes()}
 
 
 # Lengths of time
