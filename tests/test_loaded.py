@@ -138,7 +138,7 @@ def test_a_file_of_prompts_shares_passes_and_goes_on_without_the_server(tmp_path
 
 def test_a_decision_is_the_same_and_a_calibration_fits_with_or_without_the_server(pair, tmp_path):
     rows, fitted = tmp_path / "rows.csv", tmp_path / "fitted.json"
-    rows.write_text("text,gold\n" + "".join(f"{number},{'ab'[number % 2]}\n" for number in range(20)))
+    rows.write_text("text,gold\n" + "".join(f"{number},{'ab'[number % 2]}\n" for number in range(50)))
     calibrate = ["calibrate", rows, "--column", "text", "--label-column", "gold", "--choices", "a,b", "--reads", 1]
     with holding(pair.folder) as held:
         result = run(*calibrate, "-o", fitted, model=pair.folder)
