@@ -62,7 +62,7 @@ def measure(folder: str, context: int, prefilled: int, cap_gb: float) -> None:
         report(f"step {step}")
 
 
-def measure_replies(folder: Path, memory_gb: float | None, tokens: int, steps: int) -> None:
+def measure_replies(folder: Path, dtype: str, memory_gb: float | None, tokens: int, steps: int) -> None:
     began = time.perf_counter()
 
     def report(phase: str) -> None:
@@ -70,7 +70,7 @@ def measure_replies(folder: Path, memory_gb: float | None, tokens: int, steps: i
         read = f"{counts.bytes / 1e9:.2f} GB read, {counts.hits} hits, {counts.misses} misses"
         print(f"{phase}\n  so far: {peaks}; {read}; {time.perf_counter() - began:.0f} s", flush=True)
 
-    model, tokenizer = mlx_dgemma.load(folder, dtype="float16", memory_gb=memory_gb)
+    model, tokenizer = mlx_dgemma.load(folder, dtype=dtype, memory_gb=memory_gb)
     counts = model.weights.read_counts
     report(f"Loaded under {model.weights.memory_limit() / 1e9:g} GB, with {model.weights.resident_share:.1%} resident")
     prompt = draw_tokens(np.random.default_rng(0), 8, model.config.text.vocab_size).tolist()
@@ -113,15 +113,16 @@ def formula(layers: int, context: int, prefilled: int, cap_gb: float) -> None:
 
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--dtype", default="bfloat16", show_default=True, help="On a CPU, float16 takes four times as long.")
 @click.option("--memory-gb", type=float, help="[default: the machine's]")
 @click.option("--tokens", default=4, show_default=True, help="Causal tokens to write.")
 @click.option("--steps", default=2, show_default=True, help="Steps of one canvas, or 0 for none.")
-def replies(folder: Path, memory_gb: float | None, tokens: int, steps: int) -> None:
+def replies(folder: Path, dtype: str, memory_gb: float | None, tokens: int, steps: int) -> None:
     """Reply through the public calls, under a memory limit. The checkpoint is written to FOLDER once, and kept."""
     if not (folder / "config.json").exists():
         run_apart(write_random_checkpoint, folder, raw_config(REAL_TEXT), True)
         write_numbering_tokenizer(folder, REAL_TEXT["vocab_size"])
-    run_apart(measure_replies, folder, memory_gb, tokens, steps)
+    run_apart(measure_replies, folder, dtype, memory_gb, tokens, steps)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -71,16 +71,32 @@ class SlowDisk:
         return size
 
 
-def time_steps(model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+def time_steps(model: Any, tokenizer: Any, before_step: Callable[[int], object] = int) -> np.ndarray:
     """The seconds and the misses of a canvas's first two steps."""
     sampler, counts = mlx_dgemma.SamplerConfig(max_denoising_steps=2), model.weights.read_counts
     options = {"max_tokens": 256, "seed": 0, "sampler": sampler, "retry_empty": False, "drafts": True}
-    marks = [(time.perf_counter(), counts.misses)]
-    for response in mlx_dgemma.stream_generate(model, tokenizer, [5], **options):
-        if response.draft:
-            marks.append((time.perf_counter(), counts.misses))
-    seconds, misses = np.diff(marks, axis=0).T
-    return seconds, misses
+    responses, measured = mlx_dgemma.stream_generate(model, tokenizer, [5], **options), []
+    for step in range(2):
+        before_step(step)
+        began, misses = time.perf_counter(), counts.misses
+        next(response for response in responses if response.draft)
+        measured.append((time.perf_counter() - began, counts.misses - misses))
+    responses.close()
+    return np.transpose(measured)
+
+
+def time_with_slow_disk(resident: Any, streamed: Any, rounds: int) -> np.ndarray:
+    """For each step, the seconds of the arithmetic, of the reads and of both, in the round where both took least."""
+    weights, results = streamed[0].weights, []
+    weights.store.reader.read = disk = SlowDisk(weights.store.reader.read)
+    expert_bytes = weights.sizes.stored_expert_bytes / weights.sizes.experts / len(weights.store.layers)
+    misses = np.full(2, time_steps(*streamed)[1, 1])  # which also fills the slots
+    for _ in range(rounds):
+        arithmetic = time_steps(*resident)[0]
+        speeds = arithmetic / (misses * expert_bytes)
+        together, misses = time_steps(*streamed, lambda step, own=speeds: setattr(disk, "seconds_per_byte", own[step]))
+        results.append(np.transpose([arithmetic, misses * expert_bytes * speeds, together]))
+    return np.array([min(step, key=lambda seconds: seconds[2]) for step in np.swapaxes(results, 0, 1)])
 
 
 @click.group(help=__doc__)
@@ -118,21 +134,10 @@ def overlap(layers: int, shares: Sequence[float], rounds: int) -> None:
         resident = mlx_dgemma.load(folder, dtype="float32")
         for share in shares:
             streamed = mlx_dgemma.load(folder, dtype="float32", resident_experts=share)
-            weights = streamed[0].weights
-            weights.store.reader.read = disk = SlowDisk(weights.store.reader.read)
-            expert_bytes = weights.sizes.stored_expert_bytes / weights.sizes.experts / layers
-            misses = time_steps(*streamed)[1]  # which also fills the slots
-            for step, name in enumerate(("first", "with dense self-conditioning")):
-                results = []
-                for _ in range(rounds):
-                    alone = time_steps(*resident)[0][step]
-                    disk.seconds_per_byte = alone / (misses[step if results else 1] * expert_bytes)
-                    seconds, misses = time_steps(*streamed)
-                    reads = misses[step] * expert_bytes * disk.seconds_per_byte
-                    results.append((seconds[step], alone, reads))
-                together, alone, reads = min(results)
-                figures = alone, reads, together, together / max(alone, reads)
-                rows.append([f"{weights.resident_share:.0%}", name, *(f"{each:.2f}" for each in figures)])
+            steps = time_with_slow_disk(resident, streamed, rounds)
+            for name, seconds in zip(("first", "with dense self-conditioning"), steps, strict=True):
+                figures = *seconds, seconds[2] / max(seconds[:2])
+                rows.append([f"{streamed[0].weights.resident_share:.0%}", name, *(f"{each:.2f}" for each in figures)])
     print(layout(rows))
 
 

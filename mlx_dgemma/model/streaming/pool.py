@@ -1,11 +1,13 @@
 """Slots for experts: MLX arrays that threads fill in place. On a Mac, the GPU shares that memory."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ...system import cpu
 from ..feed_forward import Experts
 from .slots import SlotTable
 
@@ -17,19 +19,33 @@ def _writable_bytes(array: Any) -> np.ndarray:
     return np.asarray(memoryview(array).cast("B"))
 
 
+def _with_arrays(like: Experts, make: Callable[[mx.array], mx.array]) -> Experts:
+    experts = copy.copy(like)
+    for name in PROJECTIONS:
+        experts[name] = copy.copy(like[name]).update(
+            {part: make(each) for part, each in like[name].parameters().items()}
+        )
+    return experts
+
+
 class Pool:
     """MLX does not know of the writes. So a slot may be filled only while no product that reads it is unfinished."""
 
     def __init__(self, like: Experts, size: int) -> None:
-        self.experts = copy.copy(like)
-        self._bytes: dict[str, dict[str, np.ndarray]] = {}  # [slots, bytes], by projection and part
-        for name in PROJECTIONS:
-            parts = {
-                part: mx.zeros((size, *each.shape[1:]), each.dtype) for part, each in like[name].parameters().items()
-            }
-            mx.eval(parts)
-            self.experts[name] = copy.copy(like[name]).update(parts)
-            self._bytes[name] = {part: _writable_bytes(array).reshape(size, -1) for part, array in parts.items()}
+        self.experts = _with_arrays(like, lambda array: mx.zeros((size, *array.shape[1:]), array.dtype))
+        mx.eval(self.experts.parameters())
+        self._bytes = {  # [slots, bytes], by projection and part
+            name: {part: _writable_bytes(array).reshape(size, -1) for part, array in parts.items()}
+            for name, parts in self.experts.parameters().items()
+        }
+
+    def project(self, x: mx.array, slots: np.ndarray) -> mx.array:
+        """Each of the [pairs, 1, hidden] rows through the expert in its slot. The slots are sorted."""
+        experts = self.experts
+        if cpu.takes_shortcut():  # which would decode every slot of the pool, for each wave
+            used, slots = np.unique(slots, return_inverse=True)
+            experts = _with_arrays(experts, lambda array: array[mx.array(used)])
+        return experts.project(x, mx.array(slots.astype(np.uint32)), is_sorted=True)
 
     def slot(self, projection: str, slot: int) -> dict[str, np.ndarray]:
         """Its bytes, to write to, by part: the weight, the scales and so on."""

@@ -81,7 +81,7 @@ class ExpertStore:
             for wave in self._waves(layer, wanted, guesses=is_wide and index + 1 < len(self.layers)):
                 own, slots = _pairs_by_slot(wave, chosen, layer.like.count)
                 copies = x[mx.array(own // chosen.shape[1], mx.uint32)][:, None]
-                product = wave.pool.experts.project(copies, mx.array(slots), is_sorted=True).squeeze(-2)
+                product = wave.pool.project(copies, slots).squeeze(-2)
                 mx.async_eval(product)
                 self._products.append(product)
                 pairs.append(own)
@@ -163,4 +163,4 @@ def _pairs_by_slot(wave: Wave, chosen: np.ndarray, experts: int) -> tuple[np.nda
     slots = slot_of[chosen.ravel()]
     own = np.flatnonzero(slots >= 0)
     own = own[np.argsort(slots[own], kind="stable")]
-    return own, slots[own].astype(np.uint32)
+    return own, slots[own]
