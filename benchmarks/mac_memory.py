@@ -19,7 +19,6 @@ from mlx_dgemma.config.published import FULL_SIZE_CONFIG
 from mlx_dgemma.engine.ledger import PassNeeds
 from mlx_dgemma.system.macs import WORKING_SETS
 from mlx_dgemma.text.tables import layout
-from mlx_dgemma.weights.fitting import require_fit
 from mlx_dgemma.weights.layout import build_trees, parameters_of
 from mlx_dgemma.weights.plan import recipe_schemes
 from mlx_dgemma.weights.quantization import Scheme, as_settings
@@ -69,7 +68,7 @@ def describe(folder: Path, limit: int, resident_experts: float | None = None) ->
     )
     weights = model.weights
     try:
-        require_fit(weights.sizes, weights.memory, getattr(weights, "slots", None))
+        weights.require_fit()
     except ValueError:
         return ["refused", "-", "-"]
     with_images = model.ledger.fitting_tokens(PassNeeds(256, with_vision=True))
@@ -79,7 +78,7 @@ def describe(folder: Path, limit: int, resident_experts: float | None = None) ->
 @click.command(help=__doc__)
 def main() -> None:
     rows = [["Experts' bits", "Mac, GB", "Limit, GB", "Resident", "Context", "With images"]]
-    for bits, macs in ((4, (8, 16, 18, 24, 32)), (8, (8, 16, 24, 32, 48)), (16, (16, 24, 32, 64, 96))):
+    for bits, macs in ((4, (8, 16, 18, 24, 32)), (8, (8, 16, 24, 32, 48)), (16, (8, 16, 24, 32, 64, 96))):
         with tempfile.TemporaryDirectory() as name:
             folder = write_hollow_checkpoint(Path(name), bits)
             for mac in macs:

@@ -13,7 +13,6 @@ from mlx_dgemma.engine.ledger import PassNeeds
 from mlx_dgemma.model.memory import in_flight_bytes, workspace_bytes
 from mlx_dgemma.system.macs import WORKING_SETS, advise_on_memory
 from mlx_dgemma.text.prompt import PromptTooLongError
-from mlx_dgemma.weights.fitting import require_fit
 
 CONFIG = parse_config(FULL_SIZE_CONFIG)
 
@@ -36,7 +35,7 @@ def four_bits(tmp_path_factory):
 def opened(folder, **options):
     """With the check of memory that the first use would make."""
     model, _ = load(folder, lazy=True, dtype="float16", **options)
-    require_fit(model.weights.sizes, model.weights.memory, getattr(model.weights, "slots", None))
+    model.weights.require_fit()
     return model
 
 

@@ -272,8 +272,10 @@ def run(*arguments, code=0):
     return result
 
 
-def test_the_commands_take_the_flags(source, tmp_path):
+def test_the_commands_take_the_flags(source, tmp_path, caplog):
     generate = ["generate", "--model", source.folder, "-p", "hi", "--seed", 0, "-m", 8]
+    run(*generate, "--resident-experts", 0.5, "--quiet")
+    assert not caplog.messages
     whole, half = run(*generate), run(*generate, "--resident-experts", 0.5)
     assert whole.stdout == half.stdout and "read from disk" not in whole.stderr
     assert "Experts read from disk: " in half.stderr

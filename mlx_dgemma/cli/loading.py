@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -74,6 +75,7 @@ def load_model(
     for _, record in running_servers():
         if record.url is None and record.pid != os.getpid():
             inform(f"{record.model} is in memory too, by --keep-alive. To free it, run: mlx-dgemma stop {record.pid}")
+    logging.getLogger("mlx_dgemma.weights.streamed").setLevel(logging.ERROR if is_quiet() else logging.NOTSET)
     with _showing_progress(model_path) as show:
         model, tokenizer = load(
             model_path,

@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..system.device import configure_memory
 from ..weights.checkpoint import FLOAT_TYPES, mapped_bytes
 from ..weights.factors import Update
 from ..weights.loading import CheckpointWeights, OpenedModel, require_share_fits
@@ -29,9 +28,8 @@ class SharedWeights(CheckpointWeights):
     def memory_limit(self) -> int:
         return self.least_memory or super().memory_limit()
 
-    def _claim_memory(self) -> None:
+    def require_fit(self) -> None:
         require_share_fits(self.text_bytes, self.memory)
-        configure_memory(self.memory.limit)
 
     def _held_of(self, sizes: dict[str, int]) -> int:
         """The largest share's, so that every rank plans alike."""

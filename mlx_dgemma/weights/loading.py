@@ -18,7 +18,7 @@ from ..config.tuning import Latencies
 from ..model.group import ALONE, Group
 from ..model.memory import array_bytes
 from ..model.streaming.counts import ReadCounts
-from ..system.device import choose_dtype, configure_memory, memory_budget
+from ..system.device import BUFFER_CACHE_BYTES, choose_dtype, configure_memory, memory_budget
 from ..system.macs import advise_on_memory
 from ..system.tuned import Tuning, read_tuning
 from ..text.tokenizer import Tokenizer
@@ -135,6 +135,9 @@ class Weights:
 class CheckpointWeights(Weights):
     """`config` and `group` are for a network that is one of several shares."""
 
+    slots: int | None = None  # for a layer's experts, where some are on disk
+    _buffer_cache_bytes = BUFFER_CACHE_BYTES
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -178,7 +181,8 @@ class CheckpointWeights(Weights):
 
     def _read_text(self) -> None:
         network = self.network
-        self._claim_memory()
+        self.require_fit()
+        configure_memory(self.memory.limit, self._buffer_cache_bytes)
         _fill(network, self._read, network.dtype, self.on_progress)
         if self._adapter:
             from .attaching import attach_updates
@@ -190,9 +194,8 @@ class CheckpointWeights(Weights):
 
     # A share of the network overrides these.
 
-    def _claim_memory(self) -> None:
-        require_fit(self.sizes, self.memory, None)
-        configure_memory(self.memory_limit())
+    def require_fit(self) -> None:
+        require_fit(self.sizes, self.memory, self.slots)
 
     def _held_of(self, sizes: dict[str, int]) -> int:
         """From the whole tensors' bytes, by name."""

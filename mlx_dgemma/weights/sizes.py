@@ -16,7 +16,7 @@ from .layout import Checkpoint, held_type
 _USUAL_CONTEXT, _MOST_FOR_USUAL_CONTEXT = 4096, 0.03
 # Slots would fill any limit, so this much is kept from them: for Python with the tokenizer, and for MLX's cache of
 # buffers. A small model keeps less, in proportion to its experts.
-_PROCESS_BYTES, BUFFER_CACHE_BYTES, _LARGE_EXPERT_BYTES = 400_000_000, 250_000_000, 12_000_000_000
+_PROCESS_BYTES, STREAMING_BUFFER_CACHE_BYTES, _LARGE_EXPERT_BYTES = 400_000_000, 250_000_000, 12_000_000_000
 
 
 class WeightSizes:
@@ -34,7 +34,7 @@ class WeightSizes:
             SPARE_POOLS * wave_size(self.experts) * _each_layout_bytes(checkpoint, held) // self.experts
         )
         scale = min(1.0, self.expert_bytes / _LARGE_EXPERT_BYTES)
-        self.buffer_cache_bytes = int(scale * BUFFER_CACHE_BYTES)
+        self.buffer_cache_bytes = int(scale * STREAMING_BUFFER_CACHE_BYTES)
         self._headroom = int(scale * _PROCESS_BYTES) + self.buffer_cache_bytes
 
     @property

@@ -7,12 +7,11 @@ import mlx.core as mx
 
 from ..config.tuning import Latencies
 from ..model.streaming.latency import with_reads
-from ..system.device import configure_memory
 from .expert_files import ExpertFiles, is_of_experts
-from .fitting import advise, choose_slots, require_fit
+from .fitting import advise, choose_slots
 from .layout import cast
 from .loading import CheckpointWeights, OpenedModel
-from .sizes import BUFFER_CACHE_BYTES, WeightSizes
+from .sizes import STREAMING_BUFFER_CACHE_BYTES, WeightSizes
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +29,8 @@ def open_weights(opened: OpenedModel) -> CheckpointWeights:
 
 class StreamedWeights(CheckpointWeights):
     """A layer has up to `slots` of its experts in memory."""
+
+    _buffer_cache_bytes = STREAMING_BUFFER_CACHE_BYTES
 
     def __init__(self, opened: OpenedModel, slots: int) -> None:
         from ..model.streaming.store import ExpertStore, StreamedExperts  # imports mlx-lm, as the network does
@@ -86,13 +87,10 @@ class StreamedWeights(CheckpointWeights):
         return cast(name, self._read(name), self.network.dtype)
 
     def _read_text(self) -> None:
-        super()._read_text()
-        self._files.require_unchanged()
+        self.require_fit()  # so that no refusal follows the notice
         log.warning(
             f"{self.resident_share:.0%} of the experts stay in memory, and the rest are read from disk: "
             "the same results, but slower."
         )
-
-    def _claim_memory(self) -> None:
-        require_fit(self.sizes, self.memory, self.slots)
-        configure_memory(self.memory_limit(), BUFFER_CACHE_BYTES)
+        super()._read_text()
+        self._files.require_unchanged()
