@@ -14,9 +14,9 @@ import mlx_dgemma
 from mlx_dgemma.cli.bench import bench
 from mlx_dgemma.cli.measuring import read_tasks
 from mlx_dgemma.measuring.bench import questions
-from mlx_dgemma.measuring.bench.modes import choose_modes
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared import prompts
+from mlx_dgemma.measuring.shared.modes import choose_modes
 from mlx_dgemma.measuring.shared.results import Measurement, read_results, summarize
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.sampling import reading

@@ -102,10 +102,10 @@ def _time_mlx(job: _Job) -> list[BenchRun]:
     measuring.require_mlx("use --backend torch")
     model, tokenizer = load_model(job.model_path, job.adapter_path, job.revision, job.dtype, job.shard)
 
-    from ..measuring.bench.modes import choose_modes
     from ..measuring.bench.questions import QUESTIONS
     from ..measuring.bench.timing import benchmark
     from ..measuring.shared.engine import describe_loaded
+    from ..measuring.shared.modes import choose_modes
 
     setup = describe_loaded(model, job.model_path, job.revision, job.adapter_path)
     questions = () if job.prompt_texts or job.prompts_path else QUESTIONS

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ...text.tables import layout, number
+from ..shared.modes import label_of
 from ..shared.results import BenchAnswer, BenchRun, ExpertReads, describe, summarize
-from .modes import label_of
 
 _FIGURES = {
     "prefill_tokens_per_second": "Prefill, tokens/s",

@@ -13,10 +13,10 @@ from ...engine.engine import Engine
 from ...sampling import causal, reading, step
 from ...text.tokenizer import Tokenizer
 from ..shared import parts
+from ..shared.modes import Mode
 from ..shared.prompts import PromptTask, tokenize
 from ..shared.results import BenchAnswer, BenchRun, Measurement, Setup, describe_overrides, describe_workload, make_run
 from ..shared.shadowing import shadowed
-from .modes import Mode
 from .questions import Question
 from .reads import describe_reads
 

@@ -1,4 +1,4 @@
-"""The ways of decoding that `bench` runs."""
+"""The ways of decoding that `bench` and `eval` run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ class Mode(NamedTuple):
         """As results store it."""
         if self.decoding == "diffusion":
             return "fast" if self.sampler.fast else "default"
-        return self.decoding + ", fast" * self.sampler.fast
+        return f"{self.decoding}, fast" if self.sampler.fast else self.decoding
 
     @property
     def label(self) -> str:
