@@ -15,7 +15,7 @@ from statistics import median
 SAMPLE = Path(__file__).parents[1] / "tests/samples/scribe"
 COMMAND = [sys.executable, "-m", "mlx_dgemma"]
 TARGET = 0.25
-ROUNDS = 7
+ROUNDS = 11
 
 
 def first_output(model: str, *flags: str) -> tuple[float, bytes]:

@@ -70,6 +70,10 @@ def test_a_server_answers_as_one_machine_does_until_a_rank_dies(pair, server, tm
         replies, cached = ask_everything(sharded)
         assert replies == approximately(ask_everything(server)[0]) and cached > 70
 
+        generate = ["generate", "hi", "--model", pair.folder, "--seed", 1, "--max-denoising-steps", 2, "-m", 8]
+        passes = sharded.health()["passes"]
+        assert alone(*generate) == alone(*generate, "--no-server") and sharded.health()["passes"] > passes
+
         with sharded.chat("This client leaves.", stream=True, extra_body=ENDLESS):
             until(lambda: sharded.health()["running"] == 1)
         sharded.until_idle()
