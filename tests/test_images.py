@@ -24,6 +24,7 @@ from mlx_dgemma.engine import prefill
 from mlx_dgemma.model.transformer import softcapped
 from mlx_dgemma.text import images as image_reading
 from mlx_dgemma.text.images import read_image
+from mlx_dgemma.text.patches import IMAGE_TOKENS
 from mlx_dgemma.text.prompt import build_prompt
 
 from .checkpoints import ID, SOFT_TOKENS, VISION, rewrite_tensors
@@ -78,7 +79,7 @@ def test_logits_at_another_budget(pair, budget):
 def test_every_shape_is_scaled_as_the_processor_scales_it(pair):
     drawn = np.random.default_rng(0).integers(50, 9000, 60).tolist()
     sides = [*range(1, 50), 70, 71, 140, 279, 280, 281, 1120, 1121, 250_000, *drawn]
-    for budget, patch in product(image_reading.IMAGE_TOKENS, (4, 16)):
+    for budget, patch in product(IMAGE_TOKENS, (4, 16)):
         config = replace(pair.model.config.vision, max_soft_tokens=budget, patch_size=patch, pooling_kernel_size=3)
         for width, height in product(sides, repeat=2):
             expected = get_aspect_ratio_preserving_size(height, width, patch, budget * 9, 3)[::-1]
@@ -87,7 +88,7 @@ def test_every_shape_is_scaled_as_the_processor_scales_it(pair):
 
 def test_pixels_at_every_budget_are_the_processors_and_are_told_apart(pair):
     digests = set()
-    for budget in image_reading.IMAGE_TOKENS:
+    for budget in IMAGE_TOKENS:
         options = {"images": [saved(noise(90, 60))], "image_tokens": budget}
         (image,) = build_prompt(pair.model.config, pair.tokenizer, "What?", **options).images
         theirs = PROCESSOR(images=[noise(90, 60)], max_soft_tokens=budget)

@@ -10,8 +10,8 @@ from typing import Any
 from ..config.checks import require_bool, require_choice, require_int, require_number
 from ..config.sampler import DECODINGS, SamplerConfig
 from ..sampling.logprobs import MAX_TOP_LOGPROBS
-from ..text.images import IMAGE_TOKENS
 from ..text.messages import require_text
+from ..text.patches import IMAGE_TOKENS
 from .prompt_cache import PromptCache
 
 DEFAULT_MAX_TOKENS = 4096

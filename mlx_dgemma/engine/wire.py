@@ -11,7 +11,7 @@ import numpy as np
 
 from ..config.sampler import SamplerConfig
 from ..sampling.logprobs import TokenLogprob
-from ..text.images import Patches
+from ..text.patches import Patches
 from ..text.prompt import PlacedImage, Prompt
 from ..text.questions import TypedQuestion
 from ..text.reply import Text, Thought

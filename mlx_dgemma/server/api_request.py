@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..config.checks import require_choice
 from ..engine.decisions import Decider
 from ..engine.requests import PromptLike
-from ..text.images import IMAGE_TOKENS
+from ..text.patches import IMAGE_TOKENS
 from ..text.slots import Slot
 from .constraints import AskedSchema, read_constraint
 from .content import Picture

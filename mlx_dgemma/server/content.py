@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ..config.model import ModelConfig
 from ..text.documents import NoPdfReaderError, is_pdf, read_document, read_pdf
-from ..text.images import Patches, read_image
+from ..text.images import read_image
+from ..text.patches import Patches
 from ..text.prompt import vision_of
 from .errors import ApiError, unsupported
 from .fields import Json, OtherItem

@@ -8,15 +8,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from ..config.model import VisionConfig
+from .patches import Patches
 
-IMAGE_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that the reference offers
 MAX_PIXELS = 170_000_000
 MAX_SIDE = 250_000  # scaling takes memory for each row and column, whatever their length
 MAX_FILE_BYTES = 1_000_000_000
@@ -38,20 +37,8 @@ _ORIENTATIONS = {
 # An LRU cache, since a chat sends all its images again with every turn. Each takes 2 MB, or 8 at the largest budget.
 _MAX_CACHED = 128
 _MAX_CACHED_BYTES = 256_000_000
-_cache: dict[tuple[bytes, VisionConfig], "Patches"] = {}
+_cache: dict[tuple[bytes, VisionConfig], Patches] = {}
 _lock = threading.Lock()
-
-
-@dataclass(frozen=True, eq=False)
-class Patches:
-    levels: np.ndarray  # uint8 pixel values: [rows, columns, values of a patch]
-    tokens: int  # how many placeholders it fills
-    digest: bytes
-
-    @property
-    def pixels(self) -> np.ndarray:
-        """From 0 to 1, rounded as the reference's processor rounds them."""
-        return (self.levels * (1 / 255)).astype(np.float32)
 
 
 def read_image(source: object, config: VisionConfig) -> Patches:

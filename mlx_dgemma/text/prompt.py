@@ -12,8 +12,8 @@ from ..config.checks import require_bool, require_choice, require_int
 from ..config.model import ModelConfig, VisionConfig
 from . import markers
 from .history import normalize
-from .images import IMAGE_TOKENS, Patches, read_image
 from .messages import read_conversation, require_text
+from .patches import IMAGE_TOKENS, Patches
 from .tokenizer import Tokenizer
 
 # Far above any text that fits a context, so that a wrong file is refused before it is tokenized.
@@ -89,9 +89,7 @@ def prompt_from_ids(config: ModelConfig, ids: object, images: Sequence[object] =
     vision = vision_of(config)
     edges = np.flatnonzero(np.diff(tokens == vision.image_token, prepend=False, append=False)).reshape(-1, 2)
     _require_one_each(len(images), len(edges), f"Write one run of token {vision.image_token} for each image.")
-    placed = tuple(
-        PlacedImage(int(start), read_image(each, vision)) for (start, _), each in zip(edges, images, strict=True)
-    )
+    placed = tuple(_place_image(int(start), each, vision) for (start, _), each in zip(edges, images, strict=True))
     for number, (image, (start, stop)) in enumerate(zip(placed, edges, strict=True), 1):
         if image.stop != stop:
             raise ValueError(f"Image {number} needs {image.patches.tokens} placeholder tokens, not {stop - start}.")
@@ -147,10 +145,16 @@ def encode_with_images(
     tokens, placed = tokenizer.encode_rendered(first), []
     for source, text in zip(images, rest, strict=True):
         vision = vision_of(config)
-        placed.append(PlacedImage(len(tokens) + 1, read_image(source, vision)))
+        placed.append(_place_image(len(tokens) + 1, source, vision))
         tokens += [vision.begin_token, *[vision.image_token] * placed[-1].patches.tokens, vision.end_token]
         tokens += tokenizer.encode_rendered(text)
     return tokens, placed
+
+
+def _place_image(start: int, source: object, vision: VisionConfig) -> PlacedImage:
+    from .images import read_image  # here, so that a command without images does not wait for Pillow
+
+    return PlacedImage(start, read_image(source, vision))
 
 
 def _is_far_too_long(tokenizer: Tokenizer, rendered: str, limit: int) -> bool:
