@@ -142,7 +142,7 @@ def test_the_command_fits_reports_and_draws_and_decide_takes_its_file(run, loade
     labels = [each.choice if each.confidence > median else {"cat": "DOG", "dog": "CAT"}[each.choice] for each in raw]
     rows = [*zip(texts, labels, strict=True), ("no label", "")]
     result = run("calibrate", *FLAGS, "--max-error=0.3", "--reads=1", rows=rows)
-    assert re.search(r"Labelled rows +90\nAccuracy +50.0%\n", result.stdout) and "or a label: 1\n" in result.stderr
+    assert re.search(r"Labelled rows +90\nAccuracy +50.0%\n", result.stdout) and "left out 1 row with" in result.stderr
     assert re.search(r"before +0\.\d+\nCalibration error after +0\.\d+\n.*\nShare answered +\d", result.stdout)
     plot = ElementTree.parse("c.reliability.svg").getroot()
     assert len(plot.findall(".//{*}polyline")) == 2 and stat.S_IMODE(Path("c.json").stat().st_mode) == 0o600

@@ -17,12 +17,10 @@ from .loading import reach_model, server_options
 from .question_flags import (
     Questions,
     column_option,
+    describe_table,
     label_column_option,
     question_options,
-    read_label_columns,
     reads_option,
-    require_column,
-    require_questions,
 )
 
 if TYPE_CHECKING:
@@ -67,18 +65,13 @@ def calibrate(
     from ..engine.decisions import Decider
     from ..measuring.calibrate import report
     from ..text.forms import FORM_VERSION
-    from ..text.labelled import LabelledTable
 
-    questions, plot = require_questions(questions), plot or output.with_suffix(".reliability.svg")
-    if len(set(questions.values())) < len(questions):
-        raise ValueError("Two of the questions are the same but for their ids, so they get one answer. Remove one.")
+    layout, plot = describe_table(questions, column, label_columns), plot or output.with_suffix(".reliability.svg")
+    questions = layout.questions
     require_int("--reads", 1 if reads is None else reads, 1, MAX_READS)
     check_outputs({"--output": output, "--plot": plot}, [table])
-    layout = LabelledTable(questions, require_column(column), read_label_columns(questions, label_columns))
-    rows, skipped = layout.read(table)
+    rows = layout.read(table, inform)
     _require_enough(rows, questions, max_error, table)
-    if skipped:
-        inform(f"Rows left out for lack of a text or a label: {skipped:,}")
     model, tokenizer = reach_model(**model_flags)
     decider = Decider(model, tokenizer, questions, reads)
     with open_saved_answers(output.expanduser().resolve()) as saved:

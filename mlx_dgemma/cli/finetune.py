@@ -16,8 +16,10 @@ from .adapter_base import default_to_base
 from .common import DEFAULT_MODEL, Callback, Command, revision_option
 from .flags import refuse
 from .memory_flags import given_memory, memory_options
+from .question_flags import Questions, column_option, describe_table, label_column_option, question_options
 
 _PATH = click.Path(path_type=Path)
+_TABLE_FLAGS = ("instructions", "choices", "levels", "questions", "column", "label_columns")
 
 
 def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[Callback], Callback]:
@@ -37,6 +39,9 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 @revision_option
 @click.option("--data", type=_PATH, required=True, help="A JSONL file, or a folder with train.jsonl and valid.jsonl.")
 @click.option("--valid-data", type=_PATH, help="A JSONL file for the validation loss.")
+@question_options
+@column_option
+@label_column_option
 @click.option(
     "--output", "--adapter-path", type=_PATH, default="adapters", show_default=True, help="The folder to write."
 )
@@ -73,14 +78,21 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 @_setting("val_examples", "The most replies in a validation.")
 @_setting("save_every", "Steps between two checkpoints.")
 @click.pass_context
-def finetune(context: click.Context, /, **_: Any) -> None:
-    """Train a LoRA adapter or a whole model. The defaults are DeepMind's recipe."""
+def finetune(context: click.Context, /, questions: Questions | None, **_: Any) -> None:
+    """Train a LoRA adapter or a whole model. The defaults are DeepMind's recipe.
+
+    With --column and questions, --data is a labelled CSV, TSV or JSONL table, and the model learns those decisions.
+    """
     if context.params["resume"] and (context.params["output"].expanduser() / CONFIG_FILE).is_file():
         default_to_base(context, "output")
     else:
         default_to_base(context, "resume_adapter_file")
     paths = {name: value.expanduser() for name, value in context.params.items() if isinstance(value, Path)}
     arguments: dict[str, Any] = context.params | paths
+    column, label_columns = arguments["column"], arguments["label_columns"]
+    is_table = bool(questions or column or label_columns)
+    arguments = {name: value for name, value in arguments.items() if name not in _TABLE_FLAGS}
+    arguments["table"] = describe_table(questions, column, label_columns) if is_table else None
     if arguments["resume_adapter_file"]:
         from ..training.starting import read_lora_settings
 
@@ -106,7 +118,8 @@ def finetune(context: click.Context, /, **_: Any) -> None:
         click.echo(run.describe_dry_run(recipe=recipe, **arguments))
     elif run.finetune(recipe=recipe, intervals=intervals, memory_gb=given_memory()["memory_gb"], **arguments):
         flag = "--adapter-path" if recipe.is_lora else "--model"
-        click.echo(f"Chat with it: mlx-dgemma chat {flag} {shlex.quote(str(arguments['output']))}", err=True)
+        use = "Ask it the same questions: mlx-dgemma decide" if is_table else "Chat with it: mlx-dgemma chat"
+        click.echo(f"{use} {flag} {shlex.quote(str(arguments['output']))}", err=True)
 
 
 def _was_given(name: str) -> bool:

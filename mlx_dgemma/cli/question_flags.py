@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ..text.documents import read_text_file
+from ..text.labelled import LabelledTable
 from ..text.questions import QuestionError, TypedQuestion, read_questions
 from .common import Callback
 from .flags import INPUT_FILE
@@ -54,13 +55,16 @@ def require_questions(questions: Questions | None) -> Questions:
     return questions
 
 
-def require_column(column: str | None) -> str:
+def describe_table(questions: Questions | None, column: str | None, label_columns: Sequence[str]) -> LabelledTable:
+    questions = require_questions(questions)
+    if len(set(questions.values())) < len(questions):
+        raise ValueError("Two of the questions are the same but for their ids, so they get one answer. Remove one.")
     if column is None:
         raise click.UsageError("Name the column that holds the text, as in --column text.")
-    return column
+    return LabelledTable(questions, column, _read_label_columns(questions, label_columns))
 
 
-def read_label_columns(questions: Questions, given: Sequence[str]) -> dict[str, str]:
+def _read_label_columns(questions: Questions, given: Sequence[str]) -> dict[str, str]:
     columns = {name: name for name in questions}
     if list(questions) == [_ONLY_ID] and not given:
         raise click.UsageError("Name the column that holds the right answers, as in --label-column gold.")

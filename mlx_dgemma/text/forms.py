@@ -4,7 +4,6 @@ Calibration files and trained adapters rest on every token of these, so a change
 """
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import product
 from string import ascii_uppercase, digits
 from typing import Any, NamedTuple
@@ -94,7 +93,6 @@ def _describe(number: int, question: TypedQuestion, labels: Iterable[str]) -> st
     return "\n".join("\n      ".join(line.splitlines()) for line in lines)
 
 
-@lru_cache(maxsize=64)
 def _choose_labels(tokenizer: Tokenizer, kind: str, count: int) -> dict[str, Tokens]:
     """Each label with its tokens. The rest of its line must be tokenized alike for all, which some pairs are not."""
     unknown = tokenizer.vocabulary.markers.get("<unk>")

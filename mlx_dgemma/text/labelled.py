@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..config.checks import format_count
 from .questions import TypedQuestion
 from .records import naming
 from .spreadsheets import fold, open_spreadsheet
@@ -27,8 +28,8 @@ class LabelledTable(NamedTuple):
     column: str
     label_columns: Mapping[str, str]  # by question
 
-    def read(self, path: Path) -> tuple[list[LabelledRow], int]:
-        """The rows, and how many others lack the state or every label."""
+    def read(self, path: Path, say: Callable[[str], None]) -> list[LabelledRow]:
+        """Without the rows that lack the state or every label."""
         rows, skipped = [], 0
         with open_spreadsheet(path, [self.column, *self.label_columns.values()]) as sheet:
             for row in sheet.rows:
@@ -44,7 +45,9 @@ class LabelledTable(NamedTuple):
                     raise ValueError(f"{path} has over {MAX_LABELLED_ROWS:,} labelled rows. Use a sample of them.")
         if not rows:
             raise ValueError(f"{path} has no row with both a text and a label. Fill in those columns.")
-        return rows, skipped
+        if skipped:
+            say(f"{path}: left out {format_count(skipped, 'row')} with no text or no label.")
+        return rows
 
 
 def as_state(cell: Any) -> Any:

@@ -1,6 +1,7 @@
 """The questions of a decision, checked, and the state that they are about."""
 
 import json
+import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
@@ -62,10 +63,9 @@ def read_questions(questions: object) -> dict[str, TypedQuestion]:
 
 
 def read_state(state: object) -> str:
-    """A text gets the same answer however its line ends and its accents are encoded."""
     if not isinstance(state, str | Mapping | list | tuple):
         raise TypeError(f"The state must be text, or an object or array of JSON, not {type(state).__name__}.")
-    return unicodedata.normalize("NFC", _as_text("The state", state)).replace("\r\n", "\n")
+    return _as_text("The state", state)
 
 
 def _read_question(question: object) -> TypedQuestion:
@@ -108,10 +108,10 @@ def _read_levels(criteria: object) -> Mapping[str, object]:
 
 
 def _as_text(name: str, value: object) -> str:
-    if value is None or isinstance(value, str):
-        return require_text(name, value or "")
-    try:
-        written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{name} must be text or JSON ({error}).") from None
-    return require_text(name, written)
+    """The same however its line ends and its accents are encoded."""
+    if value is not None and not isinstance(value, str):
+        try:
+            value = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{name} must be text or JSON ({error}).") from None
+    return re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", require_text(name, value or "")))

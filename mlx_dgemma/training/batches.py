@@ -5,7 +5,7 @@ over ranks or accumulation steps, sees the very same examples and noise.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Noised(NamedTuple):
     canvas: np.ndarray  # that canvas, corrupted
     conditioned: bool  # whether it gets self-conditioning from a first pass
     images: tuple[Image, ...] = ()
+    blanks: Mapping[int, bool] = {}  # as in `Example`
 
 
 class Stack(NamedTuple):
@@ -74,6 +75,10 @@ def draw_validation(examples: Sequence[Example], config: ModelConfig, count: int
 def add_noise(
     example: Example, config: ModelConfig, random: np.random.Generator, level: float, *, conditioned: bool
 ) -> Noised:
+    if example.blanks:  # as it is read: all of the blanks are noise, and there is no guess to condition on
+        canvas = example.tokens[example.prompt_length :].copy()
+        canvas[list(example.blanks)] = random.integers(0, config.text.vocab_size, len(example.blanks))
+        return Noised(example.tokens, example.prompt_length, example.prompt_length, canvas, False, (), example.blanks)
     width = config.sampler.canvas_length
     canvases = (len(example.tokens) - example.prompt_length) // width
     start = example.prompt_length + width * int(random.integers(canvases))
@@ -92,8 +97,7 @@ def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: N
     ordered = sorted(examples, key=lambda example: (not example.conditioned, shape(example)))
     stacks = [Stack(len(list(group)), *key) for key, group in groupby(ordered, shape)]
     causal = _rows([(each.tokens[:-1], each.tokens[1:], _counted(each, mask_prompt)[1:]) for each in ordered])
-    targets = [(each.canvas, each.tokens[each.start :][: len(each.canvas)]) for each in ordered]
-    canvas = _rows([(noisy, clean, np.ones(len(clean), bool)) for noisy, clean in targets])
+    canvas = _rows([(each.canvas, each.tokens[each.start :][: len(each.canvas)], _trained(each)) for each in ordered])
     return TrainingBatch(stacks, causal, canvas, list(_see_images(network, ordered)))
 
 
@@ -102,7 +106,14 @@ def _counted(example: Noised, mask_prompt: bool) -> np.ndarray:
     counted = np.arange(len(example.tokens)) >= (example.prompt_length if mask_prompt else 0)
     for image in example.images:
         counted[image.start : image.stop] = False
+    counted[[example.start + row for row, is_known in example.blanks.items() if not is_known]] = False
     return counted
+
+
+def _trained(example: Noised) -> np.ndarray:
+    """Which rows of the canvas count in its loss."""
+    rows = range(len(example.canvas))
+    return np.array([example.blanks.get(row, False) for row in rows]) if example.blanks else np.ones(len(rows), bool)
 
 
 def _rows(examples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> PassRows:

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -17,11 +18,14 @@ from ..text.datasets.rows import Row, each_checked
 from ..text.datasets.shapes import read_row
 from ..text.history import normalize
 from ..text.images import read_image
+from ..text.labelled import LabelledRow
 from ..text.messages import Conversation, escape
 from ..text.prompt import MAX_CHARACTERS_PER_TOKEN, encode_with_images
 from ..text.tokenizer import Tokenizer
 from .first_release import render_last_turn
 from .turns import find_turns, render_turn
+
+AnyRow = TypeVar("AnyRow", Row, LabelledRow)
 
 # Other models' notation, and the key that holds the same here.
 _FOREIGN_TAGS = {"<think>": "reasoning", "<tool_call>": "tool_calls"}
@@ -58,6 +62,8 @@ class Example(NamedTuple):
     prompt_length: int
     fill: int = 0  # how many of those end-of-text tokens
     images: tuple[Image, ...] = ()
+    # For a decision, whose reply is one narrow canvas: the rows that get noise, and whether each one's token is known.
+    blanks: Mapping[int, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -74,15 +80,19 @@ def encode_rows(
     max_length: int,
     rendering: Rendering = Rendering.CURRENT,
 ) -> Dataset:
-    """All of them, or an error that names the bad ones."""
-    encoder, dataset = _Encoder(config, tokenizer, max_length), Dataset()
+    encoder = _Encoder(config, tokenizer, max_length)
+    if rendering == Rendering.LAST_REPLY:
+        return encode_each(rows, lambda row, _: [encoder.encode(*render_last_turn(row.read(), tokenizer.template))])
+    return encode_each(rows, partial(encoder.encode_row, keeps_nulls=rendering == Rendering.WITH_NULLS))
 
-    def add(row: Row) -> None:
+
+def encode_each(rows: Sequence[AnyRow], encode: Callable[[AnyRow, list[str]], list[Example]]) -> Dataset:
+    """All of them, or an error that names the bad ones. `encode` adds a row's notes to the list that it is given."""
+    dataset = Dataset()
+
+    def add(row: AnyRow) -> None:
         notes: list[str] = []
-        if rendering == Rendering.LAST_REPLY:
-            examples = [encoder.encode(*render_last_turn(row.read(), tokenizer.template))]
-        else:
-            examples = encoder.encode_row(row, notes, keeps_nulls=rendering == Rendering.WITH_NULLS)
+        examples = encode(row, notes)
         dataset.examples.extend(examples)
         dataset.replies.append(len(examples))
         dataset.notes.update(notes)
@@ -98,6 +108,7 @@ def fingerprint(examples: Sequence[Example]) -> str:
     for example in examples:
         digest.update(np.concatenate([[len(example.tokens), example.prompt_length], example.tokens]).astype("<i4").data)
         digest.update(b"".join(image.digest for image in example.images))
+        digest.update(bytes(example.blanks.values()))
     return digest.hexdigest()
 
 

@@ -5,6 +5,7 @@ from itertools import islice
 
 from ..config.checks import format_count
 from ..text.datasets.rows import Row
+from ..text.labelled import LabelledRow
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from .data import Dataset, Example
@@ -18,13 +19,14 @@ def describe_counts(name: str, dataset: Dataset, canvas_length: int) -> list[str
     prompts = sum(example.prompt_length for example in examples)
     filled = sum(len(example.tokens) for example in examples) - prompts
     replies = filled - sum(example.fill for example in examples)
+    canvases = len(examples) if examples[0].blanks else filled // canvas_length
     images = len({image.digest for example in examples for image in example.images})
     counts = [
         format_count(len(dataset.replies), "row"),
         format_count(len(examples), "reply", "replies"),
         *([format_count(images, "image")] if images else []),
         format_count(prompts, "prompt token"),
-        f"{format_count(replies, 'reply token')} in {format_count(filled // canvas_length, 'canvas', 'canvases')}",
+        f"{format_count(replies, 'reply token')} in {format_count(canvases, 'canvas', 'canvases')}",
     ]
     longest = max(len(example.tokens) for example in examples)
     lines = [
@@ -36,7 +38,9 @@ def describe_counts(name: str, dataset: Dataset, canvas_length: int) -> list[str
     return lines
 
 
-def describe_rows(rows: Sequence[Row], dataset: Dataset, tokenizer: Tokenizer, mask_prompt: bool) -> Iterator[str]:
+def describe_rows(
+    rows: Sequence[Row | LabelledRow], dataset: Dataset, tokenizer: Tokenizer, mask_prompt: bool
+) -> Iterator[str]:
     """The first few, decoded from the very tokens that train."""
     rest = "is only read" if mask_prompt else "counts in the next-token loss only"
     yield f"The canvas learns to write what is between {OPEN} and {CLOSE}. The rest {rest}."
@@ -53,6 +57,11 @@ def _marked(example: Example, tokenizer: Tokenizer) -> str:
         prompt += f"{tokenizer.decode(tokens[start : image.start])}[{image.stop - image.start} image tokens]"
         start = image.stop
     prompt += tokenizer.decode(tokens[start : example.prompt_length])
+    if example.blanks:
+        parts = [tokenizer.decode([token]) for token in tokens[example.prompt_length :]]
+        for row, is_known in example.blanks.items():
+            parts[row] = f"{OPEN}{parts[row]}{CLOSE}" if is_known else "[no label]"
+        return _shortened(prompt) + "".join(parts)
     reply = tokenizer.decode(tokens[example.prompt_length : len(tokens) - example.fill])
     fill = f"[{example.fill} of {tokenizer.decode(tokens[-1:])}]" if example.fill else ""
     return f"{_shortened(prompt)}{OPEN}{_shortened(reply)}{fill}{CLOSE}"

@@ -12,9 +12,12 @@ from ..distributed.data_parallel import DataParallel
 from ..system import cpu
 from ..system.device import dtype_name
 from ..text.datasets.rows import find_files, read_rows
+from ..text.labelled import LabelledTable
+from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from ..weights.identity import identify_adapter
 from .data import Dataset, Rendering, encode_rows, fingerprint
+from .decisions import encode_decisions
 from .folder import SavedRun, claimed, clear_leftovers, inspect_run, require_same_run
 from .recipe import Intervals, Recipe, flag_of
 from .report import describe_counts, describe_rows
@@ -30,6 +33,7 @@ def finetune(
     dtype: str | None,
     data: Path,
     valid_data: Path | None,
+    table: LabelledTable | None,
     max_seq_length: int,
     output: Path,
     resume: bool,
@@ -41,7 +45,7 @@ def finetune(
     """Whether this process wrote the result: of several ranks, only the first does."""
     ranks = DataParallel()
     with claimed(output, resume) if ranks.leads else nullcontext() as progress:
-        rows = [read_rows(path) if path else [] for path in find_files(data, valid_data)]
+        rows = _read(data, valid_data, table)
 
         # These take seconds to import, which a wrong folder or file should not wait for.
         from .base import open_base
@@ -51,7 +55,7 @@ def finetune(
         base = replace(open_base(model_path, revision, dtype, recipe, resume_adapter_file), memory_gb=memory_gb)
         tokenizer = _open_tokenizer(base.folder, base.config)
         rendering = next(each for each in Rendering if ranks.any(ranks.leads and each == _rendering_of(progress)))
-        train, valid = (encode_rows(each, base.config, tokenizer, max_seq_length, rendering) for each in rows)
+        train, valid = (_encode(each, table, base.config, tokenizer, max_seq_length, rendering) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
             "--dtype": dtype_name(base.dtype),
@@ -91,6 +95,7 @@ def describe_dry_run(
     revision: str | None,
     data: Path,
     valid_data: Path | None,
+    table: LabelledTable | None,
     max_seq_length: int,
     output: Path,
     resume: bool,
@@ -98,15 +103,40 @@ def describe_dry_run(
 ) -> str:
     """The first rows as they would be trained, and the counts. It reads no weights, and writes nothing."""
     rendering = _rendering_of(inspect_run(output, resume) if resume else None)
-    rows = [read_rows(path) if path else [] for path in find_files(data, valid_data)]
+    rows = _read(data, valid_data, table)
 
     from .base import open_without_weights
 
     folder, config = open_without_weights(model_path, revision, recipe)
     tokenizer = _open_tokenizer(folder, config)
-    train, valid = (encode_rows(each, config, tokenizer, max_seq_length, rendering) for each in rows)
+    train, valid = (_encode(each, table, config, tokenizer, max_seq_length, rendering) for each in rows)
     shown = describe_rows(rows[0], train, tokenizer, recipe.mask_prompt)
     return "\n".join([*shown, "", *_summarize(train, valid, config, recipe, ranks=1)])
+
+
+def _read(data: Path, valid_data: Path | None, table: LabelledTable | None) -> list[list[Any]]:
+    """The rows for training, and those for validation."""
+    paths = find_files(data, valid_data)
+    if table:
+        return [
+            table.read(path, lambda note: print(printable(note), file=sys.stderr)) if path else [] for path in paths
+        ]
+    if data.suffix.lower() in (".csv", ".tsv"):
+        raise ValueError(f"{data} is a table. To learn decisions from it, add --column, --label-column and --choices.")
+    return [read_rows(path) if path else [] for path in paths]
+
+
+def _encode(
+    rows: list[Any],
+    table: LabelledTable | None,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    max_length: int,
+    rendering: Rendering,
+) -> Dataset:
+    if table:
+        return encode_decisions(rows, table.questions, config, tokenizer, max_length)
+    return encode_rows(rows, config, tokenizer, max_length, rendering)
 
 
 def _rendering_of(progress: SavedRun | None) -> Rendering:
