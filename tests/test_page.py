@@ -6,6 +6,7 @@ import io
 import json
 import random
 import re
+import shlex
 import signal
 from dataclasses import replace
 from importlib.resources import files
@@ -689,6 +690,50 @@ def test_a_rename_and_a_deletion_hold_while_another_tab_writes(chat, open_tab):
     expect(chat.box).to_have_value("HOLD again\n\nhalf typed")
     chat.reload()
     assert chat.stored("conversations") == [] and chat.listed.count() == other.listed.count() == 0
+
+
+def test_a_decision_shows_bars_coverage_and_the_request_and_what_was_typed_outlasts_a_reload(chat, server):
+    page, dialog = chat.page, chat.page.locator("#decisions")
+    chat.button("Decisions").click()
+    dialog.get_by_label("Text to decide about").fill("It's <b>late</b>")
+    dialog.get_by_placeholder("Question").fill("Urgent?")
+    for kind, lines in (("Choice", "<i>a</i>"), ("Score", "calm\n\n angry ")):
+        chat.button("Add a question").click()
+        dialog.get_by_label("Kind of question").last.select_option(label=kind)
+        dialog.locator("fieldset textarea").last.fill(lines)
+    chat.button("Decide").click()
+    expect(dialog.get_by_role("alert")).to_have_text("Question 2 needs at least two different lines.")
+    dialog.get_by_label("Options, one on each line").fill("<i>a</i>\n__proto__")
+    chat.reload()
+    chat.button("Decisions").click()
+    chat.button("Decide").click()
+    expect(dialog.locator(".bar > :first-child")).to_have_text(["Yes", "No", "<i>a</i>", "__proto__", "calm", "angry"])
+
+    dialog.get_by_text("The request").click()
+    chat.button("Copy as curl").click()
+    expect(chat.button("Copied")).to_be_visible()
+    _, url, *flags, body = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert json.loads(body)["state"] == "It's <b>late</b>" and KEY not in "".join(flags)
+    first, *others = server.http.post(url, json=json.loads(body), headers={"x-api-key": KEY}).json()["answers"].values()
+    shares = [first["noul"], 1 - first["noul"], *(share for each in others for share in each["probabilities"].values())]
+    assert dialog.locator("progress").evaluate_all("all => all.map(each => each.value)") == pytest.approx(
+        shares, abs=1e-3
+    )
+    expect(dialog.locator(".answer p").first).to_contain_text(f"Coverage {first['x_coverage']:.1%}: the model mostly")
+
+    dialog.get_by_label("Text to decide about").fill("x" * 5000)
+    expect(dialog.locator(".bar")).to_have_count(0)
+    chat.button("Decide").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("context holds 4,096")
+
+
+def test_the_page_says_when_experts_are_streamed(chat, server):
+    expect(chat.page.locator("#streaming")).to_be_hidden()
+    health = server.health()
+    assert health["resident_experts"] == 1
+    chat.page.route("**/health", lambda route: route.fulfill(json=health | {"resident_experts": 0.375}))
+    chat.reload()
+    expect(chat.page.get_by_text("Experts are streamed from disk, with 38% in memory")).to_be_visible()
 
 
 def test_a_phone_and_a_keyboard_reach_everything(chat):

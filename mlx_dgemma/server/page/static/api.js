@@ -18,6 +18,19 @@ export async function fetchDefaults(key) {
   return defaults;
 }
 
+/** The share of the experts that the server holds in memory. It needs no key. */
+export async function fetchResidentExperts() {
+  const response = await call("health", "", { signal: AbortSignal.timeout(DEFAULTS_MILLISECONDS) });
+  return (await response.json()).resident_experts;
+}
+
+export async function fetchDecision(body, key, signal) {
+  const response = await accepted(await call("v1/systemone", key, { method: "POST", body, signal }), key);
+  const decision = await response.json().catch(() => null);
+  if (!decision?.answers) throw new Error(NOT_THE_SERVER);
+  return decision;
+}
+
 /**
  * Yields the chunks of a chat completion, and an empty one for each sign of life. A full queue is waited for, and
  * reported as the server reports its own.
@@ -63,8 +76,10 @@ async function accepted(response, key) {
   throw new Error(error?.message ?? `A proxy answered ${status} in the server's place. ${cause}`);
 }
 
+/** In OpenAI's shape, or in either of System One's. */
 async function errorOf(response) {
-  return (await response.json().catch(() => null))?.error;
+  const { error, detail } = (await response.json().catch(() => null)) ?? {};
+  return error ?? (Array.isArray(detail) ? { message: detail[0]?.msg } : detail);
 }
 
 async function* events(response) {

@@ -15,6 +15,7 @@ import * as library from "./data/library.js";
 import { recall, remember } from "./data/preferences.js";
 import { answer, running } from "./replying.js";
 import * as composer from "./view/composer.js";
+import * as decisions from "./view/decisions.js";
 import { byId, directionOf, download, element, setIcon } from "./view/dom.js";
 import { ask, dismiss, freeRoom, notify } from "./view/notices.js";
 import * as settings from "./view/settings.js";
@@ -207,6 +208,7 @@ function setThinking(thinking) {
 for (const each of document.querySelectorAll("[data-icon]")) setIcon(each, each.dataset.icon, each.ariaLabel);
 await Promise.all([settings.start(composer.focus, setThinking), storage.start(exportCurrent)]);
 composer.start(send);
+decisions.start();
 
 byId("new").onclick = () => {
   if (isListed()) history.pushState(null, "", "#");

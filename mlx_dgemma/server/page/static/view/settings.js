@@ -1,6 +1,6 @@
 // The API key, the server's defaults, and the options of a request. What the controls show is what is sent.
 
-import { KeyError, fetchDefaults } from "../api.js";
+import { KeyError, fetchDefaults, fetchResidentExperts } from "../api.js";
 import { recall, remember } from "../data/preferences.js";
 import { byId } from "./dom.js";
 import { dismiss, freeRoom, holdRoom, notify } from "./notices.js";
@@ -72,9 +72,10 @@ export function start(onKeyEntered, onThink) {
     byId("settings").close();
     check();
   };
-  addEventListener("pageshow", (event) => event.persisted && check()); // the server may have been started anew
+  const askServer = () => Promise.all([check(), showStreaming()]);
+  addEventListener("pageshow", (event) => event.persisted && askServer()); // it may have been started anew
   showOptions();
-  return Promise.race([check(), new Promise((resolve) => setTimeout(resolve, 2000))]);
+  return Promise.race([askServer(), new Promise((resolve) => setTimeout(resolve, 2000))]);
 }
 
 /** Any failure but the key's is left for the first message, which offers Retry. */
@@ -96,6 +97,13 @@ async function connect() {
   byId("attach").title = `Attach images. ${byId("limits").textContent}`;
   showOptions();
   return defaults;
+}
+
+async function showStreaming() {
+  const share = await fetchResidentExperts().catch(() => 1);
+  byId("streaming").hidden = !(share < 1);
+  const percent = Math.min(99, Math.round(100 * share));
+  byId("streaming").textContent = `Experts are streamed from disk, with ${percent}% in memory, so replies are slower.`;
 }
 
 function hideAcceptedKey() {
