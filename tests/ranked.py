@@ -114,6 +114,8 @@ def replies(job, shard):
     for name, slot in {"free slot": Slot(max_tokens=2), "choice": Slot(choices=[" 51", " 70"])}.items():
         filled = mlx_dgemma.infill(*loaded, counting.prompt, ["50", slot], **short)
         found[name] = [filled.text, filled.slots[0].probabilities]
+    decisions = mlx_dgemma.batch_decide(*loaded, prompts[:2], {"a": {"type": "noul"}})
+    found["decisions"] = [[each.answers["a"].probabilities, each.answers["a"].coverage] for each in decisions]
 
     seeing = mlx_dgemma.load(job["others"], dtype="float32", shard=shard)
     cache, file = mlx_dgemma.PromptCache(), Path(job["folder"]) / f"cache-{shard}"

@@ -17,6 +17,7 @@ from examples import (
     server_clients,
     stream,
     tool_loop,
+    triage,
     typed_output,
     web_page,
 )
@@ -50,6 +51,11 @@ def test_the_infill_examples(pair, capsys):
     assert list(json.loads(record)) == ["from", "to", "takes_dogs"]
     assert all(line.startswith(question) for line, question in zip(lines[:10], infill.QUESTIONS, strict=True))
     assert lines[-3:] == ["    return ordered[len(ordered) // 2]", "", ""]
+
+
+def test_triage_leaves_to_a_person_what_a_random_model_cannot_answer(pair, capsys):
+    triage.main(pair.folder)
+    assert re.fullmatch(r"(Ticket \d goes to a person: urgent [\d.]+, anger [\d.]+ of 2\n){3}", capsys.readouterr().out)
 
 
 def test_streaming(pair, monkeypatch, capsys):
