@@ -23,3 +23,10 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: bash .ci/run
+      # The tests pass without Metal too, and not every macOS runner has it.
+      - name: Say whether Metal ran
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        shell: bash
+        run: |
+          .venv/bin/python -m tests.metal | tee metal.txt "$GITHUB_STEP_SUMMARY"
+          grep -q '^Metal ran' metal.txt || echo "::warning title=No Metal::$(cat metal.txt)"

@@ -67,11 +67,19 @@ def executing(skip=None):
 
 
 def shader_names():
+    return {each.name for each in _defined(kernel.Shader)}
+
+
+def all_kernels():
+    return sorted(_defined(kernel.Kernel), key=lambda each: each.name)
+
+
+def _defined(kind):
     modules = [
         importlib.import_module(each.name)
         for each in pkgutil.iter_modules(kernels.__path__, "mlx_dgemma.model.kernels.")
     ]
-    return {value.name for module in modules for value in vars(module).values() if isinstance(value, kernel.Shader)}
+    return {value for module in modules for value in vars(module).values() if isinstance(value, kind)}
 
 
 def assert_equals_plain(subject, *arguments, tolerance, skip=None):

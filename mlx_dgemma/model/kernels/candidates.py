@@ -128,7 +128,7 @@ def _likeliest_metal(
 
 
 def _examples(dtype: mx.Dtype) -> Iterator[tuple[Any, ...]]:
-    for (logits, allowed), count in zip(example_logits(dtype), (MAX_THREADS, 5), strict=True):
+    for (logits, allowed), count in zip(example_logits(dtype), (MAX_THREADS, 5, 1, 5), strict=True):
         yield logits, allowed, in_parts(masked(logits, allowed), GROUP).max(axis=-1), count
 
 

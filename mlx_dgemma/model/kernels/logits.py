@@ -54,9 +54,11 @@ def _require_fit(logits: mx.array, allowed: mx.array) -> None:
 
 
 def example_logits(dtype: mx.Dtype) -> Iterator[tuple[mx.array, mx.array | None]]:
-    """Logits with ties, and their masks. Of the first, one row has overflowed and one allows nothing."""
+    """Logits with ties: many rows and one, with a mask and without. Two rows have overflowed or allow nothing."""
     random = np.random.default_rng(0)
     logits, allowed = random.normal(0, 4, (9, 9001)).round(1), random.integers(-(2**31), 2**31, (9, 282), np.int32)
     logits[0, 64:96], allowed[1] = np.inf, 0
     yield mx.array(logits).astype(dtype), mx.array(allowed)
-    yield mx.array(logits[2:3, :1024]).astype(dtype), None
+    yield mx.array(logits[2:6, :2048]).astype(dtype), None
+    yield mx.array(logits[2:3, :2048]).astype(dtype), mx.array(allowed[2:3, :64])
+    yield mx.array(logits[2:3, :2048]).astype(dtype), None
