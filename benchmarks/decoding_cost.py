@@ -2,6 +2,7 @@
 
 The real requests, scheduler, speculation and auto run. Only the model is replaced, by one that writes a given text and
 settles each canvas in a given number of steps. A commit's rows count in the pass that they share; the prefill does not.
+The host's share counts for each pass that cannot be queued ahead.
 """
 
 import random
@@ -20,6 +21,7 @@ from mlx_dgemma import complete, load
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.config.tuning import M2_MAX_LATENCIES
 from mlx_dgemma.engine.engine import Engine
+from mlx_dgemma.engine.lookahead import can_queue_next
 from mlx_dgemma.engine.runner import Runner
 from mlx_dgemma.engine.work import Outcome, Work
 from mlx_dgemma.model.transformer import Network
@@ -58,7 +60,7 @@ class Writing(Runner):
         elif work.steps:
             results = [_settle(work.steps[0], self._text[start:], self._steps)]
         if work.steps or work.cache.length >= len(work.prompt.tokens):
-            self.latencies.append(M2_MAX_LATENCIES.of(work.rows))
+            self.latencies.append(M2_MAX_LATENCIES.with_host(work.rows, can_queue_next(network, works)))
         checkpoints = {each: replace(work.cache, length=each) for each in work.checkpoints}
         return [Outcome(replace(work.cache, length=length), results, checkpoints)]
 

@@ -26,7 +26,7 @@ VIEWS = {"Broadcast", "Copy", "Depends", "ExpandDims", "Flatten", "Part", "Resha
 VIEWS |= {"StopGradient", "Transpose", "Unflatten", "View"}
 PRODUCTS = {"AddMM", "GatherMM", "GatherQMM", "Matmul", "QuantizedMatmul"}
 
-_COMPILED = type(mx.compile(mx.negative))
+COMPILED = type(mx.compile(mx.negative))
 _PACKAGES = ("mlx.nn", "mlx_dgemma", "mlx_lm", "mlx_vlm")
 _STAND_IN = re.compile(r"custom_kernel_for([A-Z][a-zA-Z]+)(\d*)")
 _metal_kernel, _real_attend, _real_dequantize = (
@@ -222,7 +222,7 @@ def compiled_functions() -> list[tuple[Any, str, Callable[..., Any]]]:
 
     def is_compiled(value: Any) -> bool:
         cells = value.__closure__ or () if type(value) is type(is_compiled) else ()
-        return any(type(each) is _COMPILED for each in (value, *(cell.cell_contents for cell in cells)))
+        return any(type(each) is COMPILED for each in (value, *(cell.cell_contents for cell in cells)))
 
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
     return [(module, name, value) for module in modules for name, value in vars(module).items() if is_compiled(value)]

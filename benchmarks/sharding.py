@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import estimated_latencies
+from mlx_dgemma.distributed.latencies import THUNDERBOLT, Link
 from mlx_dgemma.distributed.ranks import Ranks
 from mlx_dgemma.distributed.shares import Share
 from mlx_dgemma.model.memory import array_bytes, cache_bytes, workspace_bytes
@@ -26,10 +27,8 @@ from .step_graphs import sampler_graph, step_graph, token_graph
 from .synthetic import WIDTH, candidates_needed, canvas_entropies
 
 CONTEXT = 1024
-# All assumed. For each exchange the GPU stops, and starts again.
-GPU_PAUSE_MS = 0.3
-# GB/s that a rank sends, and ms for each hop around the ring.
-LINKS = {"Thunderbolt": (3.0, 0.1), "10 Gb Ethernet": (1.1, 0.15), "1 Gb Ethernet": (0.11, 0.25)}
+# All assumed.
+LINKS = {"Thunderbolt": THUNDERBOLT, "10 Gb Ethernet": Link(1.1, 0.15), "1 Gb Ethernet": Link(0.11, 0.25)}
 
 
 class CountingRanks(Ranks):
@@ -112,10 +111,7 @@ def count_rank(raw: dict, index: int, count: int, needed: np.ndarray) -> Counts:
 
 def estimated_ms(alone_ms: float, share: float, traffic: Traffic, count: int, link: str) -> float:
     """Nothing overlaps: a rank computes, and then exchanges."""
-    bandwidth, hop = LINKS[link]
-    return (
-        alone_ms * share + traffic.sent / bandwidth / 1e6 + traffic.exchanges * (GPU_PAUSE_MS + 2 * (count - 1) * hop)
-    )
+    return alone_ms * share + LINKS[link].exchange_ms(count, traffic.exchanges, traffic.sent)
 
 
 def main() -> None:

@@ -24,7 +24,8 @@ from .shapes import filler_cache
 
 PARTS = {
     (Network, "embed_canvas"): ("self-conditioning", OTHER_PART),
-    (Attention, "__call__"): ("attention", OTHER_PART),
+    (Attention, "split"): ("attention", None),
+    (Attention, "merge"): ("attention", OTHER_PART),
     (MLP, "__call__"): ("shared MLP", OTHER_PART),
     (Router, "__call__"): ("experts", None),
     (Experts, "__call__"): ("experts", OTHER_PART),

@@ -71,13 +71,13 @@ def counting() -> Iterator[Counter[str]]:
     totals: Counter[str] = Counter()
     forward = Network.forward
 
-    def counted(model: Network, x: mx.array, segments: Sequence[Segment]) -> Any:
+    def counted(model: Network, x: mx.array, segments: Sequence[Segment], eager: bool = False) -> Any:
         totals.update(passes=1)
         for segment in segments:
             causal = isinstance(segment, CausalSegment)
             keys = segment.start + (segment.width if causal else model.config.sampler.canvas_length)
             totals.update(rows=segment.width, flop=operations(model.config.text, segment.width, keys, causal))
-        return forward(model, x, segments)
+        return forward(model, x, segments, eager)
 
     with mock.patch.object(Network, "forward", counted):
         yield totals

@@ -4,13 +4,17 @@ import pytest
 
 from benchmarks.decoding_cost import Simulation, edited, unguessable
 from mlx_dgemma import SamplerConfig, batch_generate, complete
-from mlx_dgemma.config.tuning import Latencies
+from mlx_dgemma.config.model import parse_config
+from mlx_dgemma.config.published import FULL_SIZE_CONFIG
+from mlx_dgemma.config.tuning import M2_MAX_LATENCIES, Latencies, estimated_latencies
+from mlx_dgemma.distributed.latencies import shared_latencies
 from mlx_dgemma.model.group import Group
 from mlx_dgemma.sampling import auto
 
 from .runners import script_replies
 
-TOKEN_MS, STEP_MS = 14, 300
+TOKEN_MS, HOST_MS = 14, 0.5
+STEP_MS = 300 + HOST_MS  # a step waits for the one before it, and a token does not
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,33 @@ def test_an_edit_finds_its_place_again_after_each_change(simulation, decoding):
     file = unguessable(1000)
     cost = simulation.cost(edited(file, seed=0), prompt=[*file, 2], decoding=decoding)
     assert cost.ms < 1000 * TOKEN_MS / 3
+
+
+@pytest.mark.parametrize(("host_ms", "penalty", "guesses"), [(0, None, True), (40, None, False), (40, 0.1, True)])
+def test_a_guess_must_also_pay_for_the_host_that_a_queued_token_hides(host_ms, penalty, guesses):
+    """With a penalty no token is queued ahead, so the host is no reason not to guess."""
+    simulation, text = Simulation(), "a b c"
+    simulation.model.latencies = Latencies([1, 64], [10.0, 11.0], host_ms)
+    options = {"decoding": "causal", "prediction": text, "presence_penalty": penalty}
+    assert (simulation.cost(simulation.encode(text), **options).passes < 4) == guesses
+
+
+def test_a_slow_host_makes_auto_leave_out_a_canvas_that_would_pay():
+    simulation, passes = Simulation(), []
+    for host_ms in (0, 500):
+        simulation.model.latencies = Latencies([1, 256], [10.0, 100.0], host_ms)
+        passes.append(simulation.cost(unguessable(500), decoding="auto").passes)
+    assert passes[0] < 250 and passes[1] == 501
+
+
+def test_on_several_macs_the_slowest_and_the_exchanges_count():
+    text, slow = parse_config(FULL_SIZE_CONFIG).text, estimated_latencies("Apple M3 Pro")
+    alike, unlike = (shared_latencies([M2_MAX_LATENCIES, other], text, 2) for other in (M2_MAX_LATENCIES, slow))
+    # Within a tenth of what benchmarks/sharding.py estimates from counted graphs.
+    assert (alike.of(1), alike.of(256), unlike.of(256)) == pytest.approx((40, 234, 574), rel=0.1)
+    simulation = Simulation()
+    simulation.model.latencies = alike
+    assert simulation.cost(unguessable(1000), 14, decoding="auto").passes < 300  # one Mac gives such canvases up
 
 
 def test_a_useless_prediction_is_soon_dropped(simulation):

@@ -59,10 +59,10 @@ def passes(pair, monkeypatch):
     """The segments of each pass."""
     seen, forward = [], type(pair.model.network).forward
 
-    def watched(network, x, segments):
+    def watched(network, x, segments, eager=False):
         assert len(x) == sum(segment.width for segment in segments)  # no row is padding
         seen.append(segments)
-        return forward(network, x, segments)
+        return forward(network, x, segments, eager)
 
     monkeypatch.setattr(type(pair.model.network), "forward", watched)
     return seen

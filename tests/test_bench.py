@@ -77,7 +77,7 @@ def test_the_counts_are_those_of_generate(pair, saved):
 
 
 def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
-    """On a clock that moves only inside the experts: a second in each of three layers."""
+    """On a clock that moves only inside the experts: a second in each of three layers, and two in a prefill."""
     now, experts, read_logits = [0.0], Experts.__call__, reading.read_logits
 
     def slow(*arguments):
@@ -89,7 +89,7 @@ def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
     run("--model", pair.folder, "-p", "Hi", "--max-tokens", 16, "--fast", "--json", tmp_path / "out.json")
     (result,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert {part: ms for part, ms in result["ms_per_step_by_part"].items() if ms} == {"router and experts": 3000}
-    assert (result["figures"]["ms_per_step"], result["figures"]["first_text_seconds"]) == (3000, 15)
+    assert (result["figures"]["ms_per_step"], result["figures"]["first_text_seconds"]) == (3000, 14)
     assert reading.read_logits is read_logits
 
 

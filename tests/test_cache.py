@@ -177,8 +177,8 @@ def test_a_cache_holds_no_more_memory_than_is_counted_for_it(pair, request):
 
 
 def test_an_eager_pass_writes_in_place_too(pair, long_cache):
-    before, segment = addresses(long_cache), CausalSegment(long_cache, 1, eager=True)
-    passed = pair.model.network.forward(pair.model.network.embed(mx.array([5])), [segment])
+    before, segment = addresses(long_cache), CausalSegment(long_cache, 1)
+    passed = pair.model.network.forward(pair.model.network.embed(mx.array([5])), [segment], eager=True)
     mx.eval(passed.hidden)
     assert addresses(passed.extended(0)) == before
 

@@ -17,7 +17,7 @@ from benchmarks.launches import VOCAB, Cost, cost, cost_by_part, launches
 from benchmarks.shapes import REAL_TEXT, lazy_model, raw_config
 from benchmarks.step_graphs import extension_graph, on_metal, sampler_graph, step_graph, token_graph
 from mlx_dgemma import complete
-from mlx_dgemma.config.tuning import Variants
+from mlx_dgemma.config.tuning import CHOICES, Variants
 from mlx_dgemma.engine.prefill import MAX_QUERY_KEY_PAIRS, chunk_size
 from mlx_dgemma.model import borrowed, feed_forward
 from mlx_dgemma.model.kernels.logits import masked
@@ -158,12 +158,21 @@ def test_indices_are_sorted_where_they_are_marked_so_which_is_where_metal_gains(
         return project(experts, x, indices, is_sorted=is_sorted)
 
     monkeypatch.setattr(feed_forward, "project_by_expert", recorded)
+    monkeypatch.setattr(pair.model.network, "variants", Variants(compiled_layers=False))  # a trace has no values
     for decoding in ("diffusion", "causal"):
         complete(*pair[2:], "hi", max_tokens=3, decoding=decoding, seed=0)
     assert {is_sorted for _, is_sorted in seen} == {False, True}
     for indices, is_sorted in seen:
         assert is_sorted == (len(indices) >= 4 * pair.model.config.text.num_experts)
         assert not is_sorted or (indices == sorted(indices) and len(set(indices)) > 1)
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_attention_is_mlxs_choice_until_a_tuning_forces_its_kernel(model, monkeypatch, forced):
+    assert not Variants().attention_kernel and CHOICES["attention_kernel"].timed_on == "step and prefill"
+    monkeypatch.setattr(model, "variants", Variants(attention_kernel=forced))
+    for graph in (step_graph(model, 1024), extension_graph(model, 0, 1024)):
+        assert bool(graph.named("Attention")) == forced
 
 
 def test_nothing_sorts_scans_or_draws_over_the_vocabulary(model):

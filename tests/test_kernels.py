@@ -3,6 +3,7 @@
 import mlx.core as mx
 import pytest
 
+from mlx_dgemma.model.kernels import kernel
 from mlx_dgemma.model.kernels.kernel import Kernel, Shader
 
 from .metal import HAS_METAL, assert_equals_plain, assert_needs_each_barrier, executing
@@ -52,6 +53,7 @@ def test_a_variant_or_the_environment_turns_a_kernel_off(monkeypatch):
     with executing() as calls:
         assert reversing(1)(False, X).tolist() == X[::-1].tolist()
         monkeypatch.setenv("MLX_DGEMMA_KERNELS", "0")
+        monkeypatch.setattr(kernel, "are_allowed", kernel.are_allowed.__wrapped__)  # a process reads it once
         assert reversing(1)(True, X).tolist() == X[::-1].tolist()
     assert not calls
 

@@ -31,7 +31,8 @@ def test_heads_of_sliding_and_global_layers(rows, queries, keys, projected, dim)
     periods = mx.array([10_000 ** (2 * i / dim) if i < dim / 4 else np.inf for i in range(dim // 2)], mx.float32)
     positions = mx.array(np.random.default_rng(0).permutation(rows) * 3, mx.int32)
     given = heads.Heads(queries, keys, query_weight, key_weight, periods, 1e-6)
-    assert_equals_plain(heads.split_heads, x, positions, given, tolerance=1e-4)
+    for width in {rows, 1, np.gcd(rows, 6).item()}:
+        assert_equals_plain(heads.split_heads, x, positions, width, given, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "width", "scalars"), [(2, 2816, (1,)), (3, 54, (3, 1)), (1, 9, (1,))])

@@ -18,6 +18,7 @@ from mlx_dgemma.cli import main
 from mlx_dgemma.config import published
 from mlx_dgemma.config.model import parse_config
 from mlx_dgemma.config.tuning import CHOICES, M2_MAX_LATENCIES, Latencies, Variants, estimated_latencies
+from mlx_dgemma.engine import prefill, runner
 from mlx_dgemma.measuring.tune import checking, clock, disk, latencies, layers, passes, search
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Network
@@ -34,7 +35,7 @@ from .test_bench import JSON
 OTHER = Tuning(
     "bfloat16",
     Variants(**{name: next(o for o in CHOICES[name].options if o != getattr(Variants(), name)) for name in CHOICES}),
-    Latencies([1, 8], [2.0, 3.0]),
+    Latencies([1, 8], [2.0, 3.0], 0.25),
 )
 
 
@@ -62,9 +63,9 @@ def plant(brief, monkeypatch):
     def plant(cost, change=lambda model, logits: logits):
         now, forward, head = [0.0], Network.forward, Network.head
 
-        def slow_forward(model, x, *rest):
+        def slow_forward(model, x, *rest, **named):
             now[0] += len(model.config.text.layers) * cost(model, x.shape[0]) / 1e3
-            return forward(model, x, *rest)
+            return forward(model, x, *rest, **named)
 
         def slow_head(model, hidden):
             now[0] += 0.01
@@ -119,11 +120,25 @@ def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):
     assert (model.network.dtype, model.network.variants.prefill_chunk) == (mx.float32, 512)
 
 
-def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant):
+def test_the_hosts_share_is_what_queueing_saves(pair, plant, monkeypatch):
+    plant(lambda *_: 1)
+    clock_now, waits, run_pass = time.perf_counter, [], runner.run_pass
+    for owner in (runner, prefill):  # every pass that is not queued ahead takes 2 ms more
+        monkeypatch.setattr(owner, "run_pass", lambda *given: waits.append(0.002) or run_pass(*given))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock_now() + sum(waits))
+    assert "The host adds 2" in run("tune", "--model", pair.folder).stdout
+    found, layers = read_tuning(pair.model.config.text).latencies, len(pair.model.config.text.layers)
+    assert (found.host_ms, found.of(1), found.with_host(4)) == pytest.approx((2, layers + 10, layers + 12))
+
+
+@pytest.mark.parametrize("default", checking.BOUNDS)
+def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant, monkeypatch, default):
+    monkeypatch.setattr(search, "candidate_types", lambda: [default])
+
     def change(model, logits):
         if model.variants.prefill_chunk == 256:
             raise ValueError("no kernel for this shape")
-        return logits * (1.001 if model.variants.prefill_chunk == 512 else 1)
+        return logits * (1 + 3 * checking.BOUNDS[default] if model.variants.prefill_chunk == 512 else 1)
 
     plant(lambda model, _: model.variants.prefill_chunk, change)
     output = run("tune", "--model", pair.folder).stdout
@@ -134,6 +149,7 @@ def test_a_quick_option_that_differs_or_fails_is_not_chosen(pair, plant):
 @pytest.mark.parametrize(("owner", "name"), [(Experts, "__call__"), (reading, "condition")])
 def test_a_fault_in_the_layers_or_the_sampler_shows_in_bfloat16(pair, brief, monkeypatch, owner, name):
     model = mlx_dgemma.load(pair.folder, dtype="bfloat16")[0].network
+    model.variants = Variants(compiled_layers=False)  # a trace would not see the fault that is planted below
     plain, right = checking.run_apart(model, "step")[1], getattr(owner, name)
     assert (
         checking.largest_error(plain, checking.run_apart(pair.model.network, "step")[1]) < checking.BOUNDS["bfloat16"]
@@ -184,6 +200,7 @@ def test_a_tuning_is_for_one_shape_and_survives_an_editor(pair, caplog):
         (lambda content: content["variants"].update(warp="True"), "has no 'warp'"),
         (lambda content: content.update(dtype="int8"), "damaged (dtype must be"),
         (lambda content: content["prices"].update(ms=[0, 1]), "each with a time above 0"),
+        (lambda content: content["prices"].update(host_ms=-1), "host_ms cannot be below 0"),
         (lambda content: content.update(format_version=2), "from a newer mlx-dgemma"),
         (lambda content: content.clear(), "is not an mlx-dgemma tuning"),
     ],
@@ -209,6 +226,18 @@ def test_no_file_stops_a_load(pair):
         assert read_tuning(pair.model.config.text).latencies.of(3) > 0
 
     check()
+
+
+def test_a_file_of_the_first_release_is_used_whole(pair, caplog):
+    path = write_tuning(pair.model.config.text, OTHER)
+    variants = {
+        f"{name}_kernel": "True" for name in ("routing", "combining", "vocabulary", "norms", "heads", "attention")
+    }
+    variants |= {"attention_block": "262144", "conditioning_product": "whole", "prefill_chunk": "512"}
+    stamp = {"format": "mlx-dgemma tuning", "format_version": 1, "key": json.loads(path.read_text())["key"]}
+    path.write_text(json.dumps(stamp | {"dtype": "float16", "variants": variants, "prices": {"rows": [1], "ms": [7]}}))
+    stored = Variants(attention_kernel=True, attention_block=1 << 18, conditioning_product="whole", prefill_chunk=512)
+    assert read_tuning(pair.model.config.text)[:3] == ("float16", stored, Latencies([1], [7])) and not caplog.text
 
 
 def test_a_choice_that_a_file_lacks_keeps_its_default(pair):

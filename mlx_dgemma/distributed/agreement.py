@@ -8,6 +8,7 @@ from ..config.tuning import Latencies
 from ..system.device import dtype_name
 from ..weights.identity import digest, identify_adapter, identify_side_files, identify_weights
 from ..weights.loading import OpenedModel
+from .latencies import shared_latencies
 from .ranks import Ranks
 from .weights import SharedWeights
 
@@ -36,7 +37,8 @@ def settle(weights: SharedWeights, opened: OpenedModel, ranks: Ranks) -> Latenci
     limits, latencies, chunks = zip(*ranks.all_gather_json(own), strict=True)
     weights.least_memory = min(limits)
     weights.network.variants = replace(opened.tuning.variants, prefill_chunk=chunks[0])
-    return Latencies(**latencies[0])
+    by_rank = [Latencies(**own) for own in latencies]
+    return shared_latencies(by_rank, opened.checkpoint.config.text, opened.dtype.size)
 
 
 def _describe(opened: OpenedModel) -> dict[str, str]:

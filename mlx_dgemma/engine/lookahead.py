@@ -50,7 +50,7 @@ def read_queued(network: Network, work: Work) -> Outcome:
 def _queue(
     network: Network, tokens: mx.array, caches: Sequence[Cache], steps: Sequence[CausalStep]
 ) -> list[QueuedToken]:
-    passed = network.forward(network.embed(tokens), [CausalSegment(cache, 1, eager=True) for cache in caches])
+    passed = network.forward(network.embed(tokens), [CausalSegment(cache, 1) for cache in caches], eager=True)
     sampled = sample_rows(network, steps, list(mx.split(passed.hidden, len(steps))))
     mx.async_eval(sampled)
     return [QueuedToken(passed, segment, own) for segment, own in enumerate(sampled)]

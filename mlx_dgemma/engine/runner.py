@@ -88,7 +88,9 @@ class _WorkInPass:
 
 def _forward(network: Network, works: Sequence[Work]) -> list[_WorkInPass]:
     embedded, segments = zip(*(each for work in works for each in _inputs(network, work)), strict=True)
-    outputs = _by_segment(network.forward(mx.concatenate(list(embedded)), segments))
+    # Building the graph takes a good part of a step's time, and next to none of a prefill's.
+    eager = any(work.steps for work in works) and all(len(work.tokens) <= MAX_CAUSAL_ROWS for work in works)
+    outputs = _by_segment(network.forward(mx.concatenate(list(embedded)), segments, eager))
     return [_WorkInPass(network, work, outputs) for work in works]
 
 
@@ -103,10 +105,8 @@ def _inputs(network: Network, work: Work) -> Iterator[tuple[mx.array, Segment]]:
             for image in work.prompt.images
             if start <= image.start < start + len(tokens)
         ]
-        # Building the graph takes a good part of a short pass's time, and next to none of a long one's.
-        eager = step is not None and len(tokens) <= MAX_CAUSAL_ROWS
         spans = network.two_way_spans(images)
-        causal = CausalSegment(work.cache, len(tokens), images=spans, keys_only=step is None, eager=eager)
+        causal = CausalSegment(work.cache, len(tokens), images=spans, keys_only=step is None)
         yield network.embed(mx.array(tokens), images), causal
     for canvas in _canvas_steps(work):
         yield canvas.inputs(network, work.cache, causal)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +17,7 @@ from ..system.device import fused
 from .cache import Block, continued
 from .kernels.heads import Heads, split_heads
 from .products import matmul, project, project_jointly, sum_last_axis
-from .segments import CausalSegment, Segment
+from .segments import CausalSegment, Layout, Segment
 
 # So many values add up within float16: they are normed without a scale, so none passes sqrt(head_dim).
 _SUMMABLE_VALUES = 2048
@@ -43,24 +45,44 @@ class Attention(nn.Module):
         """A global layer's values are its keys, before their norm's weight and their rotation."""
         return ("q_proj", "k_proj", "v_proj") if "v_proj" in self else ("q_proj", "k_proj")
 
-    def __call__(self, x: mx.array, segments: Sequence[Segment], variants: Variants) -> tuple[mx.array, list[Block]]:
-        """[rows, hidden] to the same, and each segment's own keys and values."""
-        projected = project_jointly(self, x).reshape(x.shape[0], -1, self.layer.head_dim)
+    def split(self, x: mx.array, positions: mx.array, layout: Layout) -> list[list[mx.array]]:
+        """From [rows, hidden] to each segment's queries, keys and values, which are [stack, heads, width, dim]."""
+        projected = project_jointly(self, x, layout.is_causal).reshape(x.shape[0], -1, self.layer.head_dim)
         heads = Heads(self.heads, self.layer.kv_heads, self.q_norm.weight, self.k_norm.weight, self._periods, self.eps)
-        outputs, blocks, start = [], [], 0
+        by_segment, start = [], 0
+        for width, alike in groupby(layout.shapes, key=itemgetter(1)):  # neighbours of one width share a kernel
+            *ends, count = accumulate(stack for stack, _ in alike)
+            rows = slice(start, start + count * width)
+            together = split_heads(layout.variants.heads_kernel, projected[rows], positions[rows], width, heads)
+            by_segment += map(list, zip(*(mx.split(each, ends) for each in together), strict=True))
+            start = rows.stop
+        return by_segment
+
+    def attend(
+        self, by_segment: Sequence[Sequence[mx.array]], segments: Sequence[Segment], variants: Variants
+    ) -> tuple[list[mx.array], list[Block]]:
+        """Each segment's result, in the shape of its queries, and its own keys and values."""
+        layer, index = self.layer, self.index
+        attended, blocks = [], []
         visible: dict[Segment, list[Block]] = {}
-        for segment in segments:
-            rows = projected[start : (start := start + segment.stack * segment.width)]
-            by_head = split_heads(variants.heads_kernel, rows, segment.offsets, heads)
-            queries, *own = (mx.unflatten(each, 1, (segment.stack, segment.width)).swapaxes(0, 1) for each in by_head)
-            blocks.append(segment.own_block(self.index, Block(*own)))
+        for segment, (queries, keys, values) in zip(segments, by_segment, strict=True):
+            own = segment.own_block(index, Block(keys, values))
             if segment.after is None:
-                visible[segment] = segment.cache.followed_by(self.layer, self.index, blocks[-1])
+                visible[segment] = seen = segment.cache.followed_by(layer, index, own)
             else:
-                visible[segment] = continued(self.layer, visible[segment.after], blocks[-1])
-            attended = self._attend(segment, queries, visible[segment], variants)
-            outputs.append(attended.swapaxes(1, 2).reshape(len(rows), -1))
-        return project(self.o_proj, mx.concatenate(outputs)), blocks
+                visible[segment] = seen = continued(layer, visible[segment.after], own)
+            if segment.width == 1 and layer.window:  # the commonest case, in which there is nothing to choose
+                keys, values = seen[0]
+                attended.append(mx.fast.scaled_dot_product_attention(queries, keys, values, scale=1.0))
+            else:
+                attended.append(self._attend(segment, queries, seen, variants))
+            blocks.append(own)
+        return attended, blocks
+
+    def merge(self, attended: Sequence[mx.array], layout: Layout) -> mx.array:
+        """From the results of `attend` to [rows, hidden]."""
+        rows = [each.swapaxes(1, 2).reshape(-1, self.heads * self.layer.head_dim) for each in attended]
+        return project(self.o_proj, mx.concatenate(rows), layout.is_causal)
 
     def _attend(self, segment: Segment, queries: mx.array, blocks: list[Block], variants: Variants) -> mx.array:
         """The last of `blocks` ends with the segment's own keys."""

@@ -66,18 +66,25 @@ class Buffer:
     kept: int  # the length of its longest cache
     last_written: Callable[[], mx.array | None] = lambda: None  # the keys that lie in the spare capacity
 
-    def takes(self, position: int, tokens: int) -> bool:
-        return position == self.kept and position + tokens <= self.start + self.rows.tokens
+    def __post_init__(self) -> None:
+        self.capacity = self.rows.tokens
 
-    def write(self, new: Block) -> None:
-        first = self.kept - self.start
-        # MLX takes an update of a whole array for that array, and this one may be a view of a larger one.
-        for array, update in zip(self.rows, new.compact() if new.tokens == self.rows.tokens else new, strict=True):
-            array[:, :, first : first + new.tokens] = update
+    def takes(self, position: int, tokens: int) -> bool:
+        return position == self.kept and position + tokens <= self.start + self.capacity
+
+    def write(self, new: Block, tokens: int) -> None:
         self.last_written = weakref.ref(new.keys)
+        # MLX takes an update of a whole array for that array, and this one may be a view of a larger one.
+        if tokens == self.capacity:
+            new = new.compact()
+        (keys, values), first = self.rows, self.kept - self.start
+        keys[:, :, first : first + tokens] = new.keys
+        values[:, :, first : first + tokens] = new.values
 
     def view(self, start: int, stop: int) -> Block:
-        return self.rows.view(max(0, start - self.start), stop - self.start)
+        """By position in the text."""
+        (keys, values), first, last = self.rows, max(0, start - self.start), stop - self.start
+        return Block(keys[:, :, first:last], values[:, :, first:last])
 
 
 @dataclass(eq=False)
@@ -125,21 +132,22 @@ class Cache:
             buffers[index] = Buffer(rows, self.length - count_tokens(moved), self.length)
         self.layers, self.buffers = tuple(layers), buffers
 
-    def held(self, layer: LayerConfig, index: int, more: int = 0) -> list[Block]:
-        """What the next row may see, and `more` rows of the buffer's spare capacity."""
+    def held(self, layer: LayerConfig, index: int) -> list[Block]:
+        """What the next row may see."""
         blocks, start = list(self.layers[index]), self.length - (layer.window - 1) if layer.window else 0
         if buffer := self.buffers.get(index):
-            blocks.append(buffer.view(start, self.length + more))
+            blocks.append(buffer.view(start, self.length))
         elif layer.window and blocks:
             blocks = [_last(blocks[0], layer.window - 1)]
         return [block for block in blocks if block.tokens]
 
     def followed_by(self, layer: LayerConfig, index: int, own: Block) -> list[Block]:
         """All that a pass's rows may see. The last block ends with their `own`."""
-        buffer = self.buffers.get(index)
-        if buffer and buffer.takes(self.length, own.tokens):
-            buffer.write(own)
-            return self.held(layer, index, more=own.tokens)
+        buffer, length, tokens = self.buffers.get(index), self.length, own.keys.shape[2]
+        if buffer and buffer.takes(length, tokens):
+            buffer.write(own, tokens)
+            start = length - (layer.window - 1) if layer.window else 0
+            return [*self.layers[index], buffer.view(start, length + tokens)]
         return [join([*self.held(layer, index), own])]
 
     def extended(self, config: TextConfig, new: Sequence[Block], tokens: int) -> "Cache":

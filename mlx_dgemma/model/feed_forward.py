@@ -10,7 +10,7 @@ from ..config.tuning import Variants
 from ..system.device import fused
 from .borrowed import SwitchLinear
 from .kernels.experts import choose_experts, combine_pairs, sort_pairs
-from .products import project, project_by_expert, project_jointly
+from .products import RowKinds, project, project_by_expert, project_jointly
 
 # Metal's tiled kernel for sorted pairs starts at this many an expert. Below it, sorting gains nothing.
 _MIN_SORTED_PAIRS = 4
@@ -36,8 +36,9 @@ class MLP(nn.Module):
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return project(self.down_proj, geglu(*mx.split(project_jointly(self, x), 2, axis=-1)))
+    def __call__(self, x: mx.array, is_causal: RowKinds = None) -> mx.array:
+        gate, up = mx.split(project_jointly(self, x, is_causal), 2, axis=-1)
+        return project(self.down_proj, geglu(gate, up), is_causal)
 
 
 class Router(nn.Module):
@@ -48,9 +49,10 @@ class Router(nn.Module):
         self.scale = mx.ones(config.hidden_size)
         self.per_expert_scale = mx.ones(config.num_experts)
 
-    def __call__(self, x: mx.array, variants: Variants) -> tuple[mx.array, mx.array]:
+    def __call__(self, x: mx.array, variants: Variants, is_causal: RowKinds = None) -> tuple[mx.array, mx.array]:
         """Each row's experts and their weights, both [rows, top_k]. The layer has normed `x` with `scale`."""
-        return choose_experts(variants.routing_kernel, project(self.proj, x), self.per_expert_scale, self.top_k)
+        scores = project(self.proj, x, is_causal)
+        return choose_experts(variants.routing_kernel, scores, self.per_expert_scale, self.top_k)
 
 
 class Experts(nn.Module):
@@ -66,7 +68,8 @@ class Experts(nn.Module):
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, variants: Variants) -> mx.array:
         """Two gathered products over all (row, expert) pairs."""
         if chosen.size < _MIN_SORTED_PAIRS * self.count:
-            return (weights[:, None] @ self.project(x[:, None, None], chosen, is_sorted=False).squeeze(-2)).squeeze(1)
+            results = self.project(mx.expand_dims(x, (1, 2)), chosen, is_sorted=False).squeeze(-2)
+            return (weights[:, None] @ results).squeeze(1)
         copies, experts, places = sort_pairs(variants.routing_kernel, x, chosen)
         results = self.project(copies, experts, is_sorted=True).squeeze(-2)
         return combine_pairs(variants.combining_kernel, results, places, weights)

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..system import cpu
 from ..system.device import fused
@@ -14,26 +15,42 @@ from ..system.device import fused
 # Before its global scale, an NVFP4 weight is up to 6 * 448. A row of this absolute sum cannot overflow float16.
 _SAFE_ROW_SUM = 16.0
 
+# Whether rows are causal, as `Layout.is_causal` has it; None outside the layers. An adapter may differ by it.
+RowKinds = bool | mx.array | None
+
 
 def matmul(a: mx.array, b: mx.array) -> mx.array:
     return cpu.matmul(a, b) if cpu.takes_shortcut() else a @ b
 
 
 class Adapted(nn.Module):
-    """A projection with a low-rank update. The names and shapes are those of mlx-lm's `LoRALinear`."""
+    """A projection with a low-rank update. The names and shapes are those of mlx-lm's `LoRALinear`.
 
-    def __init__(self, linear: nn.Module, lora_a: mx.array, lora_b: mx.array, scale: float) -> None:
+    With a `causal_rank`, so many first ranks update causal rows alone, and the others a canvas's rows alone.
+    """
+
+    def __init__(
+        self, linear: nn.Module, lora_a: mx.array, lora_b: mx.array, scale: float, causal_rank: int | None = None
+    ) -> None:
         super().__init__()
         self.linear = linear
         self.lora_a = lora_a  # [in, rank]
         self.lora_b = lora_b  # [rank, out]
         self.scale = scale
+        self.causal_rank = causal_rank
+
+    def update_of(self, x: mx.array, is_causal: RowKinds) -> mx.array:
+        by_rank = (x @ self.lora_a) * self.scale
+        if self.causal_rank is not None:
+            assert is_causal is not None
+            is_for_causal_rows = mx.array([rank < self.causal_rank for rank in range(len(self.lora_b))])
+            by_rank = mx.where(is_for_causal_rows == is_causal, by_rank, 0)
+        return (by_rank @ self.lora_b).astype(x.dtype)
 
 
-def project(linear: nn.Module, x: mx.array) -> mx.array:
+def project(linear: nn.Module, x: mx.array, is_causal: RowKinds = None) -> mx.array:
     if isinstance(linear, Adapted):
-        update = ((x @ linear.lora_a) * linear.scale) @ linear.lora_b
-        return project(linear.linear, x) + update.astype(x.dtype)
+        return project(linear.linear, x) + linear.update_of(x, is_causal)
     product = partial(cpu.project, linear) if cpu.handles(linear, x.size // x.shape[-1]) else linear
     return _scaled(product, x, linear.global_scales) if "global_scales" in linear else product(x)
 
@@ -65,13 +82,13 @@ def join_products(module: nn.Module, evaluate: bool) -> None:
         module.joined = Joined(parts, evaluate)
 
 
-def project_jointly(module: nn.Module, x: mx.array) -> mx.array:
+def project_jointly(module: nn.Module, x: mx.array, is_causal: RowKinds = None) -> mx.array:
     """The outputs of the projections that `module.joinable` names, side by side."""
     parts = [module[name] for name in module.joinable]
     if (joined := getattr(module, "joined", None)) and joined.stands_for(parts):
         return project(joined.linear, x)
     module.joined = None  # which frees the old weights, if they were replaced
-    return mx.concatenate([project(part, x) for part in parts], axis=-1)
+    return mx.concatenate([project(part, x, is_causal) for part in parts], axis=-1)
 
 
 def project_by_expert(experts: nn.Module, x: mx.array, indices: mx.array, *, is_sorted: bool = True) -> mx.array:
@@ -80,7 +97,13 @@ def project_by_expert(experts: nn.Module, x: mx.array, indices: mx.array, *, is_
     def product(x: mx.array) -> mx.array:
         if cpu.handles_experts(experts, x, indices.size):
             return cpu.project(experts, x, indices, is_sorted)
-        return experts(x, indices, sorted_indices=is_sorted)
+        if is_sorted or "scales" not in experts:
+            return experts(x, indices, sorted_indices=is_sorted)
+        # MLX would launch a kernel to number the rows of `x`.
+        rows = np.arange(x.size // x.shape[-1], dtype=np.uint32).reshape(x.shape[:-2])
+        pairs = mx.array(np.broadcast_to(rows, indices.shape)), indices
+        stored_as = {"group_size": experts.group_size, "bits": experts.bits, "mode": experts.mode}
+        return mx.gather_qmm(x, experts.weight, experts.scales, experts.get("biases"), *pairs, **stored_as)
 
     if "global_scales" in experts:
         return _scaled(product, x, experts.global_scales[indices][..., None, :])

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from ..config.tuning import Variants
 from .cache import Block, Cache
 
 
@@ -31,10 +32,10 @@ class Segment:
         """How many keys follow the cache's."""
         return self.width
 
-    @cached_property
+    @property
     def offsets(self) -> mx.array:
         """Each row's position in its whole text."""
-        return mx.array(np.tile(np.arange(self.width, dtype=np.int32), self.stack) + self.start)
+        return mx.array([*range(self.start, self.start + self.width)] * self.stack)
 
     def own_block(self, layer: int, computed: Block) -> Block:
         """The keys and values that follow the cache's, from those that this pass computed."""
@@ -49,8 +50,6 @@ class CausalSegment(Segment):
     images: tuple[tuple[int, int], ...] = ()
     # Whether only the cache wants its rows, as in a prefill or a commit.
     keys_only: bool = False
-    # Whether the GPU starts on the first layers while Python still builds the rest. Such a pass cannot be traced.
-    eager: bool = False
 
 
 class CanvasSegment(Segment):
@@ -68,7 +67,7 @@ class PartialCanvasSegment(CanvasSegment):
     def keys(self) -> int:
         return self.earlier[0].tokens
 
-    @cached_property
+    @property
     def offsets(self) -> mx.array:
         return self.positions.astype(mx.int32) + self.start
 
@@ -78,9 +77,17 @@ class PartialCanvasSegment(CanvasSegment):
         return Block(*(mx.put_along_axis(old, places, new, axis=2) for old, new in pairs))
 
 
-def causal_rows(segments: Sequence[Segment]) -> bool | mx.array:
-    """Whether the rows are causal: one answer if they are all alike, and otherwise [rows, 1]."""
-    kinds = [isinstance(segment, CausalSegment) for segment in segments]
-    if len(set(kinds)) == 1:
-        return kinds[0]
-    return mx.array(np.repeat(kinds, [segment.stack * segment.width for segment in segments])[:, None])
+class Layout(NamedTuple):
+    """All that a layer needs to know of a pass, outside attention. It has no position and no cache."""
+
+    shapes: tuple[tuple[int, int], ...]  # each segment's stack and width
+    is_causal: bool | mx.array  # of all rows or, where they differ, of each: [rows, 1]
+    variants: Variants
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment], variants: Variants) -> "Layout":
+        shapes = tuple((segment.stack, segment.width) for segment in segments)
+        kinds = [isinstance(segment, CausalSegment) for segment in segments]
+        if len(set(kinds)) == 1:
+            return cls(shapes, kinds[0], variants)
+        return cls(shapes, mx.array(np.repeat(kinds, [stack * width for stack, width in shapes])[:, None]), variants)

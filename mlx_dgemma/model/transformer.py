@@ -1,6 +1,7 @@
 """The layer stack, which serves the causal pass and the canvas pass alike. Its tree has the checkpoint's names."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -8,18 +9,21 @@ import mlx.nn as nn
 
 from ..config.model import ModelConfig, TextConfig
 from ..config.tuning import Variants
+from ..system.device import fuses_kernels
 from .attention import Attention
 from .cache import Block, Cache
+from .compiled import CompiledLayers, Stages, repeats
 from .feed_forward import MLP, Experts, Router
 from .group import ALONE, Group
 from .kernels.norms import add_attention, add_feed_forward
 from .products import join_products, mix_embeddings, project_to_vocabulary
-from .segments import CanvasSegment, CausalSegment, Segment, causal_rows
+from .segments import CanvasSegment, CausalSegment, Layout, Segment
 from .vision import Vision
 
 # Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
 PROBABILITY_SCALE = 1024.0
-_LAYERS_QUEUED_AT_ONCE = 4
+# An eager pass goes to the GPU after each of these layers. Each part keeps it busy while Python builds the next.
+_SUBMIT_AFTER_LAYERS = (0, 1, 2, 4, 8)
 
 
 class Pass(NamedTuple):
@@ -27,7 +31,6 @@ class Pass(NamedTuple):
 
     hidden: mx.array  # [rows, hidden], after the final norm
     blocks: list[tuple[Block, ...]]  # by segment, then by layer
-    layer_outputs: list[mx.array]
     segments: Sequence[Segment]
     config: TextConfig
 
@@ -39,20 +42,27 @@ class Pass(NamedTuple):
         return segment.cache.extended(self.config, self.blocks[index], rows or segment.width)
 
 
+class _Plan(NamedTuple):
+    """What is decided once for a pass, and not in each layer."""
+
+    layers: Sequence[Stages]
+    positions: mx.array  # of each row in its text
+    keys_only: bool  # whether only the caches want its rows
+
+
 def softcapped(logits: mx.array, softcap: float | mx.array) -> mx.array:
     return mx.tanh(logits.astype(mx.float32) / softcap) * softcap
 
 
-def _only_keys_are_used(segments: Sequence[Segment]) -> bool:
-    return all(isinstance(segment, CausalSegment) and segment.keys_only for segment in segments)
-
-
 class Layer(nn.Module):
-    """In a `group` of several, its attention and its MLPs are a share of the model's, and give partial sums."""
+    """Three stages: `before_attention`, `self_attn.attend` and `after_attention`. Only the second sees a cache.
+
+    In a `group` of several, its attention and its MLPs are a share of the model's, and give partial sums.
+    """
 
     def __init__(self, config: TextConfig, index: int, group: Group) -> None:
         super().__init__()
-        self.group, self.is_last = group, index == len(config.layers) - 1
+        self.group = group
         self.self_attn = Attention(config, index)
         self.mlp = MLP(config)
         self.router = Router(config)
@@ -67,24 +77,34 @@ class Layer(nn.Module):
         self.post_feedforward_layernorm_2 = nn.RMSNorm(size, eps)
         self.post_feedforward_layernorm = nn.RMSNorm(size, eps)
 
-    def __call__(
-        self, x: mx.array, segments: Sequence[Segment], scalar: mx.array, variants: Variants
-    ) -> tuple[mx.array, list[Block]]:
-        attended, blocks = self.self_attn(self.input_layernorm(x), segments, variants)
-        if self.is_last and _only_keys_are_used(segments):
-            return x, blocks  # its output will be dropped, and neither a sum over ranks nor a read from disk is lazy
+    def before_attention(self, layout: Layout, x: mx.array, positions: mx.array) -> list[list[mx.array]]:
+        """Each segment's queries, keys and values."""
+        return self.self_attn.split(self.input_layernorm(x), positions, layout)
+
+    def after_attention(self, layout: Layout, causal_scalar: mx.array, x: mx.array, heads: list[mx.array]) -> mx.array:
+        """The layer's output, from its input `x` and each segment's attended `heads`."""
+        _, is_causal, variants = layout
         group, kernel, eps = self.group, variants.norms_kernel, self.input_layernorm.eps
+        attended = group.all_sum(self.self_attn.merge(heads, layout))
         norms = self.post_attention_layernorm, self.pre_feedforward_layernorm, self.pre_feedforward_layernorm_2
         weights = [*(norm.weight for norm in norms), self.router.scale]
-        x, for_shared, for_routed, for_router = add_attention(kernel, x, group.all_sum(attended), weights, eps)
-        shared, (chosen, shares) = self.mlp(for_shared), self.router(for_router, variants)
+        x, for_shared, for_routed, for_router = add_attention(kernel, x, attended, weights, eps)
+
+        shared = self.mlp(for_shared, is_causal)
+        chosen, shares = self.router(for_router, variants, is_causal)
         if self.experts.reads_from_disk:
             mx.async_eval(chosen)  # first, so that the reads start while the shared MLP computes
             mx.async_eval(shared)
         routed = self.experts(for_routed, chosen, shares, variants)
         shared, routed = group.all_sum_each(shared, routed)
+
+        # The scalar is the only weight that differs between causal rows and a canvas's.
+        if isinstance(is_causal, bool):
+            scalar = causal_scalar if is_causal else self.layer_scalar
+        else:
+            scalar = mx.where(is_causal, causal_scalar, self.layer_scalar)
         norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2, self.post_feedforward_layernorm
-        return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps), blocks
+        return add_feed_forward(kernel, x, shared, routed, [norm.weight for norm in norms], scalar, eps)
 
 
 class SelfConditioning(MLP):
@@ -131,8 +151,9 @@ class Network(nn.Module):
             "decoder": Decoder(config.text, group),
             "encoder": {"language_model": {"layers": scalars}},
         }
-        # Keys in a prompt cache belong to this token. Whatever changes the weights must replace it.
+        # Cached keys and compiled layers belong to this token. Whatever changes the weights must replace it.
         self.identity = object()
+        self._compiled = CompiledLayers()
         self._read_vision = read_vision
         self._vision: Vision | None = None
 
@@ -192,33 +213,55 @@ class Network(nn.Module):
         """From a sum of table rows, weighted by scaled probabilities, to the scale of `embed`."""
         return mixed * (self.config.text.hidden_size**0.5 / PROBABILITY_SCALE)
 
-    def forward(self, x: mx.array, segments: Sequence[Segment]) -> Pass:
-        """Projections and experts run on all rows together; attention runs per segment."""
+    def forward(self, x: mx.array, segments: Sequence[Segment], eager: bool = False) -> Pass:
+        """Projections and experts run on all rows together; attention runs per segment.
+
+        An `eager` pass has a caller who waits for it. Its layers are compiled where that pays, and the GPU starts on
+        the first while Python builds the rest, so it cannot be traced or differentiated.
+        """
         for segment in segments:
             if segment.after is None:
                 segment.cache.reserve(self.config.text, x.dtype, segment.keys)
-        blocks_by_layer, outputs = [], []
-        eager = all(isinstance(segment, CausalSegment) and segment.eager for segment in segments)
-        with self.group.in_step([(each.start, each.width) for each in segments], _only_keys_are_used(segments)):
-            for index in range(len(self.decoder.layers)):
-                x, blocks = self.run_layer(index, x, segments)
+        plan, blocks_by_layer = self._plan(segments, eager), []
+        with self.group.in_step([(each.start, each.width) for each in segments], plan.keys_only):
+            for index in range(len(plan.layers)):
+                x, blocks = self.run_layer(index, x, segments, plan)
                 blocks_by_layer.append(blocks)
-                if self.group.count == 1:  # with more, the outputs are computed already, and would take memory
-                    outputs.append(x)
-                if eager and index % _LAYERS_QUEUED_AT_ONCE == 0:
+                if eager and index in _SUBMIT_AFTER_LAYERS:
                     mx.async_eval(x)
-        return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), outputs, segments, self.config.text)
+        return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), segments, self.config.text)
 
-    def run_layer(self, index: int, x: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, list[Block]]:
-        return self.decoder.layers[index](x, segments, self._layer_scalar(index, segments), self.variants)
+    def run_layer(
+        self, index: int, x: mx.array, segments: Sequence[Segment], plan: _Plan | None = None
+    ) -> tuple[mx.array, list[Block]]:
+        """Its output, and each segment's keys and values."""
+        layers, positions, keys_only = plan or self._plan(segments, eager=False)
+        before_attention, attention, after_attention = layers[index]
+        heads, blocks = attention.attend(before_attention(x, positions), segments, self.variants)
+        if keys_only and index == len(layers) - 1:
+            return x, blocks  # its output will be dropped, and neither a sum over ranks nor a read from disk is lazy
+        return after_attention(x, heads), blocks
 
-    def _layer_scalar(self, index: int, segments: Sequence[Segment]) -> mx.array:
-        """The only weight that differs between causal rows and a canvas's: [1], or [rows, 1] in a pass of both."""
-        causal = self.model["encoder"]["language_model"]["layers"][index]["layer_scalar"]
-        canvas = self.decoder.layers[index].layer_scalar
-        if isinstance(is_causal := causal_rows(segments), bool):
-            return causal if is_causal else canvas
-        return mx.where(is_causal, causal, canvas)
+    def _plan(self, segments: Sequence[Segment], eager: bool) -> _Plan:
+        layout = Layout.of(segments, self.variants)
+        if eager and self.variants.compiled_layers and repeats(layout) and fuses_kernels():
+            layers = self._compiled.get(self.identity, layout, partial(self._stages, compiled=True))
+        else:
+            layers = self._stages(layout, compiled=False)
+        keys_only = all(isinstance(segment, CausalSegment) and segment.keys_only for segment in segments)
+        return _Plan(layers, mx.concatenate([segment.offsets for segment in segments]), keys_only)
+
+    def _stages(self, layout: Layout, compiled: bool) -> list[Stages]:
+        stages = []
+        for layer, causal in zip(self.decoder.layers, self.model["encoder"]["language_model"]["layers"], strict=True):
+            before: Callable[..., Any] = partial(layer.before_attention, layout)
+            after: Callable[..., Any] = partial(layer.after_attention, layout, causal["layer_scalar"])
+            if compiled:
+                before = mx.compile(before)
+                if self.group.count == 1 and not layer.experts.reads_from_disk:  # the others wait for the GPU inside it
+                    after = mx.compile(after)
+            stages.append(Stages(before, layer.self_attn, after))
+        return stages
 
     def head(self, hidden: mx.array) -> mx.array:
         """Logits before the softcap, in the model's type."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -66,11 +66,26 @@ def position_noise(key: np.ndarray, position: int, rows: int) -> np.ndarray:
     return (words[:, :2] >> 40).astype(np.float32) / 2**24
 
 
+class NoiseAhead:
+    """`position_noise`, drawn for many positions at once, since starting a generator costs more than its numbers."""
+
+    def __init__(self, key: np.ndarray) -> None:
+        self._key, self._start, self._uniforms = key, 0, np.empty((0, 2), np.float32)
+
+    def at(self, position: int, rows: int) -> np.ndarray:
+        if not self._start <= position <= self._start + len(self._uniforms) - rows:
+            self._start, self._uniforms = position, position_noise(self._key, position, rows + MAX_CAUSAL_ROWS)
+        return self._uniforms[position - self._start :][:rows]
+
+
 def sample_rows(network: Network, steps: Sequence[CausalStep], hidden: Sequence[mx.array]) -> list[SampledRows]:
     """`hidden` has the rows that each step reads. One product serves all, so the embedding table is read once."""
     shares = [network.group.share_rows(step.read_rows) for step in steps]
     logits = network.head(mx.concatenate([share.own(rows) for share, rows in zip(shares, hidden, strict=True)]))
-    ends = accumulate(share.count for share in shares)
+    ends = list(accumulate(share.count for share in shares))
+    if network.group.count == 1 and (together := _as_one_step(steps)):
+        tokens, _ = _sample(network, together, logits, RowShare(len(logits)))
+        return [SampledRows(own, None) for own in mx.split(tokens, ends[:-1])]
     return [
         share.gather(_sample(network, step, logits[end - share.count : end], share))
         for step, share, end in zip(steps, shares, ends, strict=True)
@@ -79,13 +94,25 @@ def sample_rows(network: Network, steps: Sequence[CausalStep], hidden: Sequence[
 
 def read_tokens(network: Network, guess: Sequence[int], sampled: SampledRows) -> CausalResult:
     """The tokens up to the first that differs from the guess. It waits for them."""
-    tokens, logprobs = np.array(sampled.tokens).tolist(), sampled.logprobs
+    tokens, logprobs = cast(list[int], sampled.tokens.tolist()), sampled.logprobs
     agreeing = (token == guessed for token, guessed in zip(tokens, guess, strict=False))
     kept = next((index for index, agrees in enumerate(agreeing) if not agrees), len(guess))
     tokens = tokens[: kept + 1]
     finite = logprobs is None or bool(np.isfinite(np.array(logprobs.chosen)[:kept]).all())
     require_finite(network, finite and NO_TOKEN not in tokens)
     return CausalResult(tokens, None if logprobs is None else as_token_logprobs(tokens, logprobs))
+
+
+def _as_one_step(steps: Sequence[CausalStep]) -> CausalStep | None:
+    """For several that differ only in their noise, so that the sampler runs once."""
+    plain = [
+        step.sampling
+        for step in steps
+        if step.sampling and step.sampling.allowed is None and not step.sampling.adjustment and step.logprobs is None
+    ]
+    if len(steps) == 1 or len(plain) < len(steps) or any(each.rule != plain[0].rule for each in plain):
+        return None
+    return CausalStep([], SamplingInputs(plain[0].rule, np.concatenate([each.uniforms for each in plain])))
 
 
 def _sample(network: Network, step: CausalStep, logits: mx.array, share: RowShare) -> SampledRows:

@@ -4,6 +4,8 @@ A guess never changes a token, so all of this is about cost: where to copy from,
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -12,6 +14,7 @@ PASS_ROWS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 
 # The chance that a match goes on, by the bit length of its length: 1, 2 to 3, 4 to 7, 8 to 15, 16 and more.
 _PRIOR_RATES = (0.15, 0.3, 0.6, 0.85, 0.97)
+_SUREST_MATCH = 16  # the least length in the last of those
 _PRIOR_WEIGHT = 4
 _DECAY = 0.995
 _LONGEST_MATCH = 32
@@ -63,8 +66,10 @@ class Speculator:
             return []
         run = self._corpus[self._place : self._place + min(limit, PASS_ROWS[-1] - 1)].tolist()
         run = run[: run.index(_SEPARATOR)] if _SEPARATOR in run else run
-        rates = (self._hits / self._trials)[[_bucket(self._matched + ahead) for ahead in range(len(run))]]
-        expected = np.cumsum([1, *np.cumprod(rates)])
+        by_bucket = (self._hits / self._trials).tolist()
+        rates = [by_bucket[_bucket(self._matched + ahead)] for ahead in range(min(len(run), _SUREST_MATCH))]
+        rates += [by_bucket[-1]] * (len(run) - len(rates))
+        expected = list(accumulate(accumulate(rates, mul), initial=1.0))
         widths = (min(rows, len(run) + 1) for rows in PASS_ROWS)
         return run[: max(widths, key=lambda rows: expected[rows - 1] / latency(rows)) - 1]
 

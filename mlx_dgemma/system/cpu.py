@@ -56,8 +56,7 @@ def slowness_notice() -> str | None:
 
 def takes_shortcut() -> bool:
     """On where OpenBLAS is loaded, unless the environment says otherwise."""
-    default = "0" if _openblas_problem else "1"
-    return os.environ.get("MLX_DGEMMA_CPU_SHORTCUT", default) != "0" and is_in_use()
+    return is_in_use() and os.environ.get("MLX_DGEMMA_CPU_SHORTCUT", "0" if _openblas_problem else "1") != "0"
 
 
 def handles(layer: Any, rows: float) -> bool:

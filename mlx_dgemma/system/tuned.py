@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,15 +39,26 @@ class _Key:
 
 
 @dataclass(frozen=True)
+class _StoredLatencies:
+    rows: list[int]
+    ms: list[float]
+    host_ms: float | None  # a file without it has the host's share in `ms`
+
+    def read(self) -> Latencies:
+        return Latencies(self.rows, self.ms, self.host_ms or 0.0)
+
+
+@dataclass(frozen=True)
 class _Stored:
     key: _Key
     dtype: str
     variants: dict[str, str]
-    prices: Latencies  # as version 1 of the file names them
+    prices: _StoredLatencies  # as version 1 of the file names them
     disk_gbps: float | None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPE_NAMES)
+        self.prices.read()
         if self.disk_gbps is not None:
             require_number("disk_gbps", self.disk_gbps)
 
@@ -68,7 +79,8 @@ def write_tuning(config: TextConfig, tuning: Tuning) -> Path:
     path = tuning_path(config)
     path.parent.mkdir(parents=True, exist_ok=True)
     variants = {name: str(getattr(tuning.variants, name)) for name in CHOICES}
-    TUNING.write(_Stored(_key(config), tuning.dtype, variants, tuning.latencies, tuning.disk_gbps), path)
+    latencies = _StoredLatencies(**asdict(tuning.latencies))
+    TUNING.write(_Stored(_key(config), tuning.dtype, variants, latencies, tuning.disk_gbps), path)
     return path
 
 
@@ -91,7 +103,7 @@ def _read(config: TextConfig) -> Tuning:
         if text not in options:
             raise ValueError(f"{path} is stale: this release has no {name!r} of {text!r}. {TUNING.remedy}")
         chosen[name] = options[text]
-    return Tuning(stored.dtype, Variants(**chosen), stored.prices, stored.disk_gbps or DISK_GBPS)
+    return Tuning(stored.dtype, Variants(**chosen), stored.prices.read(), stored.disk_gbps or DISK_GBPS)
 
 
 def _key(config: TextConfig) -> _Key:
@@ -99,4 +111,5 @@ def _key(config: TextConfig) -> _Key:
     counts = [config.num_attention_heads, config.num_experts, config.top_k_experts]
     layers = [[layer.window, layer.head_dim, layer.kv_heads] for layer in config.layers]
     shape = hashlib.sha256(json.dumps([widths, counts, layers]).encode()).hexdigest()[:12]
-    return _Key(chip_name() + " (CPU)" * cpu.is_in_use(), mx.__version__, shape)  # type: ignore[attr-defined]
+    chip = f"{chip_name()} (CPU)" if cpu.is_in_use() else chip_name()
+    return _Key(chip, mx.__version__, shape)  # type: ignore[attr-defined]

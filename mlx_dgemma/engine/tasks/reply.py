@@ -66,7 +66,7 @@ class ReplyTask(Task):
         seeds = np.random.SeedSequence(runtime.network.group.seed(seed))
         random, noise_key = np.random.default_rng(seeds), seeds.spawn(1)[0].generate_state(2, np.uint64)
         canvases = CanvasWriter(request, settings, runtime.config.text.vocab_size, reply, random, self._after_step)
-        causal = TokenWriter(request, settings.t_min, self.context, reply, self._guide, noise_key, runtime.latencies.of)
+        causal = TokenWriter(request, settings.t_min, self.context, reply, self._guide, noise_key, runtime.latencies)
         while not reply.totals.finish_reason:
             if self._wants_canvas():
                 yield from self._write_canvas(canvases, causal)
@@ -113,7 +113,7 @@ class ReplyTask(Task):
     def _write_tokens(self, causal: TokenWriter) -> Steps:
         run = yield from causal.write()
         if self._auto:
-            self._auto.count_causal_pass(len(run.tokens), self._latency(run.rows))
+            self._auto.count_causal_pass(len(run.tokens), self._latency(run.rows, causal.is_queued_ahead(run.rows)))
         self._write(causal, run.tokens, run.logprobs)
 
     def _write(self, causal: TokenWriter, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
@@ -126,12 +126,12 @@ class ReplyTask(Task):
             self._guide.consume(tokens, response.ordered)
         self._respond(response)
 
-    def _latency(self, rows: int) -> float:
+    def _latency(self, rows: int, queued_ahead: bool = False) -> float:
         """Its share of a pass. With a seed, as if it ran alone, so that the load cannot change the reply."""
         sampling = self.request.sampling
         seeded = sampling.seed is not None or sampling.temperature == 0
         together = rows if seeded else rows + self.others_rows
-        return self._runtime.latencies.of(together) * rows / together
+        return self._runtime.latencies.with_host(together, queued_ahead) * rows / together
 
     def _respond(self, response: GenerationResponse) -> None:
         prefilled = response.prompt_tokens - self.context.cached_tokens

@@ -1,12 +1,13 @@
 """Writing by causal tokens: one a pass, and with it as many guessed ones as turn out right."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, SamplingInputs, position_noise
+from ...config.tuning import Latencies
+from ...sampling.causal import MAX_CAUSAL_ROWS, CausalResult, CausalStep, NoiseAhead, SamplingInputs
 from ...sampling.logprobs import TokenLogprob
 from ...sampling.penalties import Penalties
 from ...sampling.speculation import Speculator
@@ -29,8 +30,6 @@ class TokenRun(NamedTuple):
 
 
 class TokenWriter:
-    """`latency` gives that of a pass by its rows."""
-
     def __init__(
         self,
         request: ReplyRequest,
@@ -39,13 +38,13 @@ class TokenWriter:
         reply: Reply,
         guide: "Guide | None",
         noise_key: np.ndarray,
-        latency: Callable[[int], float],
+        latencies: Latencies,
     ) -> None:
         sampling = request.sampling
         temperature = default_temperature if sampling.temperature is None else sampling.temperature
         self._rule = SamplingParams(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self._request, self._context, self._reply, self._guide = request, context, reply, guide
-        self._noise_key, self._latency = noise_key, latency
+        self._noise, self._latencies = NoiseAhead(noise_key), latencies
         self._penalties = _make_penalties(sampling, request.prompt.tokens) if sampling.adjusts_logits else None
         self._speculator: Speculator | None = None  # made when first needed, which in diffusion is seldom
 
@@ -62,6 +61,10 @@ class TokenWriter:
             logprobs += result.logprobs or ()
         return TokenRun(tokens, None if self._request.output.logprobs is None else logprobs, len(guess) + 1)
 
+    def is_queued_ahead(self, rows: int) -> bool:
+        """Whether a pass of so many rows can be built before the token ahead of it is known."""
+        return rows == 1 and not (self._guide or self._penalties)
+
     def observe(self, tokens: Sequence[int]) -> None:
         """All that is written, by either writer."""
         if self._speculator:
@@ -76,12 +79,12 @@ class TokenWriter:
     def _step(self, position: int, guess: list[int]) -> CausalStep:
         alternatives = self._request.output.logprobs
         is_last = self._reply.left_in_memory <= position - self._reply.positions + 1
-        if guess or self._guide or self._penalties or is_last:  # else the next step does not wait for this token
-            uniforms = position_noise(self._noise_key, position, len(guess) + 1)
+        if is_last or not self.is_queued_ahead(len(guess) + 1):
+            uniforms = self._noise.at(position, len(guess) + 1)
             masks = self._guide.masks(guess) if self._guide else None
             adjustment = self._penalties.adjustment(guess) if self._penalties else None
             return CausalStep(guess, SamplingInputs(self._rule, uniforms, masks, adjustment), alternatives)
-        uniforms = position_noise(self._noise_key, position, 2)
+        uniforms = self._noise.at(position, 2)
         following = CausalStep([], SamplingInputs(self._rule, uniforms[1:]), alternatives)
         return CausalStep([], SamplingInputs(self._rule, uniforms[:1]), alternatives, following)
 
@@ -95,6 +98,9 @@ class TokenWriter:
         if self._guide:
             guess = max(guess[: self._guide.valid_prefix(guess)], self._guide.forced()[:limit], key=len)
         return guess[: MAX_CAUSAL_ROWS - 1]
+
+    def _latency(self, rows: int) -> float:
+        return self._latencies.with_host(rows, self.is_queued_ahead(rows))
 
     def _started_speculator(self) -> Speculator:
         if self._speculator is None:

@@ -20,7 +20,8 @@ from ..shared.shadowing import shadowed
 from .questions import Question
 from .reads import describe_reads
 
-_LAYER_PARTS = {"self_attn": parts.ATTENTION, "mlp": parts.DENSE, "router": parts.EXPERTS, "experts": parts.EXPERTS}
+_LAYER_PARTS = {"mlp": parts.DENSE, "router": parts.EXPERTS, "experts": parts.EXPERTS}
+_ATTENTION_STAGES = ("split", "attend", "merge")
 
 
 def benchmark(
@@ -126,8 +127,10 @@ class _Timed:
 @contextmanager
 def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
     """Wraps the very functions that a step calls, so that the step itself carries no timing code."""
+    layers = model.network.decoder.layers
     targets: list[tuple[object, str, str]] = [
-        *((layer, name, part) for layer in model.network.decoder.layers for name, part in _LAYER_PARTS.items()),
+        *((layer.self_attn, name, parts.ATTENTION) for layer in layers for name in _ATTENTION_STAGES),
+        *((layer, name, part) for layer in layers for name, part in _LAYER_PARTS.items()),
         (model.network, "embed_canvas", parts.CONDITIONING),
         (model.network, "head", parts.LOGITS),
         (reading, "read_logits", parts.SAMPLER),
@@ -136,6 +139,8 @@ def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
         (reading, "condition", parts.CONDITIONING),
     ]
     with ExitStack() as stack:
+        plain = replace(model.network.variants, compiled_layers=False)  # a compiled layer calls none of its parts
+        stack.enter_context(shadowed(model.network, "variants", plain))
         for owner, name, part in targets:
             stack.enter_context(shadowed(owner, name, _Timed(getattr(owner, name), part, clock)))
         yield

@@ -41,13 +41,16 @@ def _teacher_forced_pass(
     network: Network, cache: Cache, theirs: np.ndarray, *, causal: bool
 ) -> tuple[Pass, list[float]]:
     inputs, run_layer = mx.array(theirs).astype(network.dtype), network.run_layer
+    outputs = []
 
-    def from_reference(index: int, _: mx.array, *rest: Any, **keywords: Any) -> Any:
-        return run_layer(index, inputs[index], *rest, **keywords)
+    def from_reference(index: int, _: mx.array, *rest: Any) -> Any:
+        output, blocks = run_layer(index, inputs[index], *rest)
+        outputs.append(output)
+        return output, blocks
 
     with shadowed(network, "run_layer", from_reference):
         result = network.forward(inputs[0], [(CausalSegment if causal else CanvasSegment)(cache, theirs.shape[1])])
-    ours = mx.stack([*result.layer_outputs, network.decoder.norm(inputs[-2])])
+    ours = mx.stack([*outputs, network.decoder.norm(inputs[-2])])
     return result, relative_error(to_numpy(ours), theirs[1:]).tolist()
 
 

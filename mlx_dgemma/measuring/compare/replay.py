@@ -154,11 +154,19 @@ class _Seen:
 def _watching(network: Network, probes: np.ndarray | None) -> Iterator[_Seen]:
     seen, forward, read_logits = _Seen(probes), network.forward, sampler.read_logits
 
-    def watched_forward(x: mx.array, segments: Sequence[Segment]) -> Pass:
+    def watched_forward(x: mx.array, segments: Sequence[Segment], eager: bool = False) -> Pass:
         if len(segments) == 1 and isinstance(segments[0], CausalSegment):
             segments = [replace(segments[0], keys_only=False)]  # or a prefill would skip its last layer's output
-        result = forward(x, segments)
-        seen.note(segments[0], [x, *result.layer_outputs])
+        outputs, run_layer = [x], network.run_layer
+
+        def watched_layer(*arguments: Any) -> Any:
+            output, blocks = run_layer(*arguments)
+            outputs.append(output)
+            return output, blocks
+
+        with shadowed(network, "run_layer", watched_layer):
+            result = forward(x, segments, eager)
+        seen.note(segments[0], outputs)
         return result
 
     def watched_read_logits(

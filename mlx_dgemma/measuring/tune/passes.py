@@ -9,6 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from ...engine.prefill import prefill, run_step
+from ...engine.runner import Runner
+from ...engine.work import Work
 from ...model.cache import Cache
 from ...model.segments import CanvasSegment, CausalSegment
 from ...model.transformer import Network
@@ -55,7 +57,7 @@ def canvas_step(network: Network, cache: Cache, rows: int, **sampler: Any) -> Ti
 def causal_pass(network: Network, cache: Cache, rows: int) -> TimedPass:
     """A token and its guesses. Each run goes on from the last, as in a reply: going back would copy the cache."""
     known, *guess = _tokens(network, rows).tolist()
-    sampling = SamplingInputs(SamplingParams(network.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
+    sampling = _sampling(network, rows)
 
     def run() -> None:
         nonlocal cache
@@ -64,13 +66,29 @@ def causal_pass(network: Network, cache: Cache, rows: int) -> TimedPass:
     return TimedPass(run, partial(_repeat, run, TOKENS))
 
 
+def causal_tokens(network: Network, queued_ahead: bool) -> Callable[[], None]:
+    """A run of `TOKENS`, each of which is queued ahead or waits for the one before."""
+    runner, cache, known = Runner(), context(network, CONTEXT), _tokens(network, 1)
+    step = CausalStep([], _sampling(network, 1))
+    steps, prompt = [step._replace(following=step if queued_ahead else None)], Prompt(known)
+
+    def run() -> None:
+        nonlocal cache
+        tokens, queued = known.tolist(), None
+        for left in reversed(range(TOKENS)):  # the last queues none, so that both ways run as many passes
+            (outcome,) = runner.run(network, [Work(prompt, cache, tokens, steps if left else [step], queued=queued)])
+            cache, tokens, queued = outcome.cache, outcome.results[0].tokens, outcome.queued
+
+    return run
+
+
 def causal_layers(network: Network, cache: Cache, rows: int) -> Callable[[], None]:
     """The part of a causal pass that grows with the number of layers."""
     x = network.embed(mx.array(_tokens(network, rows)))
 
     def run() -> None:
         nonlocal cache
-        result = network.forward(x, [CausalSegment(cache, rows, eager=True)])
+        result = network.forward(x, [CausalSegment(cache, rows)], eager=True)
         cache = result.extended(0, 1)
         mx.eval(result.hidden, cache.arrays)
 
@@ -80,7 +98,7 @@ def causal_layers(network: Network, cache: Cache, rows: int) -> Callable[[], Non
 def canvas_layers(network: Network, cache: Cache, rows: int) -> Callable[[], object]:
     """The part of a step that grows with the number of layers."""
     x = network.embed_canvas(mx.array(_tokens(network, rows)), None)
-    return lambda: mx.eval(network.forward(x, [CanvasSegment(cache, rows)]).hidden)
+    return lambda: mx.eval(network.forward(x, [CanvasSegment(cache, rows)], eager=True).hidden)
 
 
 def _step(network: Network, tokens: int, **sampler: float) -> TimedPass:
@@ -91,6 +109,11 @@ def _step_and_tokens(network: Network) -> TimedPass:
     """For a variant that serves both kinds of decoding. So many tokens cost about what the step does."""
     step, token = _step(network, CONTEXT), causal_pass(network, context(network, CONTEXT), 1)
     return TimedPass(lambda: (step.run(), _repeat(token.run, TOKENS)), lambda: step.check() | token.check())
+
+
+def _step_and_prefill(network: Network) -> TimedPass:
+    step, prompt = _step(network, CONTEXT), _prefill(network)
+    return TimedPass(lambda: (step.run(), prompt.run()), lambda: step.check() | prompt.check())
 
 
 def _prefill(network: Network) -> TimedPass:
@@ -104,6 +127,10 @@ def _repeat(run: Callable[[], object], times: int) -> dict[str, mx.array]:
     return {}
 
 
+def _sampling(network: Network, rows: int) -> SamplingInputs:
+    return SamplingInputs(SamplingParams(network.config.sampler.t_min), np.full((rows, 2), 0.5, np.float32))
+
+
 def _tokens(network: Network, count: int) -> np.ndarray:
     return np.random.default_rng(count).integers(0, network.config.text.vocab_size, count, dtype=np.int32)
 
@@ -115,5 +142,6 @@ PASSES: dict[str, Callable[[Network], TimedPass]] = {
     # At this temperature every row is unsure, whatever the weights, and so multiplies the whole embedding table.
     "unsure step": lambda network: _step(network, CONTEXT, t_max=3.0),
     "step and tokens": _step_and_tokens,
+    "step and prefill": _step_and_prefill,
     "prefill": _prefill,
 }

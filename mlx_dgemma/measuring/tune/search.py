@@ -20,7 +20,7 @@ from .layers import first_layers
 
 # The default stays unless another option takes less than this share of its time.
 MARGIN = 0.98
-STAGES = 1 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
+STAGES = 2 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
 _SECONDS = 6.0
 
 
@@ -90,7 +90,7 @@ def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Candidate], defa
             trials[option] = Trial(option=option, problem="fails", cause=str(failure))
             continue
         error = largest_error(outputs, expected)
-        trials[option] = Trial(option=option, error=error, bound=bound, problem="differs" * (error > bound))
+        trials[option] = Trial(option=option, error=error, bound=bound, problem="differs" if error > bound else "")
         if error <= bound:
             runs[option] = partial(candidate.call, work.run)
     if not runs:

@@ -18,4 +18,5 @@ def as_text(contests: Sequence[Contest], latencies: Latencies) -> str:
             if trial.cause:
                 failures.append(one_line(f"{contest.name} {trial.option} {trial.problem}: {trial.cause}"))
     by_rows = [["Rows in a pass", *map(str, latencies.rows)], ["ms, whole model", *map(number, latencies.ms)]]
-    return "\n".join([layout(rows), *failures, "", layout(by_rows)])
+    host = f"The host adds {number(latencies.host_ms)} ms to a pass that is not queued ahead."
+    return "\n".join([layout(rows), *failures, "", layout(by_rows), host])

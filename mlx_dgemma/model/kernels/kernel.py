@@ -1,5 +1,6 @@
 """Metal source that stands in for a plain graph, once it has given that graph's results on this machine."""
 
+import functools
 import logging
 import os
 import threading
@@ -27,7 +28,12 @@ def runs_metal() -> bool:
 
 
 def are_on() -> bool:
-    return runs_metal() and os.environ.get("MLX_DGEMMA_KERNELS") != "0"
+    return runs_metal() and are_allowed()
+
+
+@functools.cache
+def are_allowed() -> bool:
+    return os.environ.get("MLX_DGEMMA_KERNELS") != "0"
 
 
 class Shader:
@@ -62,7 +68,8 @@ class Shader:
 class Kernel(Generic[P, R]):
     """Two functions with the same arguments and results: `plain` of MLX's operations, and `metal` of shaders.
 
-    `examples` gives arguments for a type. They should include a single row, for which MLX compiles other source.
+    `examples` gives arguments for a type. MLX builds a shader anew for each mix of small and large inputs, so they
+    must have every mix that the model gives: tests/test_kernel_signatures.py lists those.
     """
 
     def __init__(
@@ -85,6 +92,8 @@ class Kernel(Generic[P, R]):
     def is_usable(self, dtype: mx.Dtype) -> bool:
         if not are_on():
             return False
+        if dtype in self._passed:
+            return not self._failed
         with self._lock:
             if not self._failed and dtype not in self._passed:
                 if fault := self.find_fault(dtype):

@@ -21,9 +21,11 @@ def expected_read_share(config: TextConfig, rows: int, resident_share: float) ->
 
 
 def with_reads(resident: Latencies, config: TextConfig, resident_share: float, ms_to_read_all: float) -> Latencies:
+    """Every layer waits for its routing, so no queueing hides the host's share."""
     points, ms = sorted({*_ROWS, *resident.rows}), [0.0]
     for rows in points:
-        computing, reading = resident.of(rows), ms_to_read_all * expected_read_share(config, rows, resident_share)
+        computing = resident.with_host(rows)
+        reading = ms_to_read_all * expected_read_share(config, rows, resident_share)
         hidden = _HIDDEN * min(computing, reading) if rows >= _OVERLAPPING_ROWS else 0.0
         ms.append(max(ms[-1], computing + reading - hidden))
     return Latencies(points, ms[1:])
