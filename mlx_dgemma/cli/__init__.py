@@ -19,6 +19,7 @@ _COMMANDS = (
     "convert",
     "compare",
     "bench",
+    "eval",
     "tune",
     "finetune",
     "demo",
