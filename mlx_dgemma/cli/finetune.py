@@ -10,8 +10,10 @@ import click
 from click.core import ParameterSource
 
 from ..config.checks import require_int
+from ..text.datasets.rows import find_split
 from ..training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, flag_of
 from ..weights.adapter_files import CONFIG_FILE
+from . import held_out
 from .adapter_base import default_to_base
 from .common import DEFAULT_MODEL, Callback, Command, revision_option
 from .flags import refuse
@@ -37,8 +39,12 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
     help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
 )
 @revision_option
-@click.option("--data", type=_PATH, required=True, help="A JSONL file, or a folder with train.jsonl and valid.jsonl.")
+@click.option("--data", type=_PATH, required=True, help="A JSONL file, or a folder of train, valid and test.jsonl.")
 @click.option("--valid-data", type=_PATH, help="A JSONL file for the validation loss.")
+@click.option("--test-data", type=_PATH, help="A JSONL file whose rows are scored before and after the training.")
+@click.option(
+    "--test-rows", type=click.IntRange(0), default=100, show_default=True, help="The most to score; 0 for none."
+)
 @question_options
 @column_option
 @label_column_option
@@ -111,15 +117,29 @@ def finetune(context: click.Context, /, questions: Questions | None, **_: Any) -
     if given_memory()["resident_experts"] != 1:
         refuse(["resident_experts"], "a gradient passes through every expert in use, so training needs all in memory.")
 
+    arguments["test_data"] = _find_test_file(arguments)
+    test = held_out.read_test(arguments["test_data"], arguments["test_rows"], arguments["table"])
+
     from ..training import run
 
     if arguments.pop("dry_run"):
         del arguments["dtype"], arguments["resume_adapter_file"]
         click.echo(run.describe_dry_run(recipe=recipe, **arguments))
     elif run.finetune(recipe=recipe, intervals=intervals, memory_gb=given_memory()["memory_gb"], **arguments):
+        if test:
+            held_out.score_run(test, recipe, arguments)
         flag = "--adapter-path" if recipe.is_lora else "--model"
         use = "Ask it the same questions: mlx-dgemma decide" if is_table else "Chat with it: mlx-dgemma chat"
         click.echo(f"{use} {flag} {shlex.quote(str(arguments['output']))}", err=True)
+
+
+def _find_test_file(arguments: dict[str, Any]) -> Path | None:
+    if arguments["test_rows"] == 0:
+        refuse(["test_data"], "--test-rows is 0.")
+        return None
+    if (path := arguments["test_data"] or find_split(arguments["data"], "test")) is None:
+        refuse(["test_rows"], "there is no test.jsonl, and no --test-data.")
+    return path
 
 
 def _was_given(name: str) -> bool:

@@ -16,6 +16,7 @@ from ..config.model import ModelConfig
 from ..text import markers
 from ..text.datasets.rows import Row, each_checked
 from ..text.datasets.shapes import read_row
+from ..text.datasets.turns import find_turns
 from ..text.history import normalize
 from ..text.images import read_image
 from ..text.labelled import LabelledRow
@@ -23,7 +24,7 @@ from ..text.messages import Conversation, escape
 from ..text.prompt import MAX_CHARACTERS_PER_TOKEN, encode_with_images
 from ..text.tokenizer import Tokenizer
 from .first_release import render_last_turn
-from .turns import find_turns, render_turn
+from .turns import render_turn
 
 AnyRow = TypeVar("AnyRow", Row, LabelledRow)
 

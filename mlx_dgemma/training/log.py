@@ -13,7 +13,7 @@ _LOWEST = 1e-6  # the axis is logarithmic
 
 class LogEntry(NamedTuple):
     step: int
-    split: str  # "train": the mean since the entry before; "valid": on the validation rows
+    split: str  # "train": the mean since the entry before; "valid" and "test": on those rows
     next_token_loss: float
     canvas_loss: float
 

@@ -27,6 +27,7 @@ class TrainingJob:
     base: Base
     train: Sequence[Example]
     valid: Sequence[Example]
+    test: Sequence[Example] = ()
     folder: Path
     intervals: Intervals
     identity: dict[str, Any]
@@ -62,7 +63,9 @@ class Trainer:
                 losses, gradients = self._differentiate()
                 last = self._step == steps
                 if last or self._step % intervals.steps_per_eval == 0:
-                    self._validate(bar)
+                    self._measure("valid", self._job.valid, intervals.val_examples, bar)
+                if last or self._step == 0:
+                    self._measure("test", self._job.test, len(self._job.test), bar)
                 if last or self._step % intervals.save_every == 0:
                     self._save()
                 if last:
@@ -109,22 +112,23 @@ class Trainer:
             "Train into another folder, with a lower --learning-rate."
         )
 
-    def _validate(self, bar: tqdm) -> None:
+    def _measure(self, split: str, held_out: Sequence[Example], most: int, bar: tqdm) -> None:
         job, ranks, size = self._job, self._ranks, self._recipe.batch_size
-        is_logged = any(entry.step == self._step and entry.split == "valid" for entry in self._log)
-        if not job.valid or ranks.any(is_logged and ranks.leads):
+        is_logged = any(entry.step == self._step and entry.split == split for entry in self._log)
+        if not held_out or ranks.any(is_logged and ranks.leads):
             return
-        count = min(len(job.valid), job.intervals.val_examples)
-        own = draw_validation(job.valid, job.base.config, count)[ranks.index :: ranks.count]
+        count = min(len(held_out), most)
+        own = draw_validation(held_out, job.base.config, count)[ranks.index :: ranks.count]
         total = mx.zeros(2)
         for examples in (own[start : start + size] for start in range(0, len(own), size)):
             batch = make_batch(examples, self._recipe.mask_prompt, self._model)
             total += measure(self._model, batch) * len(examples)
         self._require_finite(total := ranks.all_sum(total))
-        entry = self._record("valid", np.array(total / count))
+        entry = self._record(split, np.array(total / count))
         if ranks.leads:
             parts = f"canvas {entry.canvas_loss:.4f}, next token {entry.next_token_loss:.4f}"
-            bar.write(f"Step {entry.step}: validation loss {entry.loss:.4f} ({parts})", file=sys.stderr)
+            name = "validation" if split == "valid" else split
+            bar.write(f"Step {entry.step}: {name} loss {entry.loss:.4f} ({parts})", file=sys.stderr)
 
     def _report(self, bar: tqdm) -> None:
         entry = self._record("train", np.mean(self._unreported, axis=0))

@@ -33,6 +33,8 @@ def finetune(
     dtype: str | None,
     data: Path,
     valid_data: Path | None,
+    test_data: Path | None,
+    test_rows: int,
     table: LabelledTable | None,
     max_seq_length: int,
     output: Path,
@@ -45,7 +47,7 @@ def finetune(
     """Whether this process wrote the result: of several ranks, only the first does."""
     ranks = DataParallel()
     with claimed(output, resume) if ranks.leads else nullcontext() as progress:
-        rows = _read(data, valid_data, table)
+        rows = _read(data, valid_data, test_data, test_rows, table)
 
         # These take seconds to import, which a wrong folder or file should not wait for.
         from .base import open_base
@@ -55,7 +57,7 @@ def finetune(
         base = replace(open_base(model_path, revision, dtype, recipe, resume_adapter_file), memory_gb=memory_gb)
         tokenizer = _open_tokenizer(base.folder, base.config)
         rendering = next(each for each in Rendering if ranks.any(ranks.leads and each == _rendering_of(progress)))
-        train, valid = (_encode(each, table, base.config, tokenizer, max_seq_length, rendering) for each in rows)
+        train, valid, test = (_encode(each, table, base.config, tokenizer, max_seq_length, rendering) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
             "--dtype": dtype_name(base.dtype),
@@ -68,20 +70,26 @@ def finetune(
             identity[_RENDERING] = int(rendering)
         if resume_adapter_file:
             identity["the starting adapter"] = identify_adapter(resume_adapter_file)
-        ranks.require_same(json.dumps([identity, asdict(intervals)]))
+        ranks.require_same(json.dumps([identity, asdict(intervals), fingerprint(test.examples)]))
         if progress:
             require_same_run(output, progress.identity, identity)
             identity = progress.identity | identity  # a resumed run need not name its starting adapter again
-        examples = train.examples + valid.examples
+        examples = train.examples + valid.examples + test.examples
         require_fit(base, max(len(each.tokens) for each in examples), any(each.images for each in examples))
         if ranks.leads:
             clear_leftovers(output)
-            lines = [cpu.slowness_notice(), *_summarize(train, valid, base.config, recipe, ranks.count)]
+            lines = [cpu.slowness_notice(), *_summarize(train, valid, test, base.config, recipe, ranks.count)]
             if progress and progress.step == recipe.iters:
                 lines.append(f"This run has done its {recipe.iters:,} steps. To train on, raise --iters.")
             print(*filter(None, lines), sep="\n", file=sys.stderr)
         job = TrainingJob(
-            base=base, train=train.examples, valid=valid.examples, folder=output, intervals=intervals, identity=identity
+            base=base,
+            train=train.examples,
+            valid=valid.examples,
+            test=test.examples,
+            folder=output,
+            intervals=intervals,
+            identity=identity,
         )
         trainer = Trainer(job, ranks)
         trainer.restore(progress)
@@ -95,6 +103,8 @@ def describe_dry_run(
     revision: str | None,
     data: Path,
     valid_data: Path | None,
+    test_data: Path | None,
+    test_rows: int,
     table: LabelledTable | None,
     max_seq_length: int,
     output: Path,
@@ -103,27 +113,30 @@ def describe_dry_run(
 ) -> str:
     """The first rows as they would be trained, and the counts. It reads no weights, and writes nothing."""
     rendering = _rendering_of(inspect_run(output, resume) if resume else None)
-    rows = _read(data, valid_data, table)
+    rows = _read(data, valid_data, test_data, test_rows, table)
 
     from .base import open_without_weights
 
     folder, config = open_without_weights(model_path, revision, recipe)
     tokenizer = _open_tokenizer(folder, config)
-    train, valid = (_encode(each, table, config, tokenizer, max_seq_length, rendering) for each in rows)
+    train, valid, test = (_encode(each, table, config, tokenizer, max_seq_length, rendering) for each in rows)
     shown = describe_rows(rows[0], train, tokenizer, recipe.mask_prompt)
-    return "\n".join([*shown, "", *_summarize(train, valid, config, recipe, ranks=1)])
+    return "\n".join([*shown, "", *_summarize(train, valid, test, config, recipe, ranks=1)])
 
 
-def _read(data: Path, valid_data: Path | None, table: LabelledTable | None) -> list[list[Any]]:
-    """The rows for training, and those for validation."""
-    paths = find_files(data, valid_data)
-    if table:
-        return [
-            table.read(path, lambda note: print(printable(note), file=sys.stderr)) if path else [] for path in paths
-        ]
-    if data.suffix.lower() in (".csv", ".tsv"):
+def _read(
+    data: Path, valid_data: Path | None, test_data: Path | None, test_rows: int, table: LabelledTable | None
+) -> list[list[Any]]:
+    """The rows for training, for validation and for the test."""
+    if not table and data.suffix.lower() in (".csv", ".tsv"):
         raise ValueError(f"{data} is a table. To learn decisions from it, add --column, --label-column and --choices.")
-    return [read_rows(path) if path else [] for path in paths]
+
+    def read(path: Path | None) -> list[Any]:
+        if path is None:
+            return []
+        return table.read(path, lambda note: print(printable(note), file=sys.stderr)) if table else read_rows(path)
+
+    return [*map(read, find_files(data, valid_data)), read(test_data)[:test_rows]]
 
 
 def _encode(
@@ -149,13 +162,17 @@ def _open_tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
     return tokenizer
 
 
-def _summarize(train: Dataset, valid: Dataset, config: ModelConfig, recipe: Recipe, ranks: int) -> list[str]:
+def _summarize(
+    train: Dataset, valid: Dataset, test: Dataset, config: ModelConfig, recipe: Recipe, ranks: int
+) -> list[str]:
     per_step, canvas = recipe.batch_size * recipe.grad_accumulation_steps * ranks, config.sampler.canvas_length
     lines = describe_counts("Training", train, canvas)
     if valid.examples:
         lines += describe_counts("Validation", valid, canvas)
     else:
         lines.append("There will be no validation loss. For one, add valid.jsonl or give --valid-data.")
+    if test.examples:
+        lines += describe_counts("Test", test, canvas)
     epochs = recipe.iters * per_step / len(train.examples)
     lines.append(f"{recipe.iters:,} steps of {per_step} make {epochs:.2f} epochs.")
     if recipe.warmup_steps > recipe.iters:

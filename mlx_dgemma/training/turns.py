@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..text import markers
-from ..text.datasets.turns import ReplyTurn, find_turns, thought_of  # noqa: F401 (for data.py)
+from ..text.datasets.turns import ReplyTurn, thought_of
 from ..text.history import THOUGHT_KEYS, Message
 from ..text.markers import EMPTY_THOUGHT, OPEN_THOUGHT
 from ..text.messages import Conversation
