@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mlx_dgemma import SamplerConfig, generate
+from mlx_dgemma.batch.lines import read_lines
 from mlx_dgemma.batch.replies import ReplyFile, as_line
 from mlx_dgemma.cli import main
 from mlx_dgemma.config.sampler import SamplerSettings
 from mlx_dgemma.engine.writing.reply import Reply
 from mlx_dgemma.system.files import locked
+from mlx_dgemma.text.prompt import build_prompt
 from mlx_dgemma.text.terminal import printable
 
 from . import scribe
@@ -278,3 +280,15 @@ def test_a_file_cut_anywhere_keeps_exactly_its_whole_replies(tmp_path_factory, t
     whole = sum(len("".join(lines[: line + 1]).encode()) - 1 <= cut for line in range(len(lines)))
     assert ReplyFile(path, {}).match({line: str(line) for line in range(3)}) == (set(range(whole)), 0)
     assert path.read_text() == "".join(lines[:whole])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("in.jsonl", '{"prompt": "    if x:\\n        y()\\n"}'), ("in.csv", 'prompt\n"    if x:\n        y()"\n')],
+)
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_a_prompt_of_several_lines_keeps_its_indentation(pair, tmp_path, name, content, system):
+    (path := tmp_path / name).write_text(content)
+    (line,) = read_lines(path, system, {"raw": False, "images": (), "sampler": SamplerConfig()}, print)
+    prompt = pair.tokenizer.decode(build_prompt(pair.model.config, pair.tokenizer, line.prompt).tokens)
+    assert "<|turn>user\n    if x:\n        y()<turn|>" in prompt

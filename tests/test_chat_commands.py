@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_dgemma import SamplerConfig
+from mlx_dgemma import SamplerConfig, api
 from mlx_dgemma.cli.chat import chat as command
 from mlx_dgemma.cli.chat.last import last_path
 from mlx_dgemma.cli.chat.settings import ReplySettings
@@ -178,3 +178,15 @@ def test_json_that_was_saved_under_a_markdown_name_stays_json(chat, script):
     Path("old.md").write_text(json.dumps(HEADER | {"messages": []}))
     assert chat("/load old.md", "one", "/save").exit_code == 0
     assert contents("old.md") == ["one", "Fine."]
+
+
+@pytest.mark.parametrize("before", [[], ["/image a.png"]])
+def test_a_block_of_code_keeps_its_first_lines_indentation(chat, script, pair, monkeypatch, before):
+    Image.new("RGB", (30, 30)).save("a.png")
+    monkeypatch.setenv("VISUAL", str(program("editor", r'printf "    if x:\n        y()\n" > "$1"')))
+    prompts, make_request = [], api.make_reply_request
+    monkeypatch.setattr(api, "make_reply_request", lambda *given: prompts.append(make_request(*given)) or prompts[-1])
+    assert chat(*before, "/edit", "/save c.json", "/load c.json", " /help").exit_code == 0
+    prompt = pair.tokenizer.decode(prompts[-1].prompt.tokens)
+    assert "    if x:\n        y()<turn|>" in prompt and "<|turn>user\n/help<turn|>" in prompt
+    assert "keep_indent" not in Path("c.json").read_text()

@@ -44,6 +44,7 @@ def test_a_file_is_read_as_what_it_is(text, name, column):
         ("[1] Explain.", PIPE),
         ("Write a short, prompt, reply", PIPE),
         ('{"a": 1}', "p.txt"),
+        ("a,b", PIPE),
     ],
 )
 def test_plain_prompts_that_look_a_little_like_something_else(line, name):
@@ -54,6 +55,9 @@ def test_plain_prompts_that_look_a_little_like_something_else(line, name):
     ("text", "name", "column", "words"),
     [
         ("id,text\n1,a\n", "rows.csv", None, "no column 'prompt'. Its header seems to be: 'id', 'text'. .*--column"),
+        ('id,text\n1,"a,\nb"\n\n2,c\n', PIPE, None, "a table, with the columns 'id', 'text'. .*--column"),
+        ("\tReview text\n0\ta, b\n", "rows", None, "a table, with the columns '', 'Review text'"),
+        ("id;text\n1;a\n", PIPE, None, "seems to be a table"),
         ("id,prompt\n1,a\n2,\n", "rows.csv", None, "line 3: the prompt is empty"),
         ("id,prompt\n", "rows.csv", None, "has no prompts"),
         ('{"question": "a"}\n', PIPE, None, "line 1: it needs either a prompt or messages"),
@@ -66,6 +70,14 @@ def test_plain_prompts_that_look_a_little_like_something_else(line, name):
 def test_what_cannot_be_read_is_named(text, name, column, words):
     with pytest.raises(ValueError, match=words):
         prompts(text, name, column)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("Hello, world\nBye, moon", PIPE), ("Is it more than 1,000\nOr 2,000", PIPE), ("a,b\n1,2", "p.txt")],
+)
+def test_lines_with_as_many_commas_are_not_always_a_table(text, name):
+    assert prompts(text, name) == text.split("\n")
 
 
 def test_bench_and_compare_refuse_a_row_that_is_answered_already():

@@ -10,7 +10,7 @@ from ..config.sampler import SamplerConfig
 from ..engine.applicable import without_unused
 from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
 from ..text.documents import read_text_file
-from ..text.messages import as_messages
+from ..text.messages import as_messages, is_indented_block
 from ..text.prompt_files import ends_in_reply, read_prompts
 from ..text.records import naming
 from ..text.spreadsheets import fold
@@ -89,7 +89,10 @@ def _read_line(record: Json, system: str | None, flags: Json, saved: Collection[
         raise ValueError("a system prompt needs the chat template, which raw turns off. Use one of them.")
     if "prompt" in given:
         text = given["prompt"]
-        return (text if system is None else as_messages(system, text, len(options["images"]))), options
+        is_indented = not options["raw"] and is_indented_block(text)
+        if system is None and not is_indented:
+            return text, options
+        return as_messages(system, text, len(options["images"]), keep_indent=is_indented), options
     messages = given["messages"]
     if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
         raise ValueError('messages must be a list of {"role": ..., "content": ...}.')

@@ -60,6 +60,12 @@ def unescape(text: str) -> str:
     return text.replace(_ESCAPED_BRACKET, "<").replace(_KEPT_SPACE, " ").replace(_KEPT_START, "")
 
 
+def is_indented_block(text: str) -> bool:
+    """Whether trimming it, as chat templates do, would shift its first line against the others."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    return len(lines) > 1 and lines[0][0].isspace()
+
+
 def as_messages(system: str | None, text: str, image_count: int, keep_indent: bool = False) -> list[dict[str, Any]]:
     """A question under a system prompt, with a placeholder for each of the `images` option's."""
     part = {"type": "text", "text": text, "keep_indent": keep_indent}

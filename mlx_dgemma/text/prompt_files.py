@@ -1,5 +1,6 @@
 """A file of prompts: JSON, a table, or one plain prompt a line. A pipe has no telling name, so the content counts."""
 
+import csv
 import io
 import json
 import re
@@ -7,13 +8,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .messages import require_text
+from .messages import is_indented_block, require_text
 from .records import naming, split_json, split_lines
 from .spreadsheets import fold, read_spreadsheet
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+_DELIMITERS = ",;\t"
+_SAMPLED_ROWS, _MAX_WORDS_IN_A_NAME = 10, 4
 
 
 class FilePrompt(NamedTuple):
@@ -32,6 +35,12 @@ def read_prompts(text: str, file_name: str, limit: int, column: str | None = Non
         records = _from_json(text, file_name, column)
     elif name.endswith(_TABLE_SUFFIXES) or column is not None or _has_header(text):
         records = _from_table(text, file_name, column)
+    elif not name.endswith(".txt") and (columns := _columns(text)):
+        raise ValueError(
+            f"{file_name} seems to be a table, with the columns {', '.join(map(repr, columns[:20]))}. Rename the "
+            "prompts' column to 'prompt', or name it with generate's --column. If each line is a prompt, save the "
+            "file as .txt."
+        )
     else:
         lines = split_lines(text, file_name)
         records = (FilePrompt(each.line, each.place, {"prompt": each.text.strip()}) for each in lines)
@@ -59,8 +68,21 @@ def _is_json(text: str, name: str) -> bool:
 
 
 def _has_header(text: str) -> bool:
-    names = [fold(cell).strip('"') for cell in re.split("[,;\t]", _first_line(text))]
+    names = [fold(cell).strip('"') for cell in re.split(f"[{_DELIMITERS}]", _first_line(text))]
     return "prompt" in names and all(len(name.split()) <= 2 for name in names)
+
+
+def _columns(text: str) -> list[str]:
+    """The header, if it is short names and the first rows are as wide. In prose, a space follows a comma."""
+    for delimiter in _DELIMITERS:
+        try:
+            header, *rows = islice(filter(None, csv.reader(io.StringIO(text), delimiter=delimiter)), _SAMPLED_ROWS)
+        except csv.Error:
+            continue
+        has_names = all(len(name.split()) <= _MAX_WORDS_IN_A_NAME and not name.startswith(" ") for name in header)
+        if len(header) > 1 and has_names and rows and all(len(row) == len(header) for row in rows):
+            return header
+    return []
 
 
 def _first_line(text: str) -> str:
@@ -114,7 +136,8 @@ def _from_table(text: str, file_name: str, column: str | None) -> Iterator[FileP
     for row in sheet.rows:
         if row.values[0] is None:
             raise ValueError(f"{row.place}: the prompt is empty. Remove the row.")
-        content = {"prompt": require_text(f"{row.place}: the prompt", row.values[0]).strip()}
+        prompt = require_text(f"{row.place}: the prompt", row.values[0])
+        content = {"prompt": prompt.rstrip() if is_indented_block(prompt) else prompt.strip()}
         yield FilePrompt(row.line, row.place, content, _by_header(sheet.header or [], list(row.content)))
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...text.messages import is_indented_block
+
 Message = dict[str, Any]
 
 
@@ -26,8 +28,12 @@ class Conversation:
 
     @property
     def messages(self) -> list[Message]:
-        """As `generate` takes them."""
         return [*([{"role": "system", "content": self.system}] if self.system else []), *self.turns]
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages for the model, in which pasted code keeps its first line's indentation."""
+        return [_keeping_indent(each) if each["role"] == "user" else each for each in self.messages]
 
     @property
     def exchanges(self) -> int:
@@ -58,6 +64,12 @@ class Conversation:
     def with_reply(self, text: str, reasoning: str) -> "Conversation":
         reply = {"role": "assistant", "content": text} | ({"reasoning": reasoning} if reasoning else {})
         return replace(self, turns=(*self.turns, reply))
+
+
+def _keeping_indent(message: Message) -> Message:
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [part | {"keep_indent": is_indented_block(part.get("text", ""))} for part in parts]}
 
 
 def text_of(message: Message) -> str:

@@ -125,7 +125,7 @@ class Session:
             for response in stream_generate(
                 self.model,
                 self.tokenizer,
-                pending.messages,
+                pending.prompt,
                 drafts=True,  # even if they are not drawn: Ctrl-C is checked after each
                 enable_thinking=pending.thinking,
                 prompt_cache=self.prompt_cache,
