@@ -28,7 +28,7 @@ def marks(gained, lost, both):
     [
         ("Paris", "text", [" Paris\n", "```\nParis\n```"], ["paris", "Paris.", "It is Paris", ""]),
         ("a  \r\n  b", "text", ["a\n  b"], ["a\nb", "a b"]),
-        ("caf\u00e9", "text", ["cafe\u0301"], ["cafe"]),
+        ("le\u00a0caf\u00e9", "text", ["le cafe\u0301"], ["le cafe"]),
         ("```py\nx = 1\n```", "text", ["```py\nx = 1\n```"], ["```py\nx = 2\n```"]),
         ("007", "text", ["007"], ["7"]),
         ("79 80", "text", ["79 80"], ["80"]),

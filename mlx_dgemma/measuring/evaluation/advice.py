@@ -22,7 +22,7 @@ class Contender:
 def advise(contenders: Sequence[Contender], margin: float) -> Advice:
     """`margin` is the loss of share that the user accepts."""
     if not any(each.result.right for each in contenders):
-        return _without_choice("No reply was right. Read the replies with --html: --match may suit them better.")
+        return _without_choice("No reply was right. --html shows each one beside its answer.")
     if len(contenders) == 1:
         return _without_choice()
     verdicts = [_judge(each, contenders, margin) for each in contenders]

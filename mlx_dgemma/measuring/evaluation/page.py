@@ -8,7 +8,7 @@ from ..shared.page import write_page
 from . import tables
 from .results import Evaluation
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 620, 14, 260
+LEFT, RIGHT, TOP, BOTTOM = 48, 440, 14, 220
 MAX_SHOWN_ROWS = 200
 
 

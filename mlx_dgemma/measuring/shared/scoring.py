@@ -108,4 +108,6 @@ def _unfenced(text: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    return "\n".join(line.rstrip() for line in unicodedata.normalize("NFC", text).strip().split("\n"))
+    """Without the differences that a reader cannot see."""
+    plain = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    return "\n".join(line.rstrip() for line in plain.strip().split("\n"))
