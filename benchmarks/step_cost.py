@@ -21,7 +21,7 @@ from .graph import Graph
 from .launches import Cost, cost, cost_by_part, launches
 from .shapes import REAL_TEXT, lazy_model, raw_config
 from .step_graphs import extension_graph, sampler_graph, step_graph, token_graph
-from .step_peers import gemma4_token_graph
+from .step_peers import gemma4_token_graph, hub_bits, our_bits
 from .synthetic import VOCAB, WIDTH, candidates_needed, canvas_entropies
 
 CONTEXT = 1024
@@ -125,7 +125,9 @@ def token(contexts: tuple[int, ...], rows: int, temperature: float, variants: tu
         print_costs(f"mlx_dgemma after {context} tokens", cost_by_part(graph))
         if listed:
             print_kernels(graph)
-        print_costs(f"mlx-lm after {context} tokens", cost_by_part(gemma4_token_graph(REAL_TEXT, context)))
+        for build, bits in (("our bits", our_bits), ("the Hub's 4-bit build", hub_bits)):
+            costs = cost_by_part(gemma4_token_graph(REAL_TEXT, context, bits))
+            print_costs(f"mlx-lm after {context} tokens, {build}", costs)
 
 
 @main.command(help="A step by the weight of the probabilities' tail.")

@@ -5,7 +5,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -15,9 +15,18 @@ from .graph import OTHER_PART, Graph, as_compiled, trace
 from .launches import cost_by_part
 
 
-def _quantized(model: nn.Module, dtype: mx.Dtype) -> nn.Module:
+def our_bits(path: str) -> int:
+    return 4 if ".experts." in path else 8
+
+
+def hub_bits(path: str) -> int:
+    """Those of mlx-community/gemma-4-26b-a4b-it-4bit, which are also what `mlx_lm.convert -q` chooses."""
+    return 8 if path.endswith("router.proj") else 4
+
+
+def _quantized(model: nn.Module, dtype: mx.Dtype, bits: Callable[[str], int] = our_bits) -> nn.Module:
     def scheme(path: str, module: nn.Module) -> Any:
-        return hasattr(module, "to_quantized") and {"group_size": 64, "bits": 4 if ".experts." in path else 8}
+        return hasattr(module, "to_quantized") and {"group_size": 64, "bits": bits(path)}
 
     model.set_dtype(dtype)
     for module in model.modules():
@@ -46,20 +55,20 @@ def fill(caches: Sequence[Any], layers: Sequence[Any], lengths: Sequence[int], d
     return [array for cache in caches for array in (cache.keys, cache.values)]
 
 
-def gemma4(text: dict[str, Any], dtype: mx.Dtype = mx.float16) -> Any:
+def gemma4(text: dict[str, Any], dtype: mx.Dtype = mx.float16, bits: Callable[[str], int] = our_bits) -> Any:
     """mlx-lm's model, with lazy random weights."""
     from mlx_lm.models import gemma4_text
 
     unused = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "use_double_wide_mlp": False}
     settings = text | unused | {"enable_moe_block": True, "attention_k_eq_v": True, "sliding_window_pattern": 6}
-    return _quantized(gemma4_text.Model(gemma4_text.ModelArgs.from_dict(settings)), dtype)
+    return _quantized(gemma4_text.Model(gemma4_text.ModelArgs.from_dict(settings)), dtype, bits)
 
 
-def gemma4_token_graph(text: dict[str, Any], context: int) -> Graph:
+def gemma4_token_graph(text: dict[str, Any], context: int, bits: Callable[[str], int] = our_bits) -> Graph:
     """What mlx-lm's `generate_step` does for a token by default, which is greedy. Its cache has room for it."""
     from mlx_lm.models import gemma4_text
 
-    model = gemma4(text)
+    model = gemma4(text, bits=bits)
     caches = model.make_cache()
     held = fill(caches, model.layers, (context, 1), mx.float16)
 
