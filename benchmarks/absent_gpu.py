@@ -4,6 +4,7 @@ An evaluation fills the arrays that it is given with random numbers, and its tim
 attention are one primitive each, as on Metal. The same stand-ins serve every program.
 """
 
+import copy
 import sys
 import time
 from collections import deque
@@ -32,6 +33,8 @@ class AbsentGPU:
         self._uncounted = 0.0
         self._idle_since: float | None = None
         self._submissions: deque[dict[int, mx.array]] = deque(maxlen=16)  # the latest, with their arrays by id
+        # A real evaluation frees its graph. These are kept until the program has let go, so that a later one does.
+        self._graphs: deque[list[mx.array]] = deque(maxlen=32)
         self._random = np.random.default_rng(0)
 
     def clock(self) -> float:
@@ -94,13 +97,15 @@ class AbsentGPU:
         return wait_and_read
 
     def _submit(self, arrays: list[mx.array], now: float) -> None:
-        new = {id(each): each for each in arrays if not any(id(each) in earlier for earlier in self._submissions)}
+        known = set[int]().union(*self._submissions)
+        new = {id(each): each for each in arrays if id(each) not in known}
         if not new:
             return
         if self._idle_since is not None:
             self.idle += now - self._idle_since
         self._idle_since = None
         self._submissions.append(new)
+        self._graphs.append([copy.copy(each) for each in new.values()])
         for array in new.values():
             array[...] = self._result(array.shape, array.size, array.dtype)
 

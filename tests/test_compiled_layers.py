@@ -8,8 +8,10 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import cycle
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -42,11 +44,11 @@ def compiling(monkeypatch, request):
 
 @pytest.fixture
 def built(monkeypatch):
-    """How often Python built the first layer's second half, by the widths of the pass's segments."""
+    """How often Python built the global layer's second half, by the widths of the pass's segments."""
     counts, after_attention = Counter(), Layer.after_attention
 
     def counted(layer, layout, *arguments):
-        if layer.self_attn.index == 0:
+        if not layer.self_attn.layer.window:
             counts[tuple(width for _, width in layout.shapes)] += 1
         return after_attention(layer, layout, *arguments)
 
@@ -102,6 +104,37 @@ def test_an_adapter_that_comes_later_applies_to_its_own_rows(network):
     np.testing.assert_allclose(after[CausalSegment], before[CausalSegment], atol=TOLERANCE)
     np.testing.assert_allclose(after[CanvasSegment], hidden(network, CanvasSegment, (1,), eager=False), atol=TOLERANCE)
     assert np.abs(after[CanvasSegment] - before[CanvasSegment]).max() > 100 * TOLERANCE
+
+
+def test_layers_share_a_trace_only_where_they_are_built_alike(network, monkeypatch):
+    """The first two differ only in their weights, until their adapters get different scales."""
+    traced, before_attention = [], Layer.before_attention
+    monkeypatch.setattr(Layer, "before_attention", lambda *given: traced.append(1) or before_attention(*given))
+    random, (outputs, width) = np.random.default_rng(0), network.decoder.layers[0].self_attn.q_proj.weight.shape
+    segments = [CausalSegment(Cache.empty(network.config.text), 4)]
+    x = network.embed(mx.array(random_ids(0, 4)))
+    for scales, traces in (((0.1, 0.1), 2), ((0.1, 0.3), 3)):
+        updates = {
+            f"model.decoder.layers.{index}.self_attn.q_proj": Update(
+                mx.array(random.normal(size=(width, 2))), mx.array(random.normal(size=(2, outputs))), scale
+            )
+            for index, scale in enumerate(scales)
+        }
+        attach_updates(network, updates)
+        traced.clear()
+        compiled = network.forward(x, segments, eager=True).hidden
+        assert len(traced) == traces
+        np.testing.assert_allclose(compiled, network.forward(x, segments).hidden, atol=TOLERANCE)
+
+
+def test_quantized_layers_of_different_bits_give_the_plain_result(build_pair, monkeypatch):
+    monkeypatch.setenv("MLX_DGEMMA_CPU_SHORTCUT", "0")
+    network = mlx_dgemma.load(build_pair("wide").folder, dtype="float32")[0].network
+    for layer, (group_size, bits) in zip(network.decoder.layers, cycle([(32, 8), (64, 4)]), strict=False):
+        nn.quantize(layer, group_size, bits)
+    network.join_products()
+    for kind, widths in ((CausalSegment, (1,)), (CanvasSegment, (16,))):
+        np.testing.assert_allclose(*(hidden(network, kind, widths, eager) for eager in (True, False)), atol=TOLERANCE)
 
 
 def test_no_threads_traces_keep_a_dropped_models_weights(pair):

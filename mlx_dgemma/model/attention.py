@@ -26,7 +26,7 @@ _SUMMABLE_VALUES = 2048
 class Attention(nn.Module):
     def __init__(self, config: TextConfig, index: int) -> None:
         super().__init__()
-        self.index, self.heads = index, config.num_attention_heads
+        self.heads = config.num_attention_heads
         self.layer: LayerConfig = config.layers[index]
         self.eps = config.rms_norm_eps
         head_dim = self.layer.head_dim
@@ -59,11 +59,10 @@ class Attention(nn.Module):
         return by_segment
 
     def attend(
-        self, by_segment: Sequence[Sequence[mx.array]], segments: Sequence[Segment], variants: Variants
+        self, index: int, by_segment: Sequence[Sequence[mx.array]], segments: Sequence[Segment], variants: Variants
     ) -> tuple[list[mx.array], list[Block]]:
-        """Each segment's result, in the shape of its queries, and its own keys and values."""
-        layer, index = self.layer, self.index
-        attended, blocks = [], []
+        """Each segment's result, in the shape of its queries, and its own keys and values. `index` is the layer's."""
+        layer, attended, blocks = self.layer, [], []
         visible: dict[Segment, list[Block]] = {}
         for segment, (queries, keys, values) in zip(segments, by_segment, strict=True):
             own = segment.own_block(index, Block(keys, values))

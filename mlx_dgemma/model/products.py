@@ -82,13 +82,17 @@ def join_products(module: nn.Module, evaluate: bool) -> None:
         module.joined = Joined(parts, evaluate)
 
 
+def current_join(module: nn.Module) -> Joined | None:
+    joined = vars(module).get("joined")
+    return joined if joined and joined.stands_for([module[name] for name in module.joinable]) else None
+
+
 def project_jointly(module: nn.Module, x: mx.array, is_causal: RowKinds = None) -> mx.array:
     """The outputs of the projections that `module.joinable` names, side by side."""
-    parts = [module[name] for name in module.joinable]
-    if (joined := getattr(module, "joined", None)) and joined.stands_for(parts):
+    if joined := current_join(module):
         return project(joined.linear, x)
     module.joined = None  # which frees the old weights, if they were replaced
-    return mx.concatenate([project(part, x, is_causal) for part in parts], axis=-1)
+    return mx.concatenate([project(module[name], x, is_causal) for name in module.joinable], axis=-1)
 
 
 def project_by_expert(experts: nn.Module, x: mx.array, indices: mx.array, *, is_sorted: bool = True) -> mx.array:

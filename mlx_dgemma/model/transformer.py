@@ -237,7 +237,7 @@ class Network(nn.Module):
         """Its output, and each segment's keys and values."""
         layers, positions, keys_only = plan or self._plan(segments, eager=False)
         before_attention, attention, after_attention = layers[index]
-        heads, blocks = attention.attend(before_attention(x, positions), segments, self.variants)
+        heads, blocks = attention.attend(index, before_attention(x, positions), segments, self.variants)
         if keys_only and index == len(layers) - 1:
             return x, blocks  # its output will be dropped, and neither a sum over ranks nor a read from disk is lazy
         return after_attention(x, heads), blocks
@@ -255,12 +255,12 @@ class Network(nn.Module):
         stages = []
         for layer, causal in zip(self.decoder.layers, self.model["encoder"]["language_model"]["layers"], strict=True):
             before: Callable[..., Any] = partial(layer.before_attention, layout)
-            after: Callable[..., Any] = partial(layer.after_attention, layout, causal["layer_scalar"])
+            after: Callable[..., Any] = partial(layer.after_attention, layout)
             if compiled:
-                before = mx.compile(before)
+                before = self._compiled.half(layer, "before_attention", layout)
                 if self.group.count == 1 and not layer.experts.reads_from_disk:  # the others wait for the GPU inside it
-                    after = mx.compile(after)
-            stages.append(Stages(before, layer.self_attn, after))
+                    after = self._compiled.half(layer, "after_attention", layout)
+            stages.append(Stages(before, layer.self_attn, partial(after, causal["layer_scalar"])))
         return stages
 
     def head(self, hidden: mx.array) -> mx.array:
