@@ -57,6 +57,13 @@ def test_another_base_gets_one_warning(adapter, folder, tmp_path, caplog):
     assert caplog.text.count("other weights") == 2
 
 
+def test_quiet_leaves_out_the_notice_and_the_warning(adapter, folder, caplog):
+    record_base(adapter, {"model": str(folder), "weights": "other"})
+    result = run(*GENERATE, "--adapter-path", adapter, "--quiet")
+    assert (result.exit_code, result.stderr, caplog.text) == (0, "", "")
+    assert "Using" in run(*GENERATE, "--adapter-path", adapter).stderr and "other weights" in caplog.text
+
+
 def test_an_adapter_of_an_earlier_release_loads_as_it_did(adapter, folder, caplog):
     fingerprint = identify_adapter(adapter)
     earlier = {"mlx_dgemma": {"format_version": 1, "base_layers": 3}}

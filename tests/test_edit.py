@@ -3,6 +3,7 @@
 import re
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlx_dgemma import api
 from mlx_dgemma.cli import main
+from mlx_dgemma.cli.defaults import config_path
 from mlx_dgemma.cli.rewriting import Original, as_diff
 
 from .runners import ScriptedLogits, give_runner, script_replies
@@ -78,6 +81,24 @@ def test_a_bad_reply_changes_no_file_and_a_filter_gives_its_text_back(edit, repl
     assert (result.exit_code, result.stdout, Path("a.py").read_text()) == (1, "", OLD) and words in result.stderr
     result = edit(reply, "-", "Make x 3.", *flags, stdin=OLD)
     assert (result.exit_code, result.stdout) == (1, OLD)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config"),
+    [(["Go.", "--top-p=1"], ""), ([], ""), (["Go."], "not TOML"), (["Go."], 'adapter-path = "absent"')],
+)
+def test_a_filter_gives_its_text_back_after_a_mistake_in_its_flags(tmp_path, monkeypatch, arguments, config):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    config_path().parent.mkdir()
+    config_path().write_text(config)
+    result = CliRunner().invoke(main, ["edit", "-", *arguments], input=OLD, catch_exceptions=False)
+    assert result.exit_code and result.stdout == OLD and "Error: " in result.stderr
+
+
+def test_a_filter_keeps_the_notices_of_loading_out_of_the_text(edit, monkeypatch):
+    load = api.load
+    monkeypatch.setattr(api, "load", lambda *given, **named: print("Hm.", file=sys.stderr) or load(*given, **named))
+    assert edit(fenced(NEW), "-", "Make x 3.", stdin=OLD).output == NEW
 
 
 def test_a_filter_prints_the_text_and_nothing_else(edit):

@@ -35,5 +35,6 @@ def find_base(adapter: str | Path, has_own_default: bool) -> AdapterBase | None:
         raise FileNotFoundError(
             f"{adapter} was trained on {base.model}, and there is no such folder now. Give that model with --model."
         )
-    click.echo(printable(f"Using {base.model}, which the adapter was trained on."), err=True)
+    if not click.get_current_context().params.get("quiet"):
+        click.echo(printable(f"Using {base.model}, which the adapter was trained on."), err=True)
     return base

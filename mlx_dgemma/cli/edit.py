@@ -6,7 +6,8 @@ import io
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,10 +33,28 @@ _SPARE_TOKENS = 4096
 
 
 class _EditCommand(Command):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        with _giving_stdin_back() if "-" in args else nullcontext():
+            return super().parse_args(context, args)
+
     def invoke(self, context: click.Context) -> Any:
-        if context.params["file"] == "-":  # editors paste stderr into the text too
-            context.params["quiet"] = True
-        return super().invoke(context)
+        if context.params["file"] != "-":
+            return super().invoke(context)
+        context.params["quiet"] = True
+        with _giving_stdin_back(), redirect_stderr(io.StringIO()):  # editors paste stderr into the text too
+            return super().invoke(context)
+
+
+@contextmanager
+def _giving_stdin_back() -> Iterator[None]:
+    """What is still unread of it, after a failure: an editor replaces the selection whatever the exit status."""
+    try:
+        yield
+    except BaseException:
+        if not (sys.stdin.isatty() or sys.stdout.isatty()):
+            shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+        raise
 
 
 @click.command(cls=_EditCommand)
@@ -90,12 +109,9 @@ def _filter(rewrite: Callable[[bytes, None], str]) -> None:
     try:
         refuse(["write"], "with -, the text goes to stdout.")
         new = rewrite(content, None)
-    except BaseException:  # an editor replaces the selection whatever the exit status
+    except BaseException:
         if not sys.stdout.isatty():
             sys.stdout.buffer.write(content)
-            if len(content) > MAX_DOCUMENT_BYTES:
-                shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
         raise
     _print(new, is_diff=False)
 

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -75,7 +76,10 @@ def load_model(
     for _, record in running_servers():
         if record.url is None and record.pid != os.getpid():
             inform(f"{record.model} is in memory too, by --keep-alive. To free it, run: mlx-dgemma stop {record.pid}")
-    logging.getLogger("mlx_dgemma.weights.streamed").setLevel(logging.ERROR if is_quiet() else logging.NOTSET)
+    if is_quiet():
+        log = logging.getLogger("mlx_dgemma")
+        click.get_current_context().call_on_close(partial(log.setLevel, log.level))
+        log.setLevel(logging.ERROR)
     with _showing_progress(model_path) as show:
         model, tokenizer = load(
             model_path,
