@@ -45,6 +45,20 @@ def test_a_flag_beats_a_variable_which_beats_a_table_which_beats_the_top(save, m
     assert parsed("chat", "--model", "flag")["model_path"] == "flag"
 
 
+def test_the_variable_for_memory_beats_the_file_too(save, monkeypatch):
+    save(MODEL + "memory-gb = 0.001\n")
+    assert run("generate", COUNT.prompt).exit_code == 1
+    monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", "2")
+    assert run("generate", COUNT.prompt, "--decoding", "causal").stdout == COUNT.answer + "\n"
+    assert run("generate", COUNT.prompt, "--memory-gb", "0.001").exit_code == 1
+
+
+def test_json_at_the_top_is_the_switch_and_can_be_turned_off(save):
+    save("json = true\n")
+    assert parsed("bench")["json_path"] is None
+    assert [parsed("decide", "text", *flags)["as_json"] for flags in ([], ["--no-json"])] == [True, False]
+
+
 def test_every_kind_of_flag_as_windows_saves_it(save, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     save(

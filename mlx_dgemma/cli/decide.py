@@ -31,7 +31,7 @@ _BAR_WIDTH, _MAX_SHOWN = 20, 10
 @click.option("-o", "--output", type=OUTPUT_FILE, help="For the rows and their answers. A stopped run goes on.")
 @click.option("--prefix", default="", help="Put this before the name of each column that is added.")
 @click.option("--image", "images", type=INPUT_FILE, multiple=True, help="An image to decide about, with or as TEXT.")
-@click.option("--json", "as_json", is_flag=True, help="Print the decision about TEXT as one JSON object.")
+@click.option("--json/--no-json", "as_json", help="Print the decision about TEXT as one JSON object.")
 @click.option("--calibration", type=INPUT_FILE, help="A file from mlx-dgemma calibrate. It brings its questions.")
 @reads_option
 @click.option("--seed", type=int, default=0, show_default=True, help="Decides the noise.")

@@ -51,6 +51,8 @@ def read_defaults(context: click.Context, args: list[str]) -> dict[str, Any]:
     flags, saved = flags_by_key(context.command), {}
     shared = _ONLY_FROM_TOP.get(name)
     for key, value in top.items():
+        if key == "json" and name == "bench":  # a switch elsewhere, and here a file's name
+            continue
         if key in flags and (shared is None or flags[key].name in shared):
             saved[str(flags[key].name)] = _checked(flags[key], key, value, f"{path}, as {name} reads it")
     for key, value in tables.get(name, {}).items():
@@ -176,4 +178,6 @@ def _displaced(context: click.Context, args: list[str], saved: Mapping[str, Any]
     model = parsed["model_path"] if "model_path" in names else os.environ.get("MLX_DGEMMA_MODEL")
     if model and saved.get("model_path", model) != model:  # they belong to the saved model
         displaced |= {"revision", "adapter_path"}
+    if os.environ.get("MLX_DGEMMA_MEMORY_GB"):  # the library reads it, so click does not rank it
+        displaced.add("memory_gb")
     return displaced
