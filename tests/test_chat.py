@@ -19,7 +19,7 @@ import mlx_dgemma
 from mlx_dgemma.cli import main
 from mlx_dgemma.cli.chat import keyboard, storage
 from mlx_dgemma.cli.chat.commands import COMMANDS, is_command
-from mlx_dgemma.cli.chat.conversation import Attachment, Conversation
+from mlx_dgemma.cli.chat.conversation import Attachment, ChatState
 from mlx_dgemma.cli.chat.paths import read_paths
 from mlx_dgemma.text.terminal import printable
 
@@ -334,7 +334,7 @@ def test_save_without_a_name_and_load_with_its_settings(chat, script):
 
 
 def test_save_spares_a_file_that_another_chat_has_changed(tmp_path):
-    storage.save(mine := Conversation(), path := tmp_path / "c.json")
+    storage.save(mine := ChatState(), path := tmp_path / "c.json")
     storage.save(storage.load(path).with_message("theirs"), path)
     with pytest.raises(FileExistsError, match="changed by something else"):
         storage.save(mine, path)
@@ -342,7 +342,7 @@ def test_save_spares_a_file_that_another_chat_has_changed(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    storage.save(conversation := Conversation().with_message("old"), path := tmp_path / "c.json")
+    storage.save(conversation := ChatState().with_message("old"), path := tmp_path / "c.json")
 
     def full(_):
         raise OSError("No space left on device")
@@ -379,10 +379,10 @@ def test_a_bad_saved_file_is_refused_and_the_conversation_kept(chat, script, sav
 @settings(max_examples=25)
 @given(st.text(), st.booleans(), st.lists(st.tuples(st.text(), st.booleans(), st.text(), st.text()), max_size=4))
 def test_any_conversation_survives_saving(tmp_path_factory, system, thinking, exchanges):
-    conversation = Conversation(system=system, thinking=thinking)
+    conversation = ChatState(system=system, thinking=thinking)
     for question, has_image, reply, thought in exchanges:
         images = (Attachment("a.png", image_url="data:image/png;base64,AAAA"),) * has_image
-        conversation = Conversation(**vars(conversation) | {"attachments": images}).with_message(question)
+        conversation = ChatState(**vars(conversation) | {"attachments": images}).with_message(question)
         conversation = conversation.with_reply(reply, thought) if reply else conversation
     storage.save(conversation, path := tmp_path_factory.mktemp("saved") / "c.json")
     assert storage.load(path) == conversation

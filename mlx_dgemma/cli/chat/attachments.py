@@ -9,7 +9,7 @@ from ...text.images import read_image
 from ...text.prompt import MAX_CHARACTERS_PER_TOKEN
 from ...text.tokenizer import Tokenizer
 from ..inputs import label_of, quote_file, read_file
-from .conversation import Attachment, Conversation
+from .conversation import Attachment, ChatState
 
 # A conversation keeps each image's file in memory.
 MAX_IMAGE_BYTES = 200_000_000
@@ -41,7 +41,7 @@ def attach_image(path: Path, config: ModelConfig) -> tuple[Attachment, int]:
     return Attachment(path.name, image_url=f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"), tokens
 
 
-def check_images(conversation: Conversation, config: ModelConfig, name: str) -> None:
+def check_images(conversation: ChatState, config: ModelConfig, name: str) -> None:
     for url in conversation.image_urls:
         try:
             _image_tokens(url, config)

@@ -63,7 +63,7 @@ def chat(
     from ...text.messages import require_text
     from .attachments import check_images
     from .commands import show_loaded
-    from .conversation import Conversation
+    from .conversation import ChatState
     from .display import open_display
     from .keyboard import history_path, piped_lines, typed_messages
     from .last import LastChat, last_path, load_last
@@ -73,7 +73,7 @@ def chat(
     from .signals import handling
 
     read_options(without_unused(options, saved_names()))  # before the download and the load
-    conversation = Conversation(system=require_text("--system", system).strip(), thinking=think)
+    conversation = ChatState(system=require_text("--system", system).strip(), thinking=think)
     if continues and (last_path().exists() or "continues" not in saved_names()):
         earlier, typed = load_last(), given_flags()
         conversation = replace(

@@ -13,7 +13,7 @@ from ...engine.responses import summarize
 from ...text.documents import NoPdfReaderError
 from . import clipboard, storage
 from .attachments import FileTooLongError, attach_file, attach_image, check_images
-from .conversation import Attachment, Conversation, text_of
+from .conversation import Attachment, ChatState, text_of
 from .editor import compose
 from .paths import is_pattern, matching_files, one_path, read_paths
 from .session import Session
@@ -61,7 +61,7 @@ def _help(session: Session, _: str) -> str:
 
 
 def _reset(session: Session, _: str) -> str:
-    session.switch_to(Conversation(system=session.conversation.system, thinking=session.conversation.thinking))
+    session.switch_to(ChatState(system=session.conversation.system, thinking=session.conversation.thinking))
     return "Started a new conversation. /undo brings the last one back."
 
 
@@ -204,7 +204,7 @@ def _quit(session: Session, _: str) -> str:
     return ""
 
 
-def _describe(conversation: Conversation) -> str:
+def _describe(conversation: ChatState) -> str:
     facts = (
         format_count(conversation.exchanges, "exchange"),
         conversation.unanswered and "a message that waits for /retry",

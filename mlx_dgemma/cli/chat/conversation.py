@@ -16,7 +16,7 @@ class Attachment(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conversation:
+class ChatState:
     system: str = ""
     thinking: bool = False
     turns: tuple[Message, ...] = ()  # user and assistant alternate; the last user message may have no reply
@@ -48,20 +48,20 @@ class Conversation:
         parts = (part for turn in self.turns if isinstance(turn["content"], list) for part in turn["content"])
         return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
 
-    def with_message(self, text: str) -> "Conversation":
+    def with_message(self, text: str) -> "ChatState":
         """Adds a user message with the pending attachments. It replaces a message that got no reply."""
         text = "\n\n".join([*(each.text for each in self.attachments if each.text), text])
         images = [{"type": "image_url", "image_url": {"url": a.image_url}} for a in self.attachments if a.image_url]
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
         return replace(self.asking(message), attachments=())
 
-    def asking(self, message: Message) -> "Conversation":
+    def asking(self, message: Message) -> "ChatState":
         return replace(self, turns=(*self.turns[: 2 * self.exchanges], message))
 
-    def without_last_reply(self) -> "Conversation":
+    def without_last_reply(self) -> "ChatState":
         return self if self.unanswered else replace(self, turns=self.turns[:-1])
 
-    def with_reply(self, text: str, reasoning: str) -> "Conversation":
+    def with_reply(self, text: str, reasoning: str) -> "ChatState":
         reply = {"role": "assistant", "content": text} | ({"reasoning": reasoning} if reasoning else {})
         return replace(self, turns=(*self.turns, reply))
 

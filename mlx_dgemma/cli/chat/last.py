@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ...system.files import state_folder
 from . import storage
-from .conversation import Conversation
+from .conversation import ChatState
 
 
 def last_path() -> Path:
     return state_folder() / "last-chat.json"
 
 
-def load_last() -> Conversation:
+def load_last() -> ChatState:
     if not last_path().is_file():
         raise FileNotFoundError(
             "There is no conversation to continue: a chat keeps one unless it has --no-history. Leave --continue out."
@@ -24,10 +24,10 @@ def load_last() -> Conversation:
 class LastChat:
     """A conversation without messages does not take the place of one that has some."""
 
-    def __init__(self, start: Conversation, note: Callable[[str], None]) -> None:
+    def __init__(self, start: ChatState, note: Callable[[str], None]) -> None:
         self._kept, self._note, self._has_warned = start, note, False
 
-    def keep(self, conversation: Conversation) -> None:
+    def keep(self, conversation: ChatState) -> None:
         conversation = replace(conversation, attachments=())
         if conversation == self._kept or not conversation.turns:
             return

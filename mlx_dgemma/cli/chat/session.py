@@ -9,7 +9,7 @@ from ...engine.prompt_cache import PromptCache
 from ...engine.responses import NOT_CONVERGED, GenerationResponse, join
 from ...text.tokenizer import Tokenizer
 from ..common import describe
-from .conversation import Conversation, Message
+from .conversation import ChatState, Message
 from .display import Display
 from .settings import ReplySettings
 from .signals import deferred_interrupt
@@ -24,7 +24,7 @@ class Session:
         model: BaseEngine,
         tokenizer: Tokenizer,
         display: Display,
-        conversation: Conversation,
+        conversation: ChatState,
         settings: ReplySettings,
         prompt_cache: PromptCache,
     ) -> None:
@@ -35,20 +35,20 @@ class Session:
         self.ended = False
         self.settings = settings
         self._set_aside: deque[Message] = deque(maxlen=UNDO_STEPS)  # messages that got no reply, the latest last
-        self._undo_stack: deque[Conversation] = deque(maxlen=UNDO_STEPS)
+        self._undo_stack: deque[ChatState] = deque(maxlen=UNDO_STEPS)
         self._retries = 0
 
-    def validated(self, conversation: Conversation) -> Conversation:
+    def validated(self, conversation: ChatState) -> ChatState:
         """Raises now if the chat template does not support the thinking setting, instead of in every turn."""
         self.tokenizer.apply_chat_template([{"role": "user", "content": ""}], enable_thinking=conversation.thinking)
         return conversation
 
-    def change(self, conversation: Conversation) -> None:
+    def change(self, conversation: ChatState) -> None:
         if conversation != self.conversation:
             self._undo_stack.append(self.conversation)
         self.conversation = conversation
 
-    def switch_to(self, conversation: Conversation) -> None:
+    def switch_to(self, conversation: ChatState) -> None:
         """Change to a conversation that shares no prefix with this one, and free the prompt cache."""
         if conversation.turns[-1:] != self.conversation.turns[-1:]:
             self._set_unanswered_aside()
@@ -92,7 +92,7 @@ class Session:
         self._retries += 1
         self._generate(self.conversation.without_last_reply())
 
-    def _generate(self, pending: Conversation) -> None:
+    def _generate(self, pending: ChatState) -> None:
         """However the reply ends, the text that was shown as finished joins the conversation."""
         responses: list[GenerationResponse] = []
         try:
@@ -113,7 +113,7 @@ class Session:
         if notice := self._notice(responses):
             self.display.note(notice)
 
-    def _stream(self, pending: Conversation, responses: list[GenerationResponse]) -> None:
+    def _stream(self, pending: ChatState, responses: list[GenerationResponse]) -> None:
         with deferred_interrupt() as check_interrupt, self.display.replying():
 
             def show_progress(done: int, total: int) -> None:
@@ -137,7 +137,7 @@ class Session:
                 if not response.finish_reason:
                     check_interrupt()
 
-    def _store_reply(self, pending: Conversation, responses: list[GenerationResponse]) -> None:
+    def _store_reply(self, pending: ChatState, responses: list[GenerationResponse]) -> None:
         if not responses:
             return
         self.last_response = reply = join(responses)

@@ -10,7 +10,7 @@ from ...config.checks import read_json_object, require_bool
 from ...system.files import replacing
 from ...system.versioned import Format
 from ...text.messages import require_text
-from .conversation import Conversation, Message
+from .conversation import ChatState, Message
 
 CHAT = Format("mlx-dgemma-chat", 1, "Load another copy of it.", version_key="version")
 MAX_BYTES = 2_000_000_000
@@ -18,7 +18,7 @@ _MARKDOWN_SUFFIXES = (".md", ".markdown")
 _OWN_FIELDS = ("format", "version", "thinking", "messages")
 
 
-def save(conversation: Conversation, path: Path) -> None:
+def save(conversation: ChatState, path: Path) -> None:
     """Replaces only a file that this conversation was saved to or loaded from, and that has not changed since."""
     path = path.resolve()
     if path.is_file() and (path not in conversation.files or conversation.files[path] != _digest(path)):
@@ -39,12 +39,12 @@ def is_markdown(path: Path) -> bool:
         return not file.read(100).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
-def as_json(conversation: Conversation) -> str:
+def as_json(conversation: ChatState) -> str:
     saved = {"format": CHAT.name, **CHAT.stamp, "thinking": conversation.thinking, "messages": conversation.messages}
     return json.dumps(saved | conversation.carried, ensure_ascii=False, indent=2) + "\n"
 
 
-def as_markdown(conversation: Conversation) -> str:
+def as_markdown(conversation: ChatState) -> str:
     blocks = []
     for message in conversation.messages:
         blocks.append(f"## {message['role'].capitalize()}")
@@ -67,7 +67,7 @@ def write(text: str, path: Path) -> bytes:
     return hashlib.sha256(content).digest()
 
 
-def load(path: Path) -> Conversation:
+def load(path: Path) -> ChatState:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Check the path.")
     if path.stat().st_size > MAX_BYTES:
@@ -87,7 +87,7 @@ def load(path: Path) -> Conversation:
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
     carried = {name: value for name, value in saved.items() if name not in _OWN_FIELDS}
-    return Conversation(system=system, thinking=thinking, turns=turns, files=files, carried=carried)
+    return ChatState(system=system, thinking=thinking, turns=turns, files=files, carried=carried)
 
 
 def _digest(path: Path) -> bytes:
