@@ -57,7 +57,9 @@ def main(
     ]
     job = {"prompts": prompts, "max_tokens": max_tokens, "pad_token": config.pad_token}
 
-    flags = [f"--prompt={text}" for text in prompt_texts] + [f"--prompts={prompts_path}"] * bool(prompts_path)
+    flags = [f"--prompt={text}" for text in prompt_texts]
+    if prompts_path:
+        flags.append(f"--prompts={prompts_path}")
     runs = run_ours([f"--model={model}", f"--max-tokens={max_tokens}", *flags])
     peers = [(vlm_python, "mlx-vlm", mode, str(folder), model) for mode in ("checkpoint's sampler", "its default")]
     peers += [(sys.executable if autoregressive else None, "mlx-lm", "autoregressive", autoregressive, autoregressive)]

@@ -97,7 +97,8 @@ def count_rank(raw: dict, index: int, count: int, needed: np.ndarray) -> Counts:
     text, share, phases = model.config.text, ranks.share_rows(WIDTH), [0.0]
     for launch in launches(step_graph(model, CONTEXT)):
         phases[-1] += launch.flop / 1e9
-        phases += [0.0] * (launch.name == "Exchange")
+        if launch.name == "Exchange":
+            phases.append(0.0)
     phases.append(np.mean([cost(sampler_graph(model, share.own(each))).gflop for each in needed]))
     share.gather([mx.zeros(share.count)] * 4)  # as a `Reading` does: the prediction, and then the conditioning
     share.gather(mx.zeros((share.count, text.hidden_size), model.dtype))

@@ -39,7 +39,7 @@ def choose_thresholds(ours: Setup, theirs: Setup, flags: Mapping[str, float | No
         rows += [_bits_row(side.quantization) for side in (ours, theirs) if side.quantization]
     name = max(rows, key=list(DEFAULTS).index)
     given = {flag: value for flag, value in flags.items() if value is not None}
-    return name + " and flags" * bool(given), replace(DEFAULTS[name], **given)
+    return f"{name} and flags" if given else name, replace(DEFAULTS[name], **given)
 
 
 def _bits_row(quantization: str) -> str:

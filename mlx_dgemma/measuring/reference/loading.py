@@ -39,7 +39,7 @@ class Reference:
         libraries = {"torch": str(torch.__version__), "transformers": transformers.__version__}
         return Setup(
             runner="transformers",
-            model=self.name + " (dequantized)" * bool(self.quantization),
+            model=f"{self.name} (dequantized)" if self.quantization else self.name,
             device=devices.device_name(self.device),
             dtype=self.dtype,
             quantization=self.quantization,
@@ -131,7 +131,7 @@ def _checkpoint_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a checkpoint holds, by the names of `read_headers`. The rest is tied to the decoder's."""
     for name, tensor in model.state_dict().items():
         if name.startswith("model.decoder.") or name.endswith(".layer_scalar"):
-            yield name + ".weight" * (".experts." in name), tensor
+            yield f"{name}.weight" if ".experts." in name else name, tensor
 
 
 def _check_tensors(model: Any, folder: Path, tensors: Mapping[str, Tensor], schemes: Mapping[str, Scheme]) -> None:

@@ -46,5 +46,6 @@ def _differences(ours: Mapping[str, Sequence[float]], theirs: Mapping[str, Seque
     for name, values in ours.items():
         for layer, (own, other) in enumerate(zip(values, theirs.get(name, ()), strict=False)):
             if own != other:
-                yield f"{name}{f' of layer {layer}' * (len(values) > 1)} is {own:.10g}, not {other:.10g}"
+                setting = f"{name} of layer {layer}" if len(values) > 1 else name
+                yield f"{setting} is {own:.10g}, not {other:.10g}"
                 break

@@ -34,7 +34,8 @@ class PromptTask:
 def _sales_table() -> str:
     """Digits are a token each, so this prompt is longer than the real model's sliding window."""
     rows = (
-        f"{date(2025, 3, 1) + timedelta(day)},{310 + 4 * day + 90 * (day % 7 < 2) + day * 37 % 23},{12 + day * 11 % 9}"
+        f"{date(2025, 3, 1) + timedelta(day)},"
+        f"{(400 if day % 7 < 2 else 310) + 4 * day + day * 37 % 23},{12 + day * 11 % 9}"
         for day in range(75)
     )
     return "\n".join(["date,orders,returns", *rows])

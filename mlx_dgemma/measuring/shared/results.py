@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...config.checks import format_count
 from ...system.versioned import Format
 from ...text.tables import one_line, pairs
 from .prompts import PromptTask, fingerprint
@@ -133,7 +134,7 @@ def describe(setup: Setup, *more: str) -> str:
 
 
 def describe_workload(tasks: Sequence[PromptTask], max_tokens: int) -> str:
-    return f"{len(tasks)} prompt{'s' * (len(tasks) > 1)} ({fingerprint(tasks)}), up to {max_tokens} tokens each"
+    return f"{format_count(len(tasks), 'prompt')} ({fingerprint(tasks)}), up to {max_tokens} tokens each"
 
 
 def sampler_values(sampler: Mapping[str, Any]) -> dict[str, Any]:
