@@ -85,6 +85,7 @@ def test_time_is_charged_to_the_part_that_takes_it(pair, tmp_path, monkeypatch):
         return experts(*arguments)
 
     monkeypatch.setattr(Experts, "__call__", slow)
+    monkeypatch.setattr("mlx_dgemma.model.transformer.repeats", lambda _: False)  # a compiled layer calls nothing
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     run("--model", pair.folder, "-p", "Hi", "--max-tokens", 16, "--fast", "--json", tmp_path / "out.json")
     (result,) = json.loads((tmp_path / "out.json").read_text())["runs"]

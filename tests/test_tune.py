@@ -120,6 +120,14 @@ def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):
     assert (model.network.dtype, model.network.variants.prefill_chunk) == (mx.float32, 512)
 
 
+def test_where_two_types_do_not_fit_in_memory_the_default_stays(pair, plant, monkeypatch):
+    monkeypatch.setattr(search, "candidate_types", lambda: ["float32", "float16"])
+    monkeypatch.setattr(search, "memory_budget", lambda: 2 * pair.model.weights.held_bytes())
+    plant(lambda model, _: model.dtype.size)
+    assert "float16" not in run("tune", "--model", pair.folder).stdout
+    assert read_tuning(pair.model.config.text).dtype == "float32"
+
+
 def test_the_hosts_share_is_what_queueing_saves(pair, plant, monkeypatch):
     plant(lambda *_: 1)
     clock_now, waits, run_pass = time.perf_counter, [], runner.run_pass

@@ -80,7 +80,7 @@ class Latencies:
         return {}
 
 
-# About what `benchmarks.host_time` measures before a pass that waits for the one before it.
+# About what `benchmarks.host_time` measures between two steps, on a machine that is not busy.
 _HOST_MS = 0.5
 
 

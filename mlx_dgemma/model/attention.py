@@ -49,7 +49,8 @@ class Attention(nn.Module):
         """From [rows, hidden] to each segment's queries, keys and values, which are [stack, heads, width, dim]."""
         projected = project_jointly(self, x, layout.is_causal).reshape(x.shape[0], -1, self.layer.head_dim)
         heads = Heads(self.heads, self.layer.kv_heads, self.q_norm.weight, self.k_norm.weight, self._periods, self.eps)
-        by_segment, start = [], 0
+        by_segment: list[list[mx.array]] = []
+        start = 0
         for width, alike in groupby(layout.shapes, key=itemgetter(1)):  # neighbours of one width share a kernel
             *ends, count = accumulate(stack for stack, _ in alike)
             rows = slice(start, start + count * width)
@@ -80,7 +81,8 @@ class Attention(nn.Module):
 
     def merge(self, attended: Sequence[mx.array], layout: Layout) -> mx.array:
         """From the results of `attend` to [rows, hidden]."""
-        rows = [each.swapaxes(1, 2).reshape(-1, self.heads * self.layer.head_dim) for each in attended]
+        by_row = (each.swapaxes(1, 2) if each.shape[2] > 1 else each for each in attended)
+        rows = [each.reshape(-1, self.heads * self.layer.head_dim) for each in by_row]
         return project(self.o_proj, mx.concatenate(rows), layout.is_causal)
 
     def _attend(self, segment: Segment, queries: mx.array, blocks: list[Block], variants: Variants) -> mx.array:

@@ -9,7 +9,7 @@ from ...config.tuning import CHOICES, Variants
 from ...model.kernels import kernel
 from ...model.transformer import Network
 from ...system import cpu
-from ...system.device import choose_dtype, dtype_name
+from ...system.device import choose_dtype, dtype_name, memory_budget
 from ...system.tuned import Tuning
 from ...weights.layout import Checkpoint
 from ...weights.loading import read_network
@@ -22,6 +22,7 @@ from .layers import first_layers
 MARGIN = 0.98
 STAGES = 2 + len(CHOICES) + len(CAUSAL_ROWS + CANVAS_ROWS)
 _SECONDS = 6.0
+_SHARE_FOR_WEIGHTS = 0.8  # of the memory limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,11 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
     progress("the type")
     few, variants = first_layers(checkpoint), Variants().without_kernels()
-    candidates = {name: _Candidate(read_network(few, choose_dtype(name)), variants) for name in candidate_types()}
-    default = candidate_types()[0]
+    types = candidate_types()
+    if len(types) * sum(tensor.nbytes for tensor in few.tensors.values()) > _SHARE_FOR_WEIGHTS * memory_budget():
+        types = types[:1]  # the types take turns, so each would need its weights in memory
+    candidates = {name: _Candidate(read_network(few, choose_dtype(name)), variants) for name in types}
+    default = types[0]
     contests = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
     plain = candidates[contests[0].winner]
     del candidates  # the other type's weights
