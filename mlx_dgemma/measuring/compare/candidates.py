@@ -15,7 +15,7 @@ from ..shared.engine import describe_engine
 from ..shared.matching import config_differences, require_same_model
 from ..shared.system import describe_quantization
 from ..shared.trace import Trace
-from .passes import replay_layers
+from .internals import replay_layers
 from .replay import replay
 from .report import ModelReport, make_model_report
 from .thresholds import choose_thresholds

@@ -24,6 +24,7 @@ from ...text.prompt import Prompt, prompt_from_ids
 from ...text.tokenizer import Tokenizer
 from ..shared.shadowing import shadowed
 from ..shared.trace import CanvasRecord, Header, PromptRecord, RecordedReply, Trace, probed_step
+from .internals import replay_causal, summarize_logits, to_numpy
 from .metrics import (
     CanvasReport,
     CausalMetrics,
@@ -37,7 +38,6 @@ from .metrics import (
     reference_noise,
     relative_error,
 )
-from .passes import replay_causal, summarize_logits, to_numpy
 
 
 def replay(

@@ -19,7 +19,7 @@ from ..shared.results import sampler_values
 from ..shared.shadowing import shadowed
 from .generating import ReferenceReply, generate, resolved_settings
 from .loading import Reference
-from .passes import as_stored, record_causal, record_layers, require_finite, summarize_logits
+from .probes import as_stored, record_causal, record_layers, require_finite, summarize_logits
 
 _SETTINGS = {"cache": "dynamic", "torch.compile": "off (its static cache gives other logits past the sliding window)"}
 
