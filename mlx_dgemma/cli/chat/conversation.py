@@ -69,7 +69,8 @@ class ChatState:
 def _keeping_indent(message: Message) -> Message:
     content = message["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return message | {"content": [part | {"keep_indent": is_indented_block(part.get("text", ""))} for part in parts]}
+    marked = [part | {"keep_indent": True} if is_indented_block(part.get("text", "")) else part for part in parts]
+    return message if marked == parts else message | {"content": marked}
 
 
 def text_of(message: Message) -> str:
