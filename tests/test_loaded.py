@@ -214,6 +214,14 @@ def test_a_server_that_stops_ends_the_reply_with_a_message(pair):
                 work()
 
 
+def test_a_chat_whose_server_is_gone_says_how_to_go_on(held, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteEngine, "prepare", lambda *_: raise_(ServerGoneError("The server has stopped.")))
+        stderr = run("chat", stdin=TASK.prompt).stderr
+    assert "--continue" in stderr and "/retry" not in stderr
+    assert run("chat", "--continue", "--decoding=causal", "--temp=0", stdin="/retry").stdout == TASK.answer + "\n"
+
+
 def test_a_call_that_is_not_ours_is_refused_and_the_server_goes_on(held):
     def with_length(body):
         return messages.LENGTH.pack(len(body)) + body

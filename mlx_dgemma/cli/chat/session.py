@@ -99,6 +99,10 @@ class Session:
             self._stream(pending, responses)
         except BrokenPipeError:
             raise
+        except ConnectionError as error:  # the server is gone, so /retry could only fail again
+            raise ValueError(
+                f"{describe(error)}\nThe conversation is kept: /save it, or leave and run chat --continue."
+            ) from error
         except Exception as error:
             self.prompt_cache.clear()  # the error may be a lack of memory
             # Images and the template have been checked, so an error before the first step is about the size.
