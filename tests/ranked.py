@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, "-m", "tests.ranked"]
@@ -58,6 +59,9 @@ def logits(job, shard):
     return found
 
 
+# Sure rows that fill up the dense product get the exact mix, and the others may drop MAX_DROPPED_MASS of theirs. Which
+# rows those are depends on a rank's share, so both sides do without the filling.
+@mock.patch("mlx_dgemma.sampling.conditioning._DENSE_ROWS", 1)
 def replies(job, shard):
     from PIL import Image
 

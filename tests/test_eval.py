@@ -94,6 +94,21 @@ def answer_with(monkeypatch, pair, replies):
     return give_runner(monkeypatch, Answering(pair.tokenizer, reply_to))
 
 
+def test_the_scribe_gets_full_marks_in_each_decoding(monkeypatch):
+    write_rows(scribe.draw(kind, seed) for seed in range(12) for kind in ("count", "replace", "describe"))
+    result, output = evaluated(*SCRIBE, "--data", ".", "--batch-size", 36)
+    assert [(each["decoding"], each["fast"], each["right"], each["rows"]) for each in result["results"]] == [
+        (decoding, fast, 36, 36)
+        for decoding, fast in (("diffusion", False), ("diffusion", True), ("causal", False), ("auto", False))
+    ]
+    chosen = result["results"][result["advice"]["setting"]]
+    assert f'\n    decoding = "{chosen["decoding"]}"\n' in output and not result["missed"]
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(Path.cwd()))
+    Path("mlx-dgemma").mkdir()
+    Path("mlx-dgemma/config.toml").write_text(output.partition("In config.toml:")[2])
+    assert scribe.count(77).answer in run(*SCRIBE, "-p", scribe.count(77).prompt, "--seed=0", command="generate").stdout
+
+
 def test_a_damaged_copy_is_shown_as_worse_and_no_path_is_told(tmp_path, monkeypatch):
     damaged = shutil.copytree(scribe.FOLDER, tmp_path / "private/scribe")
     tensors = mx.load(str(scribe.FOLDER / "model.safetensors"))

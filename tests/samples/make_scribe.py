@@ -1,7 +1,8 @@
 """Trains the model of `tests/scribe.py` from nothing: `python -m tests.samples.make_scribe WORK_FOLDER`.
 
 After an interruption, the same command goes on. Another machine rounds differently, and so gets other weights.
-The committed ones are from a save before the run's end: causal replies are right, and a canvas errs now and then.
+The committed ones took two runs: this one, stopped at a save before its end, and then one from that save, on the rows
+of the seeds from 2,000,000, with --fine-tune-type full --iters 1500 --learning-rate 2e-3 and the other flags as here.
 """
 
 import json
