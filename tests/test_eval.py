@@ -190,6 +190,17 @@ def test_each_scorer_marks_a_scripted_reply(pair, monkeypatch, is_right):
     assert {"<bos>Q6 one\n", "<bos>Q7 one"} < {pair.tokenizer.decode(work.prompt.tokens) for work in runner.works}
 
 
+def test_saved_defaults_name_the_model_but_do_not_narrow_the_comparison(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    Path("mlx-dgemma").mkdir()
+    saved = f'model = "{scribe.FOLDER}"\ndecoding = "auto"\njson = true\n[eval]\nrows = 1'
+    Path("mlx-dgemma/config.toml").write_text(saved)
+    results = evaluated("--data", write_rows([scribe.count(78)] * 2))[0]["results"]
+    assert [(each["model"], each["rows"]) for each in results] == [("scribe", 1)] * 4
+    monkeypatch.setenv("MLX_DGEMMA_MODEL", "./no such folder")
+    assert "./no such folder" in run("--data", "test.jsonl", code=1).stderr
+
+
 def test_a_flag_says_how_to_match(pair, monkeypatch):
     answer_with(monkeypatch, pair, {"Q": "That makes 18"})
     data = write_rows([{"prompt": "Q", "completion": "It costs 18 euros.", "tools": TOOLS}])
