@@ -23,6 +23,7 @@ from mlx_dgemma.measuring.tune import checking, clock, disk, latencies, layers, 
 from mlx_dgemma.model.feed_forward import Experts
 from mlx_dgemma.model.transformer import Network
 from mlx_dgemma.sampling import reading
+from mlx_dgemma.system import cpu
 from mlx_dgemma.system.tuned import Tuning, read_tuning, tuning_path, write_tuning
 from mlx_dgemma.weights.layout import open_checkpoint
 from mlx_dgemma.weights.loading import CheckpointWeights
@@ -107,7 +108,10 @@ def test_with_the_kernels_source_running_every_choice_is_timed_and_agrees(build_
     with executing() as calls:
         output = run("tune", "--model", quantized).stdout
     assert set(calls) == shader_names()
-    assert output.count("chosen") == 1 + len(CHOICES) and "differs" not in output and "fails" not in output
+    untimed = [line.split()[0] for line in output.splitlines() if "not timed" in line]
+    assert untimed == (["compiled_layers"] if cpu.is_in_use() else [])
+    assert output.count("chosen") + len(untimed) == 1 + len(CHOICES)
+    assert "differs" not in output and "fails" not in output
 
 
 def test_load_takes_the_quickest_type_and_variants(pair, plant, monkeypatch):

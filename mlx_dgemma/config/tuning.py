@@ -12,6 +12,7 @@ import numpy as np
 class Variants:
     """Ways to compute the same logits. The defaults hold until `mlx-dgemma tune` has timed them."""
 
+    compiled_layers: bool = True  # see model/compiled.py
     routing_kernel: bool = True
     combining_kernel: bool = True
     vocabulary_kernel: bool = True
@@ -21,7 +22,6 @@ class Variants:
     attention_block: int = 1 << 21  # without it, the most query-key pairs that a global layer scores at once
     conditioning_product: str = "batched"  # how probabilities multiply quantized embeddings: see model/mixing.py
     prefill_chunk: int = 1024
-    compiled_layers: bool = True  # see model/compiled.py
 
     def without_kernels(self) -> "Variants":
         """MLX's own operations alone, which have gradients."""
@@ -37,6 +37,7 @@ class Choice(NamedTuple):
 
 # What `tune` times, in this order: a row for each field of `Variants`.
 CHOICES = {
+    "compiled_layers": Choice((True, False), "step and tokens"),
     "routing_kernel": Choice((True, False), "step and tokens"),
     "combining_kernel": Choice((True, False), "step"),
     "vocabulary_kernel": Choice((True, False), "step and tokens"),
@@ -46,7 +47,6 @@ CHOICES = {
     "attention_block": Choice((1 << 18, 1 << 19, 1 << 20, 1 << 21), "long step"),
     "conditioning_product": Choice(("batched", "decoded", "whole"), "unsure step"),
     "prefill_chunk": Choice((256, 512, 1024), "prefill"),
-    "compiled_layers": Choice((True, False), "step and tokens"),
 }
 
 

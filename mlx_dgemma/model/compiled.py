@@ -40,8 +40,8 @@ def repeats(layout: Layout) -> bool:
 class CompiledLayers(threading.local):
     """Each thread has its own, as MLX keeps its traces.
 
-    Layers that are built alike share a trace, which takes their weights as inputs. One for each layer would take ten
-    times as long to make, and together they would not stay in the processor's cache.
+    Layers that are built alike share a trace, which takes their weights as inputs. One for each layer would be
+    slower to make, and slower to call.
     """
 
     def __init__(self) -> None:

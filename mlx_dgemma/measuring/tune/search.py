@@ -9,7 +9,7 @@ from ...config.tuning import CHOICES, Variants
 from ...model.kernels import kernel
 from ...model.transformer import Network
 from ...system import cpu
-from ...system.device import choose_dtype, dtype_name, memory_budget
+from ...system.device import choose_dtype, dtype_name, fuses_kernels, memory_budget
 from ...system.tuned import Tuning
 from ...weights.layout import Checkpoint
 from ...weights.loading import read_network
@@ -54,7 +54,7 @@ class _Candidate(NamedTuple):
 def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tuning, list[Contest]]:
     """Starts from the plain graph and keeps each winner, so that a wrong variant cannot count against a later one."""
     progress("the type")
-    few, variants = first_layers(checkpoint), Variants().without_kernels()
+    few, variants = first_layers(checkpoint), Variants(compiled_layers=False).without_kernels()
     types = candidate_types()
     if len(types) * sum(tensor.nbytes for tensor in few.tensors.values()) > _SHARE_FOR_WEIGHTS * memory_budget():
         types = types[:1]  # the types take turns, so each would need its weights in memory
@@ -66,7 +66,7 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     for name, (options, timed_on) in CHOICES.items():
         progress(name)
         default = getattr(Variants(), name)
-        if name.endswith("_kernel") and not kernel.are_on():
+        if not _has_an_effect(name):
             contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
@@ -82,6 +82,12 @@ def candidate_types() -> list[str]:
     """The default first. A CPU's is float32, to which no 16-bit type is equivalent."""
     default = dtype_name(choose_dtype(None))
     return [default] if cpu.is_in_use() else [default, *({"float16", "bfloat16"} - {default})]
+
+
+def _has_an_effect(name: str) -> bool:
+    if name == "compiled_layers":
+        return fuses_kernels()
+    return kernel.are_on() or not name.endswith("_kernel")
 
 
 def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs) -> Contest:
