@@ -311,6 +311,21 @@ def test_a_namespaces_description_and_tools_from_the_input_reach_the_prompt(read
     assert read(RESPONSES, [added, USER]).prompt == got.prompt
 
 
+def test_a_strict_tool_that_cannot_be_enforced_is_relaxed_only_if_the_history_brought_it(read):
+    tools = [{"type": "function", "name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {}}}}}]
+    tools.append({"type": "function", "name": "g", "strict": True, "parameters": {"type": "object"}})
+    brought = read(RESPONSES, [{"type": "additional_tools", "tools": tools}, USER])
+    assert [tool["function"].get("strict") for tool in brought.options["tools"]] == [None, True]
+    assert brought.ignored == ["input.strict"]
+    assert all(tool["function"]["strict"] for tool in read(RESPONSES, [USER], tools=tools).options["tools"])
+
+
+def test_the_second_of_two_different_thoughts_is_reported(read):
+    reply = {"role": "assistant", "content": "a", "reasoning": "b"}
+    reports = [read(CHAT, [USER, reply | {"reasoning_content": each}, USER]).ignored for each in "bc"]
+    assert reports == [[], ["messages.reasoning_content"]]
+
+
 SCHEMA = {"type": "object", "properties": {"z": {"description": "The depth."}, "a": {}}}
 
 
@@ -330,6 +345,21 @@ def test_a_formats_schema_applies_and_is_shown_to_the_model(read, path, fields):
     got = read(path, [USER], **fields)
     assert got.options["json_schema"] == SCHEMA
     assert '{"z": {"description": "The depth."}, "a": {}}' in got.prompt.partition("<|turn>user")[0]
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, OLLAMA])
+def test_a_schema_in_any_protocols_field_applies_or_is_refused(read, path):
+    asked, refused = {"type": "json_schema", "schema": SCHEMA}, 0
+    places = [{name: value} for name in ("text", "output_config") for value in (asked, {"format": asked})]
+    places += [{name: SCHEMA} for name in ("format", "json_schema", "response_schema", "schema")]
+    for fields in [*places, {"response_format": asked}, {"output_format": asked}]:
+        try:
+            assert read(path, [USER], **fields).options["json_schema"] == SCHEMA, fields
+        except ApiError as error:
+            assert ("as format" if path == OLLAMA else "Send json_schema") in error.message
+            refused += 1
+    assert 0 < refused < 10
+    assert read(path, [USER], text={"format": {"type": "text"}}).options["json_schema"] is None
 
 
 def test_an_empty_schema_applies(read):

@@ -98,7 +98,7 @@ def test_it_streams_lines_by_default_and_needs_no_content_type_but_from_a_page(s
 
 def test_an_empty_request_is_answered_without_a_pass(client, server):
     before = server.until_idle()["passes"]
-    replies = [client.generate("any"), client.chat("any", keep_alive=0), *client.chat("any", [], stream=True)]
+    replies = [client.generate("any"), client.chat("any", keep_alive="0.5s"), *client.chat("any", [], stream=True)]
     assert [(reply.done, reply.done_reason) for reply in replies] == [(True, "load")] * 3
     assert server.health()["passes"] == before
 
@@ -108,7 +108,15 @@ def test_the_one_model(client, server, pair):
     assert listed.model == running.model == f"{pair.folder.name}:latest" and listed.size > 0
     assert running.context_length == shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
     assert shown.capabilities == ["completion", "vision", "tools", "thinking"]
-    assert server.http.get("/api/version").json()["version"] and server.http.head("/").is_success
+    assert server.http.get("/api/version").json()["version"]
+    assert all(server.http.head(path).is_success for path in ("/", "/api/tags", "/api/version"))
+
+
+def test_what_gos_client_sends_for_fields_that_are_not_set(server):
+    parameters = {"type": "object", "required": None, "properties": None}
+    tools = [{"type": "", "function": {"name": "f", "description": "", "parameters": parameters}}]
+    body = {"messages": HELLO, "tools": tools, "options": None, "format": None, "stream": False}
+    assert server.http.post("/api/chat", json=body).json()["message"]["content"] == "Hello"
 
 
 @pytest.mark.parametrize(
@@ -128,6 +136,8 @@ def test_the_default_name_is_no_path(model, name):
     ("ask", "status", "words"),
     [
         (lambda client: client.embed("any", "hi"), 400, "does not support embeddings"),
+        (lambda client: client.generate("any", keep_alive=0), 400, "cannot unload"),
+        (lambda client: client.chat("any", keep_alive="0s"), 400, "cannot unload"),
         (lambda client: client.pull("other"), 400, "serve --model"),
         (lambda client: client.delete("any"), 400, "serve --model"),
         (lambda client: client.generate("any", "a", suffix="b"), 400, "suffix is not supported"),

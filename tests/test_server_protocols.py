@@ -3,7 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 
 import httpx2
 import pytest
@@ -16,15 +16,19 @@ from mlx_dgemma.server.app import make_app
 from mlx_dgemma.server.engine_requests import make_tasks
 from mlx_dgemma.server.errors import InvalidBodyError, json_response
 from mlx_dgemma.server.fields import ApiModel
-from mlx_dgemma.server.protocols import ROUTES, messages, models
+from mlx_dgemma.server.protocols import ROUTES, messages, models, ollama
 from mlx_dgemma.server.routes import Protocol
 from mlx_dgemma.server.settings import Served
 from mlx_dgemma.server.writer import Writer
+from mlx_dgemma.text.prompt import PromptTooLongError
 from mlx_dgemma.text.reply import Text
 from mlx_dgemma.text.tool_calls import ToolCall
 
+from .checkpoints import TEMPLATE
 from .test_server import HELLO
 from .test_server_histories import SETTINGS, image, with_result
+
+WITHOUT_THINKING = TEMPLATE.replace("enable_thinking", "unused")
 
 
 class Question(ApiModel):
@@ -67,8 +71,50 @@ def test_one_more_protocol_shapes_all_its_errors(pair):
 
 def test_a_protocol_has_its_own_limit_on_the_body(pair):
     declared = {"Content-Length": "100000000"}
-    statuses = [post(pair, path, "[]", **declared).status_code for path in ("/v1/messages", "/v1/responses")]
-    assert statuses == [413, 400]
+    paths = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat")
+    assert [post(pair, path, "[]", **declared).status_code for path in paths] == [413, 400, 400, 400, 400]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        ("/v1/chat/completions", {"enable_thinking": True}, "enable_thinking"),
+        ("/v1/chat/completions", {"reasoning_effort": "low"}, "reasoning_effort"),
+        ("/v1/responses", {"reasoning": {"effort": "low"}}, "reasoning.effort"),
+        ("/v1/messages", {"thinking": {"type": "adaptive"}}, "thinking"),
+        ("/api/chat", {"think": True}, "think"),
+    ],
+)
+def test_an_error_names_the_field_that_was_sent(pair, folder, path, fields, name):
+    (folder / "chat_template.jinja").write_text(WITHOUT_THINKING)
+    reply = post(pair._replace(folder=folder), path, json.dumps({"input": "hi", "messages": HELLO} | fields))
+    assert reply.status_code == 400 and f"does not support {name}. " in reply.text
+
+
+def test_a_chat_that_outgrows_the_context_goes_on_with_ollama_and_mostly_keeps_its_start(pair):
+    served = Served(*pair[2:], SETTINGS)
+
+    def prepare(turns, **fields):
+        history = [{"role": "system", "content": "Be brief."}, *turns]
+        request = ollama.read_chat(ollama.OllamaChatBody.model_validate({"messages": history} | fields), served)
+        tokens = make_tasks(request, served, PromptCache())[0].request.prompt.tokens
+        return len(tokens), pair.tokenizer.decode(tokens.tolist()), request.all_ignored
+
+    turns = [{"role": ("user", "assistant")[index % 2], "content": f"{index}:" + "x" * 150} for index in range(61)]
+    lengths, prompts, reports = zip(*(prepare(turns[:count]) for count in range(1, 62, 2)), strict=True)
+    assert reports[0] == reports[8] == [] and reports[-1] == ["messages.earlier_messages"]
+    assert 2500 < max(lengths) <= 4096 * 3 / 4  # the rest is the reply's
+    assert all("Be brief." in prompt and f"{2 * index}:x" in prompt for index, prompt in enumerate(prompts))
+    assert "earlier_messages left out" in prompts[-1] and "\n0:x" not in prompts[-1]
+    assert sum(now[:500] != before[:500] for before, now in pairwise(prompts[2:])) <= 4
+
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    _, loop, _ = prepare([*HELLO, *[call, {"role": "tool", "content": "y" * 900}] * 9])
+    assert HELLO[0]["content"] in loop and 0 < loop.count("call:f") == loop.count("y" * 900) < 9
+    assert prepare([*turns[:2], {"role": "user", "content": "z" * 3500}])[2] == []  # no cut would make room
+    for too_long, fields in ((turns, {"truncate": False}), ([{"role": "user", "content": "z" * 5000}], {})):
+        with pytest.raises(PromptTooLongError):
+            prepare(too_long, **fields)
 
 
 def test_in_little_memory_the_context_is_what_fits_and_a_screenshot_ends_no_session(pair, monkeypatch):

@@ -10,7 +10,7 @@ from ..engine.decisions import Decider
 from ..engine.requests import PromptLike
 from ..text.patches import IMAGE_TOKENS
 from ..text.slots import Slot
-from .constraints import AskedSchema, read_constraint
+from .constraints import CONSTRAINT_FIELDS, AskedSchema, read_constraint, refuse_stray_constraints
 from .content import Picture
 from .decoding import read_decoding, sampler_fields
 from .errors import ApiError, unsupported
@@ -18,7 +18,6 @@ from .fields import ApiModel, Body, GenerationBody, Json
 from .settings import Settings
 from .transcript import Transcript
 
-_NO_GRAMMAR = "this route takes a schema or a pattern. Send json_schema or regex"
 _LOGPROBS = "ask /v1/chat/completions for a reply's logprobs, or /v1/completions, with echo for the prompt's too"
 _CONTINUING = "send continue_final_message to /v1/chat/completions, or the whole prompt to /v1/completions"
 _NO_FORCING = "the sampler cannot force or ban tokens. Leave it out"
@@ -27,10 +26,6 @@ _OLD_TOOLS = "it is the old form of tools. Send tools"
 # Refused unless the protocol declares them, since ignoring one would change what the answer means.
 # Each has the reason for the message, and the values that ask for nothing, beside null.
 _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
-    **dict.fromkeys(("response_format", "output_format"), (_NO_GRAMMAR, ({"type": "text"}, {}))),
-    **dict.fromkeys(("grammar", "guided_grammar", "format", "structured_outputs"), (_NO_GRAMMAR, ("",))),
-    **dict.fromkeys(("json_schema", "regex"), ("the template fixes the reply's shape. Leave it out", ())),  # infill
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), (_NO_GRAMMAR, ())),
     **dict.fromkeys(("logprobs", "prompt_logprobs"), (_LOGPROBS, (False,))),
     "top_logprobs": (_LOGPROBS, (0,)),
     **dict.fromkeys(("logit_bias", "stop_token_ids", "ignore_eos", "min_tokens"), (_NO_FORCING, (False, 0, [], {}))),
@@ -47,6 +42,8 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     **dict.fromkeys(("previous_response_id", "conversation"), (_STATELESS, ())),
     "background": ("this server stores nothing. Wait for the reply, or stream it", (False,)),
 }
+# Where a message names an option: at its start, or by a name with an underscore.
+_OPTION = re.compile(r"^\w+|(?<= )[a-z]+_\w+")
 
 
 class AskedDecision(NamedTuple):
@@ -62,6 +59,7 @@ class ApiRequest:
     n: int = 1
     stream: bool = False
     drafts: bool = False
+    may_shorten: bool = False  # whether a conversation that is too long loses its oldest messages
     generates: bool = True  # False if scoring the prompts gives the whole answer
     scores_prompts: bool = False  # for echo with logprobs
     template: list[str | Slot] | None = None  # to fill, in place of a free reply
@@ -96,10 +94,10 @@ class ApiRequest:
         return [*self.source.ignored, *self.ignored] if isinstance(self.source, Transcript) else self.ignored
 
     def refusal(self, error: Exception) -> ApiError:
-        """For an error of the library's. One that is about an option starts with its name."""
-        option, rest = re.split(r"(?=\W|$)", str(error), maxsplit=1)
-        name = self.field_names.get(option)
-        return ApiError(400, (name or option) + rest, param=name)
+        """For an error of the library's, with the protocol's names for the options in it."""
+        named = (self.field_names.get(word) for word in _OPTION.findall(str(error)))
+        message = _OPTION.sub(lambda word: self.field_names.get(word[0], word[0]), str(error))
+        return ApiError(400, message, param=next(filter(None, named), None))
 
     def seeds(self) -> list[int | None]:
         seed = self.options.get("seed")
@@ -149,12 +147,13 @@ def make_request(
 
 def undeclared_fields(body: ApiModel) -> list[str]:
     """The names of those that can be ignored. Any other is refused."""
+    refuse_stray_constraints(body)
     for name, (reason, harmless) in _UNSUPPORTED.items():
         value = body.extra(name)
         # The type is compared too: 0 == False, but `logprobs: 0` asks for something.
         if not any(value == each and type(value) is type(each) for each in (None, *harmless)):
             raise unsupported(name, reason)
-    return [name for name in dict.fromkeys(body.unknown_fields()) if name not in _UNSUPPORTED]
+    return [name for name in dict.fromkeys(body.unknown_fields()) if name not in (*_UNSUPPORTED, *CONSTRAINT_FIELDS)]
 
 
 def first_not_none(*values: Any) -> Any:

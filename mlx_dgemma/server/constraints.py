@@ -4,10 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .errors import ApiError
-from .fields import GenerationBody, Json, ResponseFormat
+from .errors import ApiError, unsupported
+from .fields import ApiModel, GenerationBody, Json, ResponseFormat
 
 ANY_OBJECT = {"type": "object"}
+# Where one protocol or server takes a constraint.
+CONSTRAINT_FIELDS = (
+    *("response_format", "output_format", "format", "json_schema", "response_schema", "schema", "regex", "grammar"),
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+_CONSTRAINT_HOLDERS = ("text", "output_config")
 
 
 class AskedSchema(NamedTuple):
@@ -33,6 +39,21 @@ def read_constraint(body: GenerationBody, from_format: AskedSchema | None) -> Js
     if body.json_schema is not None:
         raise _two_schemas("json_schema", from_format.path)
     return {"json_schema": from_format.schema, "regex": body.regex}
+
+
+def refuse_stray_constraints(body: ApiModel) -> None:
+    """Those in a field that the route does not read, as when a client mixes up two protocols."""
+    undeclared = {"": body.model_extra or {}}
+    for name in _CONSTRAINT_HOLDERS:
+        holder = vars(body).get(name) or body.extra(name)
+        fields = holder.model_extra if isinstance(holder, ApiModel) else holder
+        if isinstance(fields, dict):
+            undeclared[f"{name}."] = fields
+    for prefix, fields in undeclared.items():
+        for name in CONSTRAINT_FIELDS:
+            harmless: tuple[object, ...] = (None, "", {}, {"type": "text"}) if name.endswith("format") else (None, "")
+            if fields.get(name) not in harmless:
+                raise unsupported(prefix + name, body.ON_CONSTRAINTS)
 
 
 def _read_format(path: str, given: ResponseFormat) -> AskedSchema | None:

@@ -1,13 +1,15 @@
 """Turns an `ApiRequest` into the engine's tasks. Building prompts is slow, so this runs in a thread."""
 
+from bisect import bisect_left
 from dataclasses import replace
+from functools import cache, partial
 
 from ..engine.ledger import PassNeeds
 from ..engine.options import read_options
 from ..engine.prompt_cache import PromptCache
 from ..engine.requests import InfillRequest, Request, ScoreRequest, make_prompt, make_reply_request
 from ..engine.tasks.base import Task
-from ..text.prompt import Prompt
+from ..text.prompt import Prompt, PromptTooLongError
 from .api_request import ApiRequest
 from .settings import MAX_COUNTED_TOKENS, Served
 from .transcript import Transcript
@@ -22,11 +24,39 @@ def count_prompt_tokens(request: ApiRequest, served: Served) -> int:
 
 
 def make_tasks(request: ApiRequest, served: Served, prompt_cache: PromptCache) -> list[Task]:
+    if request.may_shorten and isinstance(request.source, Transcript):
+        _shorten(request.source, request, served)
     requests = _engine_requests(request, served)
     if isinstance(request.source, Transcript) and _fits_only_without_images(requests[0].prompt, served):
         request.source.leave_out_old_images("the vision tower does not fit in memory beside this conversation.")
         requests = _engine_requests(request, served)
     return [served.model.prepare(each, prompt_cache) for each in requests]
+
+
+def _shorten(transcript: Transcript, request: ApiRequest, served: Served) -> None:
+    """Leaves out the oldest messages until the reply has room, or else until the prompt alone fits."""
+    context, options = served.model.context_length, read_options(request.options)
+    longest_reply = context if options.output.max_tokens == -1 else options.output.max_tokens
+
+    @cache
+    def length(cut: int) -> int:
+        transcript.cut_at(cut)
+        try:
+            return len(make_prompt(served.model.config, served.tokenizer, transcript.messages(), options.prompt).tokens)
+        except PromptTooLongError:
+            return context
+
+    def leaves(room: int, cut: int) -> bool:
+        return length(cut) + room <= context
+
+    # Few places, since the prompt cache is of no use to the turn in which the cut moves.
+    cuts = transcript.cuts(step=context // 2 + 1)
+    for room in (min(longest_reply, context // 4), 1):
+        place = 0 if leaves(room, 0) else bisect_left(cuts, True, key=partial(leaves, room))
+        if place < len(cuts):
+            transcript.cut_at(cuts[place])
+            return
+    transcript.cut_at(cuts[-1])  # so that the error gives the length of what has to stay
 
 
 def _fits_only_without_images(prompt: Prompt, served: Served) -> bool:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from functools import reduce
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, Tag
 from pydantic_core import CoreSchema
@@ -26,6 +26,8 @@ _BOOKKEEPING = ("id", "index", "signature", "cache_control", "prompt_cache_break
 
 class ApiModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    # What a body is told that has a constraint in a field that it does not declare.
+    ON_CONSTRAINTS: ClassVar[str] = "the template fixes the reply's shape. Leave it out"
 
     def extra(self, name: str) -> object:
         return (self.model_extra or {}).get(name)
@@ -132,6 +134,8 @@ class ResponseFormat(SchemaFields):
 
 
 class GenerationBody(Body):
+    ON_CONSTRAINTS = "this route takes a schema or a pattern. Send json_schema or regex"
+
     stream: bool | None = None
     retry_empty: bool | None = None
     decoding: Literal["diffusion", "causal", "auto"] | None = None

@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # --help reads this module
     from ..text.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 64_000_000
+# Agents keep sending every screenshot until they compact, also those that have given way to notes.
+MAX_HISTORY_BYTES = 256_000_000
 MAX_NESTING = 64
 MAX_VALUES = 500_000  # in a body; about twice the token ids that a context holds
 MAX_COUNTED_TOKENS = 1_000_000  # about four times the real context

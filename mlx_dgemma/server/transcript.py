@@ -8,7 +8,7 @@ import json
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from ..text.history import MAX_CALLS_IN_A_ROW
@@ -21,6 +21,9 @@ from .settings import MAX_IMAGES
 IMAGES_DROPPED_AT_ONCE = MAX_IMAGES // 2
 _MAX_ARGUMENT_DEPTH = 48
 _NO_RESULT = StandIn("call_without_result", "[This call got no result.]")
+_SHORTENED = left_out("earlier_messages", "they do not fit in the context.")
+_SYSTEM_ROLES = ("system", "developer")
+_BYTES_PER_IMAGE = 1000  # a text of this size has about as many tokens
 
 
 @dataclass(eq=False)
@@ -54,6 +57,7 @@ class Transcript:
         self._names: dict[str | None, str] = {}  # of the called functions, by id
         self._follows_result = False
         self._new_turn: list[ContentPart] = []
+        self._cut = 0  # the index of the first message that is kept whatever its role
 
     def add_message(self, role: str, content: str | list[ContentPart]) -> None:
         parts: list[ContentPart] = [content] if isinstance(content, str) else content
@@ -80,9 +84,10 @@ class Transcript:
             self._names[call.id] = call.name
 
     def add_result(
-        self, call_id: str | None, parts: list[ContentPart], name: str | None = None, status: str | None = None
+        self, call_id: str | None, content: str | list[ContentPart], name: str | None = None, status: str | None = None
     ) -> None:
         """It moves to its call, unless the assistant has answered since. Without ids, it goes by name and order."""
+        parts: list[ContentPart] = [content] if isinstance(content, str) else content
         if status not in (None, "completed"):
             parts = ["Error:" if status == "failed" else f"Status: {status}", *parts]
         self._forget_calls_if_answered()
@@ -130,6 +135,16 @@ class Transcript:
         for part in self._parts():
             if isinstance(part, Picture) and not part.is_new and not isinstance(part.outcome, StandIn):
                 part.outcome = left_out("image", reason)
+
+    def cuts(self, step: int) -> list[int]:
+        """Places for `cut_at`, from none to the last message. They lie `step` bytes apart, and stay as it grows."""
+        starts = accumulate((_size(message) for message in self._messages[:-1]), initial=0)
+        runs = groupby(enumerate(starts), key=lambda each: each[1] // step)
+        return sorted({len(self._messages) - 1, *(next(run)[0] for _, run in runs)})
+
+    def cut_at(self, index: int) -> None:
+        """A note stands for the messages before it, except the system's and the user's last. 0 brings them back."""
+        self._cut = index
 
     @property
     def pictures(self) -> list[Picture]:
@@ -203,18 +218,38 @@ class Transcript:
         return {"arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)}
 
     def _parts(self) -> Iterator[ContentPart]:
-        for message in self._messages:
-            yield from message.parts
-            for call in message.calls:
-                yield from _result_of(call)
+        for message in self._kept():
+            yield from _parts_of(message)
+
+    def _kept(self) -> list[_RecordedMessage]:
+        question = next((message for message in reversed(self._messages) if message.role == "user"), None)
+        spared = [each for each in self._messages[: self._cut] if each.role in _SYSTEM_ROLES or each is question]
+        if len(spared) == self._cut:
+            return self._messages
+        return [*spared, _RecordedMessage("user", [_SHORTENED]), *self._messages[self._cut :]]
 
     def _with_instructions(self) -> list[_RecordedMessage]:
+        messages = self._kept()
         if not self._instructions:
-            return self._messages
+            return messages
         parts: list[ContentPart] = [*self._instructions]
-        if self._messages and self._messages[0].role in ("system", "developer"):
-            return [_RecordedMessage("system", self._messages[0].parts + parts), *self._messages[1:]]
-        return [_RecordedMessage("system", parts), *self._messages]
+        if messages and messages[0].role in _SYSTEM_ROLES:
+            return [_RecordedMessage("system", messages[0].parts + parts), *messages[1:]]
+        return [_RecordedMessage("system", parts), *messages]
+
+
+def _parts_of(message: _RecordedMessage) -> Iterator[ContentPart]:
+    yield from message.parts
+    for call in message.calls:
+        yield from _result_of(call)
+
+
+def _size(message: _RecordedMessage) -> int:
+    """In bytes, roughly."""
+    texts = [part for part in _parts_of(message) if isinstance(part, str)]
+    texts += [str(call.arguments) for call in message.calls]
+    images = sum(isinstance(part, Picture) for part in _parts_of(message))
+    return sum(len(text.encode()) for text in texts) + _BYTES_PER_IMAGE * images
 
 
 def _result_of(call: _RecordedCall) -> list[ContentPart]:

@@ -9,7 +9,7 @@ from starlette.responses import FileResponse, Response
 from ...config.model import ModelConfig
 from ...text.images import MAX_PIXELS
 from ..errors import json_response
-from ..settings import MAX_BODY_BYTES, MAX_IMAGES, Settings
+from ..settings import MAX_HISTORY_BYTES, MAX_IMAGES, Settings
 
 _FOLDER = Path(__file__).parent / "static"
 _PREFIX = "/page/"
@@ -58,7 +58,7 @@ def router(settings: Settings, config: ModelConfig) -> APIRouter:
                 "decoding": settings.decoding,
                 "max_images": MAX_IMAGES if config.vision else 0,
                 "max_pixels": MAX_PIXELS,
-                "max_body_bytes": MAX_BODY_BYTES,
+                "max_body_bytes": MAX_HISTORY_BYTES,
             }
         )
 

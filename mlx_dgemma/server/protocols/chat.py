@@ -13,7 +13,7 @@ from ..content import ContentPart, StandIn, file_parts, image_part, left_out, ot
 from ..errors import ApiError, InvalidBodyError, unsupported
 from ..fields import ApiModel, FailFastList, Json, OtherItem, TaggedOrOther
 from ..routes import Protocol, Route
-from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..settings import MAX_HISTORY_BYTES, MAX_MESSAGES, MAX_TOOLS, Served
 from ..spelling import SpeltToken, token_json
 from ..transcript import Transcript
 from ..writer import arguments_json
@@ -87,7 +87,7 @@ class OfferedFunction(ApiModel):
 
 
 class ChatTool(ApiModel):
-    type: Literal["function"] = "function"
+    type: Literal["function", ""] | None = None  # Go's clients send "" for what is not set
     function: OfferedFunction
 
 
@@ -117,8 +117,6 @@ class ChatBody(ChoicesBody):
 def read(body: ChatBody, served: Served) -> ApiRequest:
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise unsupported("add_generation_prompt", "false needs continue_final_message. Or use /v1/completions")
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
     by_template = body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking
     by_effort = body.reasoning_effort != "none" if body.reasoning_effort else None
     options = {
@@ -127,9 +125,17 @@ def read(body: ChatBody, served: Served) -> ApiRequest:
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "continue_final_message": body.continue_final_message,
-        "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+        "logprobs": read_logprobs(body.logprobs, body.top_logprobs),
     }
-    return read_choices(body, served.settings, read_messages(body.messages), options)
+    is_by_effort = by_effort and not (body.enable_thinking or by_template)
+    names = {"enable_thinking": "reasoning_effort" if is_by_effort else "enable_thinking"}
+    return read_choices(body, served.settings, read_messages(body.messages), options, field_names=names)
+
+
+def read_logprobs(logprobs: bool | None, top_logprobs: int | None) -> int | None:
+    if top_logprobs and not logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
+    return (top_logprobs or 0) if logprobs else None
 
 
 def read_tools(tools: list[ChatTool] | None) -> list[Json]:
@@ -142,8 +148,7 @@ def read_messages(messages: list[ChatMessage]) -> Transcript:
     for index, message in enumerate(messages):
         content = _content(transcript, index, message)
         if message.role in ("tool", "function"):
-            parts: list[ContentPart] = [content] if isinstance(content, str) else content
-            transcript.add_result(message.tool_call_id, parts, message.name)
+            transcript.add_result(message.tool_call_id, content, message.name)
         else:
             transcript.add_message(message.role, content)
             if message.name:
@@ -153,6 +158,8 @@ def read_messages(messages: list[ChatMessage]) -> Transcript:
             calls = [ChatCall(function=message.function_call)]
         elif message.function_call:
             transcript.report("function_call")
+        if message.reasoning and message.reasoning_content not in (None, "", message.reasoning):
+            transcript.report("reasoning_content")
         add_calls(transcript, message.role, message.reasoning or message.reasoning_content, calls)
     return transcript
 
@@ -236,5 +243,12 @@ def _call(call: ToolCall) -> Json:
 
 
 ROUTES: list[Route] = [
-    Protocol(path="/v1/chat/completions", errors=error_response, body=ChatBody, read=read, writer=ChatWriter)
+    Protocol(
+        path="/v1/chat/completions",
+        errors=error_response,
+        body=ChatBody,
+        read=read,
+        writer=ChatWriter,
+        max_body_bytes=MAX_HISTORY_BYTES,
+    )
 ]

@@ -14,7 +14,7 @@ from ..constraints import read_formats
 from ..errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response, unsupported
 from ..fields import ApiModel, FailFastList, GenerationBody, Json, ResponseFormat, Stops, TokenLimit
 from ..routes import Protocol, Route, TokenCount
-from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..settings import MAX_HISTORY_BYTES, MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import BlockWriter, arguments_json, new_id
 from .messages_input import MessagesTurn, TextBlock, read_turns
 
@@ -80,7 +80,9 @@ def read(body: MessagesBody, served: Served) -> ApiRequest:
         "continue_final_message": transcript.ends_with_reply,
     }
     schema = read_formats({"output_config.format": formats.format, "output_format": body.output_format})
-    return make_request(body, served.settings, transcript, options, {}, schema)
+    return make_request(
+        body, served.settings, transcript, options, {}, schema, field_names={"enable_thinking": "thinking"}
+    )
 
 
 def _tool(path: str, tool: MessagesTool) -> Json:
@@ -185,5 +187,12 @@ class MessagesWriter(BlockWriter):
         }
 
 
-_PROTOCOL = Protocol(path="/v1/messages", errors=error_response, body=MessagesBody, read=read, writer=MessagesWriter)
+_PROTOCOL = Protocol(
+    path="/v1/messages",
+    errors=error_response,
+    body=MessagesBody,
+    read=read,
+    writer=MessagesWriter,
+    max_body_bytes=MAX_HISTORY_BYTES,
+)
 ROUTES: list[Route] = [_PROTOCOL, TokenCount(path="/v1/messages/count_tokens", protocol=_PROTOCOL)]

@@ -1,6 +1,7 @@
 """Ollama's `/api/chat` and `/api/generate`, whose streams are lines of JSON."""
 
 import json
+import re
 import time
 from abc import abstractmethod
 from dataclasses import replace
@@ -23,13 +24,15 @@ from ..content import ContentPart, image_part
 from ..errors import ApiError, json_response, unsupported
 from ..fields import ApiModel, FailFastList, GenerationBody, Json, Stop, Stops
 from ..routes import Protocol, Route
-from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..settings import MAX_HISTORY_BYTES, MAX_MESSAGES, MAX_TOOLS, Served
 from ..spelling import SpeltToken, token_json
 from ..transcript import Transcript
 from ..writer import StreamWriter
-from .chat import ChatCall, ChatTool, add_calls, read_tools
+from .chat import ChatCall, ChatTool, add_calls, read_logprobs, read_tools
 from .choices import non_empty
 from .completions import with_start
+
+_NO_TIME = re.compile(r"[0.]+[a-z]*")  # such as 0 or "0s"
 
 
 def _lower(value: object) -> object:
@@ -47,11 +50,14 @@ class OllamaOptions(GenerationBody):
 
 
 class OllamaBody(ApiModel):
+    ON_CONSTRAINTS = "this route takes a schema as format, and a pattern as options.regex"
+
     model: str | None = Field(None, description="Any name gets the one model that is served.")
     stream: bool | None = Field(None, description="On unless false.")
     format: Literal["", "json"] | dict[str, Any] | None = None
     think: bool | str | None = Field(None, description="A level turns thinking on.")
     options: OllamaOptions | None = None
+    truncate: bool | None = Field(None, description="Unless false, the oldest messages give way to fit the context.")
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -90,8 +96,7 @@ def read_chat(body: OllamaChatBody, served: Served) -> ApiRequest | Json:
     for index, message in enumerate(body.messages):
         content = _content(f"messages[{index}].images", message.content or "", message.images)
         if message.role == "tool":
-            parts: list[ContentPart] = [content] if isinstance(content, str) else content
-            transcript.add_result(message.tool_call_id, parts, message.tool_name)
+            transcript.add_result(message.tool_call_id, content, message.tool_name)
         else:
             transcript.add_message(message.role, content)
         add_calls(transcript, message.role, message.thinking, message.tool_calls)
@@ -139,13 +144,11 @@ def _content(path: str, text: str, images: list[str] | None) -> str | list[Conte
 
 
 def _request(body: OllamaBody, served: Served, source: Transcript | list[Any], options: Json) -> ApiRequest:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true. Set that too.", param="top_logprobs")
     given = body.options or OllamaOptions.model_construct()
     options = options | {
         "max_tokens": given.num_predict if given.num_predict is None or given.num_predict > 0 else -1,
         "stop": as_tuple(given.stop),
-        "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+        "logprobs": read_logprobs(body.logprobs, body.top_logprobs),
     }
     schema = None
     if body.format == "json" or isinstance(body.format, dict):
@@ -154,8 +157,11 @@ def _request(body: OllamaBody, served: Served, source: Transcript | list[Any], o
     ignored = [*undeclared_fields(body), *map(_option_path, request.ignored)]
     if body.model and tagged_name(body.model) != tagged_name(served.settings.model_name):
         ignored.insert(0, "model")
-    names = {name: _option_path(name) for name in given.model_fields_set} | {**request.field_names}
-    return replace(request, stream=body.stream is not False, ignored=ignored, field_names=names)
+    names = {name: _option_path(name) for name in given.model_fields_set}
+    names |= {"enable_thinking": "think", **request.field_names}
+    # Apps made for Ollama never shorten a chat themselves.
+    streams, may_shorten = body.stream is not False, body.truncate is not False
+    return replace(request, stream=streams, may_shorten=may_shorten, ignored=ignored, field_names=names)
 
 
 def _option_path(name: str) -> str:
@@ -169,7 +175,9 @@ def _heading(model_name: str | None, served: Served) -> Json:
 
 
 def _loaded(body: OllamaBody, served: Served) -> Json:
-    """For an empty request, by which apps load a model."""
+    """For an empty request, by which apps load a model, or unload it."""
+    if _NO_TIME.fullmatch(str(body.extra("keep_alive"))):
+        raise ApiError(400, "This server cannot unload its model. To free the memory, run: mlx-dgemma stop")
     return _heading(body.model, served) | {"done": True, "done_reason": "load"}
 
 
@@ -289,6 +297,7 @@ ROUTES: list[Route] = [
         read=read_chat,
         writer=OllamaChatWriter,
         needs_content_type=False,  # Ollama's own examples send none
+        max_body_bytes=MAX_HISTORY_BYTES,
     ),
     Protocol(
         path="/api/generate",

@@ -92,8 +92,11 @@ ROUTES: list[Route] = [
     Lookup(path="/api/ps", errors=error_response, answer=_running),
     Lookup(path="/api/show", errors=error_response, answer=_show, methods=("POST",)),
     Lookup(path="/api/version", errors=error_response, answer=_version),
-    # Ollama's command checks with this that a server is there.
-    Lookup(path="/", errors=None, answer=_version, methods=("HEAD",), is_documented=False),
+    # Ollama's command and apps check with these that a server is there.
+    *(
+        Lookup(path=path, errors=None, answer=_version, methods=("HEAD",), is_documented=False)
+        for path in ("/", "/api/tags", "/api/version")
+    ),
     *(_lacking(name, 400, _NO_EMBEDDINGS) for name in ("embed", "embeddings")),
     *(_lacking(name, 400, _ONE_MODEL) for name in ("pull", "push", "create", "copy", "delete")),
     _lacking("{other:path}", 404, _OTHERS),

@@ -14,7 +14,7 @@ from ..constraints import read_formats
 from ..errors import ApiError, unsupported
 from ..fields import ApiModel, FailFastList, GenerationBody, Json, ResponseFormat, Tagged, TokenLimit
 from ..routes import Protocol, Route, TokenCount
-from ..settings import MAX_MESSAGES, MAX_TOOLS, Served
+from ..settings import MAX_HISTORY_BYTES, MAX_MESSAGES, MAX_TOOLS, Served
 from ..writer import BlockWriter, arguments_json, new_id
 from .openai import error_body, error_response
 from .responses_input import CUSTOM_PARAMETER, Item, ResponsesTool, ToolsItem, full_name, read_input
@@ -24,9 +24,7 @@ _CUSTOM_SCHEMA = {
     "properties": {CUSTOM_PARAMETER: {"type": "string"}},
     "required": [CUSTOM_PARAMETER],
 }
-_FIELD_NAMES = {"max_tokens": "max_output_tokens"}
-# Its agents keep sending every screenshot until they compact, also those that have given way to notes.
-_MAX_BODY_BYTES = 256_000_000
+_FIELD_NAMES = {"max_tokens": "max_output_tokens", "enable_thinking": "reasoning.effort"}
 _ID_PREFIXES = {Text: "msg_", Thought: "rs_", ToolCall: "fc_"}
 
 
@@ -81,10 +79,11 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
         raise unsupported("include", "only /v1/chat/completions and /v1/completions give logprobs")
     _check_tools(body.tools or [])
     offered = _tools_by_name(body)
+    functions = [_function(name, tool) for name, (_, tool) in offered.items()]
     effort = body.reasoning and body.reasoning.effort
     options = {
         "max_tokens": body.max_output_tokens,
-        "tools": [_function(name, tool) for name, (_, tool) in offered.items()],
+        "tools": functions,
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
         "enable_thinking": effort != "none" if effort else served.settings.think,
@@ -95,6 +94,11 @@ def read(body: ResponsesBody, served: Served) -> ApiRequest:
             transcript.add_instruction(f"About the tools whose names start with `{tool.name}.`: {tool.description}")
     if not all(_is_usable(tool) for outer in _all_tools(body) for _, tool in _flattened(outer)):
         transcript.report("tools")
+    own = {full_name(namespace, tool.name) for outer in body.tools or () for namespace, tool in _flattened(outer)}
+    for function in (each["function"] for each in functions if each["function"]["name"] not in own):
+        if function.get("strict") and not _can_enforce(function):  # it came with the history, which is never refused
+            del function["strict"]
+            transcript.report("strict")
     no_effect = {
         "tools.format": any(tool.format and tool.format.definition for _, tool in offered.values()),
         "store": body.store,
@@ -119,6 +123,16 @@ def _flattened(outer: ResponsesTool) -> list[_NamespacedTool]:
 
 def _is_usable(tool: ResponsesTool) -> bool:
     return tool.type in ("function", "custom") and bool(tool.name) and isinstance(tool.parameters, dict | None)
+
+
+def _can_enforce(function: Json) -> bool:
+    from ...structured.constraint import read_constraint  # here, so that other requests never import llguidance
+
+    try:
+        read_constraint(tools=[{"type": "function", "function": function}])
+    except ValueError:
+        return False
+    return True
 
 
 def _check_tools(tools: list[ResponsesTool]) -> None:
@@ -274,7 +288,7 @@ _PROTOCOL = Protocol(
     body=ResponsesBody,
     read=read,
     writer=ResponsesWriter,
-    max_body_bytes=_MAX_BODY_BYTES,
+    max_body_bytes=MAX_HISTORY_BYTES,
 )
 ROUTES: list[Route] = [
     _PROTOCOL,
