@@ -8,6 +8,7 @@ import random
 import re
 import shlex
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -19,8 +20,9 @@ from playwright.sync_api import expect
 from mlx_dgemma.cli.chat import storage
 
 from .browser import browser  # noqa: F401
-from .chat_page import KEY, ChatPage
+from .chat_page import CHAT, KEY, ChatPage
 from .served import serving, until
+from .test_server_protocols import WITHOUT_THINKING, post
 from .written import EMPHASIZED, MARKED_UP, VERBATIM
 
 expect.set_options(timeout=60_000)
@@ -195,6 +197,14 @@ def test_a_reply_keeps_what_only_looks_like_markup(chat):
     expect(chat.replies.locator("a")).to_have_attribute("title", "Title")
 
 
+def test_a_reply_keeps_its_spaces(chat):
+    lines = "  if x:\n      y  =\t1\n z"
+    chat.answer_once({"delta": {"content": f"{lines}\n\n- a   **b  c** `d  e`\n  f\n\n# g   h\n\n|i  j|\n|-|"}})
+    chat.say("Hi")
+    shown = [chat.replies.locator(tag).inner_text() for tag in ("p", "li", "h1", "th")]
+    assert shown == [lines, "a   b  c d  e\nf", "g   h", "i  j"]
+
+
 def test_tex_is_typeset_with_nothing_fetched_and_what_cannot_be_stays_as_written(chat):
     unread = r"$\nonesuch{x}$ $\href{http://127.0.0.1:9}{x}$ $\includegraphics{http://127.0.0.1:9}$ $\eqref{a}$ $5, $6"
     text = (
@@ -238,12 +248,37 @@ def test_a_refused_message_is_not_sent_again_and_its_cause_is_named(chat):
     chat.say("Short")
     expect(error).to_contain_text("The system prompt takes the most room: shorten it in Settings")
 
-    chat.page.locator("#image-files").set_input_files([picture(), picture()])
-    expect(chat.page.locator("#attachments img")).to_have_count(2)
-    refusal = {"message": "Cannot read the data URL: it is cut off.", "param": "messages[3].content[1]"}
-    chat.fulfill_once(status=400, json={"error": refusal})
-    chat.say("Look")
-    expect(error).to_contain_text("Image 2 of this message was refused. Cannot read it: it is cut off.")
+
+def test_an_image_that_the_server_cannot_read_is_named_when_new_and_noted_when_old(chat):
+    """The page checks what is picked, so the damaged one comes by an import."""
+    whole = picture()["buffer"]
+    urls = [f"data:image/png;base64,{base64.b64encode(each).decode()}" for each in (whole, whole[:45])]
+    parts = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": "Look"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": "Teal"}]
+    chat.import_file(json.dumps({"format": "mlx-dgemma-chat", "version": 1, "messages": messages}).encode())
+    expect(chat.replies).to_have_text(["Teal"])
+    chat.say("SAY Fine END")
+    chat.reload()
+    expect(chat.replies).to_have_text(["Teal", "Fine"])
+    expect(chat.page.locator(".assistant .note")).to_have_text([re.compile("did not see every earlier image")])
+    chat.button("Retry").first.click()
+    refused = r"^Image 2 of this message was refused\. Cannot read it: .* Edit the message to remove it\.$"
+    expect(chat.last.locator(".error")).to_have_text(re.compile(refused))
+
+
+def test_a_template_that_cannot_think_is_named(chat, pair, folder):
+    (folder / "chat_template.jinja").write_text(WITHOUT_THINKING)
+
+    def answer_without_thinking(route):
+        with ThreadPoolExecutor(1) as thread:  # this one has the browser's event loop
+            reply = thread.submit(post, pair._replace(folder=folder), "/v1/chat/completions", route.request.post_data)
+        route.fulfill(status=reply.result().status_code, json=reply.result().json())
+
+    chat.page.route(CHAT, answer_without_thinking, times=1)
+    assert chat.say("Hi")["enable_thinking"] is True
+    expect(chat.last.locator(".error")).to_have_text(
+        "This model's chat template cannot think. Turn off Think, and retry."
+    )
 
 
 def test_an_image_that_cannot_be_used_is_named_at_once(chat):

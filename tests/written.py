@@ -9,6 +9,7 @@ VERBATIM = [
     *("[1]: http://127.0.0.1:9/a%20b", '[note]: notes.txt "A title"', "[^1]: A footnote", "handlers[0](event)"),
     *("&amp; &lt; &#65;", "List<T>", "<std::vector>", "<me@example.org>", ">>> 1 + 1", ">= 5", "a\n==="),
     *("42.", "2024. A year", "-", "$5 and $10", "$5-$10", "$HOME/$USER", "${a}${b}", r"$\nonesuch{x}$", "$$ $$"),
+    *("a   b", "  if x:\n      y = 1\n z"),
 ]
 
 # Each has markup, and its words are all shown.

@@ -30,6 +30,8 @@ class MarkdownParser(MarkdownIt):
         self.block.ruler.at("blockquote", quote, {"alt": ["paragraph", "blockquote", "list"]})
         self.block.ruler.at("list", listing, {"alt": ["paragraph", "blockquote"]})
         self.block.ruler.before("paragraph", "display", _display_lines, {"alt": ["paragraph"]})
+        self.block.ruler.at("paragraph", _indented_paragraph)
+        self.inline.ruler.at("newline", _line_break)
         self.inline.ruler.at("escape", _backslash)
         self.core.ruler.before("inline", "spare_cells", _keep_spare_cells)
         self.core.ruler.after("inline", "stars", _keep_stars)
@@ -77,6 +79,25 @@ def _display_lines(state: StateBlock, first: int, end: int, silent: bool) -> boo
     inline.content, inline.children = state.getLines(first, stop, state.blkIndent, False).strip(), []
     state.push("paragraph_close", "p", -1)
     state.line = stop
+    return True
+
+
+def _indented_paragraph(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """Its first line keeps its indentation, as the others do."""
+    rules_block.paragraph(state, first, end, silent)
+    inline = state.tokens[-2]
+    inline.content = " " * (state.sCount[first] - state.blkIndent) + inline.content
+    return True
+
+
+def _line_break(state: StateInline, silent: bool) -> bool:
+    """The spaces after it stay, since code is not always fenced."""
+    if state.src[state.pos] != "\n":
+        return False
+    if not silent:
+        state.pending = state.pending.rstrip()
+        state.push("softbreak", "br", 0)
+    state.pos += 1
     return True
 
 

@@ -33,7 +33,7 @@ export async function fetchDecision(body, key, signal) {
 
 /**
  * Yields the chunks of a chat completion, and an empty one for each sign of life. A full queue is waited for, and
- * reported as the server reports its own.
+ * reported as the server reports its own. The first chunk has `ignored`: what the model was not given.
  */
 export async function* streamChat(body, key, signal) {
   const post = () => call("v1/chat/completions", key, { method: "POST", body, signal });
@@ -45,6 +45,7 @@ export async function* streamChat(body, key, signal) {
   }
   await accepted(response, key);
   if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) throw new Error(NOT_THE_SERVER);
+  yield { choices: [], ignored: response.headers.get("X-Ignored-Parameters")?.split(", ") };
   for await (const data of events(response)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);

@@ -7,14 +7,12 @@ export function explain(error, messages) {
   if (!(error instanceof RefusalError)) return error.message;
   if (error.code === "context_length_exceeded")
     return `${error.message.replace(/ Shorten it[^.]*\./, "")} ${shortening(messages)}`;
-  if (error.message.includes("enable_thinking"))
+  if (error.param === "enable_thinking")
     return "This model's chat template cannot think. Turn off Think, and retry.";
   const [, message, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
   if (messages[message]?.content[part]?.type !== "image_url") return error.message;
-  const number = messages.slice(0, Number(message) + 1).filter(({ role }) => role === "user").length;
-  const owner = Number(message) === messages.length - 1 ? "this message" : `your message ${number}`;
   const cause = error.message.replace(`${error.param}: `, "").replace("the data URL", "it");
-  return `Image ${Number(part) + 1} of ${owner} was refused. ${cause} Edit the message to remove it.`;
+  return `Image ${Number(part) + 1} of this message was refused. ${cause} Edit the message to remove it.`;
 }
 
 /** Names the largest part of the prompt. */

@@ -94,9 +94,10 @@ function bodyFor(conversation, messages, limits) {
 }
 
 /** Returns whether the chunk shows that the model has got further. */
-function take({ choices: [choice], usage }, run) {
+function take({ choices: [choice], usage, ignored }, run) {
   const { reply } = run.exchange;
   const { delta, draft, progress, denoising, finish_reason } = choice ?? {};
+  if (ignored?.includes("messages.image")) reply.missedImage = true;
   if (progress) run.status = describe(progress);
   if (draft) {
     run.draft = draft.runs;

@@ -26,6 +26,8 @@ export function newParser() {
   restrict(parser, "blockquote", /^>(\s|$)/); // not >>> or >=
   restrict(parser, "list", /^([-+*]|\d{1,3}[.)])\s+\S/); // not "42." alone, or a year
   parser.block.ruler.before("paragraph", "display", displayLines, { alt: ["paragraph"] });
+  parser.block.ruler.at("paragraph", indentedParagraph);
+  parser.inline.ruler.at("newline", lineBreak);
   parser.inline.ruler.before("escape", "formula", formula);
   parser.inline.ruler.at("escape", backslash);
   parser.core.ruler.before("inline", "spare_cells", keepSpareCells);
@@ -41,6 +43,27 @@ function restrict(parser, name, start) {
   const restricted = (state, line, end, silent) =>
     start.test(lineOf(state, line)) && (silent || state.level < MAX_LEVEL) && rule(state, line, end, silent);
   parser.block.ruler.at(name, restricted, { alt: ["paragraph", "blockquote", ...(name === "list" ? [] : ["list"])] });
+}
+
+const [paragraph] = new MarkdownIt("zero").block.ruler.getRules("");
+
+/** Its first line keeps its indentation, as the others do. */
+function indentedParagraph(state, first, end) {
+  paragraph(state, first, end);
+  const inline = state.tokens.at(-2);
+  inline.content = " ".repeat(Math.max(0, state.sCount[first] - state.blkIndent)) + inline.content;
+  return true;
+}
+
+/** The spaces after it stay, since code is not always fenced. */
+function lineBreak(state, silent) {
+  if (state.src[state.pos] !== "\n") return false;
+  if (!silent) {
+    state.pending = state.pending.trimEnd();
+    state.push("softbreak", "br", 0);
+  }
+  state.pos++;
+  return true;
 }
 
 /** A formula of several lines is one paragraph, even where a line begins with a minus. */

@@ -15,6 +15,9 @@ const ALLOWED = {
 const parser = newParser();
 const { escapeHtml } = parser.utils;
 const RULES = {
+  // Elsewhere the browser would collapse these spaces.
+  text: ({ content }) =>
+    /^\s|\s\s|\t/.test(content) ? `<span class="spaced">${escapeHtml(content)}</span>` : escapeHtml(content),
   // Loading an image would tell its host what the model put in the address, so it becomes a link.
   image(token) {
     const [address, title] = ["src", "title"].map((name) => escapeHtml(token.attrGet(name) ?? ""));

@@ -74,11 +74,13 @@ function ending(reply, retry, switcher) {
 }
 
 function notesOn(reply) {
-  const { ending, text, thought, statistics } = reply;
+  const { ending, text, thought, statistics, missedImage } = reply;
   const silence = thought.trim() ? "The model thought, but gave no answer." : "The model said nothing.";
   return [
     ENDINGS[ending],
     isLeftOut({ reply }) && "The model does not see this message unless you retry or edit it.",
+    missedImage &&
+      "The model did not see every earlier image: one is damaged, or they do not fit in the server's memory.",
     ending === "finished" && !text.trim() && silence,
     statistics?.converged === false &&
       "A canvas did not converge within the limit on steps, so the text may be flawed.",
