@@ -126,6 +126,8 @@ def install_script():
                 time.sleep(0.01)
             script = chain(self._tokenizer.encode("".join(said[-1:]), False)[position(work) :], repeat(self._end))
             (result,) = outcome.results
+            if isinstance(result, list):  # a read of choices, which writes nothing
+                return outcome
             result = say(work.causal_step, result, script) if work.causal_step else settle(result, script, held)
             return outcome._replace(results=[result])
 

@@ -377,7 +377,8 @@ def test_a_server_that_is_stuck_or_frozen_gets_a_hint(chat, server, tmp_path):
     (gate := tmp_path / "gate").touch()
     chat.send(f"WAIT {gate} END SAY Back END")
     try:
-        expect(chat.last).to_contain_text("Writing")
+        expect(chat.last).to_contain_text("Reading the prompt")  # the first step shares its pass
+        until(gate.read_text)
         chat.page.evaluate(later)
         expect(chat.last.locator(".note")).to_contain_text("The model has made no progress for 6")
         server.process.send_signal(signal.SIGSTOP)
