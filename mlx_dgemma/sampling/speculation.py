@@ -83,7 +83,11 @@ class Speculator:
     def _search(self) -> None:
         """The longest earlier match of the last tokens. Of equals, the next after where copying broke off."""
         corpus = self._corpus
-        places = np.flatnonzero((corpus[:-1] == corpus[-1]) & (corpus[1:] != _SEPARATOR)) + 1
+        places = (corpus[:-1] == corpus[-1]).nonzero()[0] + 1
+        places = places[corpus[places] != _SEPARATOR]
+        if not places.size:
+            self._place = None
+            return
         distances = len(corpus) - places if self._copied_to is None else (places - self._copied_to) % len(corpus)
         lengths, alive = np.ones(len(places), int), np.arange(len(places))
         for back in range(2, min(_LONGEST_MATCH, len(corpus)) + 1):
@@ -95,10 +99,8 @@ class Speculator:
                 alive = alive[np.argpartition(distances[alive], _MOST_MATCHES)[:_MOST_MATCHES]]
         if self._copied_to is not None:
             lengths[distances <= _NEARBY] += _NEARBY_BONUS
-        self._place = None
-        if places.size:
-            best = np.argmax(lengths * len(corpus) - distances)
-            self._place, self._matched = int(places[best]), int(lengths[best])
+        best = np.argmax(lengths * len(corpus) - distances)
+        self._place, self._matched = int(places[best]), int(lengths[best])
 
 
 def _bucket(matched: int) -> int:
