@@ -120,6 +120,13 @@ def test_a_saved_limit_does_not_excuse_a_cut_reply(save):
     assert result.exit_code == 1 and "config.toml sets max-tokens" in result.stderr
 
 
+def test_a_broken_file_does_not_block_ps_and_stop(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for text in ("not TOML", "no-such-flag = 1"):
+        save(text)
+        assert [run(name).stderr for name in ("ps", "stop")] == ["No model is loaded.\n"] * 2
+
+
 def test_the_library_and_help_do_not_read_the_file(save):
     save("max-tokens = 1\nnot TOML")
     assert mlx_dgemma.generate(*mlx_dgemma.load(scribe.FOLDER), COUNT.prompt, seed=0) == COUNT.answer

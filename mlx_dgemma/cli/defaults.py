@@ -43,12 +43,12 @@ def config_path() -> Path:
 def read_defaults(context: click.Context, args: list[str]) -> dict[str, Any]:
     """The `default_map` for the context's command, which is about to parse `args`."""
     path, root = config_path(), context.find_root()
-    if not isinstance(root.command, click.Group) or not path.exists():
+    flags = flags_by_key(context.command)  # `ps` and `stop` have none, so they work whatever the file holds
+    if not flags or not isinstance(root.command, click.Group) or not path.exists():
         return {}
     top, tables = _read_file(path)
     _check_keys(root, context.command, top, tables, path)
-    name = str(context.command.name)
-    flags, saved = flags_by_key(context.command), {}
+    name, saved = str(context.command.name), {}
     shared = _ONLY_FROM_TOP.get(name)
     for key, value in top.items():
         if key == "json" and name == "bench":  # a switch elsewhere, and here a file's name
