@@ -5,15 +5,19 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from PIL import Image
 
+import mlx_dgemma
 from mlx_dgemma.cli import main
+from mlx_dgemma.server.local.client import RemoteEngine
 from mlx_dgemma.server.local.records import running_servers
+from mlx_dgemma.system import device
+from mlx_dgemma.weights.fitting import MemoryRequest, needed_bytes
 
 from . import scribe
 from .served import ROOT, serving, until
@@ -77,6 +81,24 @@ def test_two_commands_load_one_copy_which_stays_until_it_is_idle(tmp_path, monke
         assert chat.communicate(TASK.prompt, timeout=180)[0] == TASK.answer + "\n"
         until(lambda: not is_running())
     assert not server.folder.exists() and run("ps").stderr == "No model is loaded.\n"
+
+
+def test_an_idle_process_makes_way_for_a_model_that_does_not_fit_beside_it(tmp_path, monkeypatch):
+    generate = ["generate", "--model", scribe.FOLDER, "-p", TASK.prompt]
+    assert run(*generate, "--keep-alive", "10m").exit_code == 0
+    (server,) = running_servers()
+    until(lambda: "idle" in run("ps").stdout)
+    needed = needed_bytes(mlx_dgemma.load(scribe.FOLDER)[0].weights.sizes, MemoryRequest())
+    monkeypatch.setattr(device, "machine_budget", lambda: needed + server.record.weight_bytes // 2)
+    assert run(*generate, "--adapter-path", tmp_path / "absent").exit_code == 1 and running_servers() == [server]
+
+    with closing(RemoteEngine(server, scribe.FOLDER)):  # a command that is using it
+        busy = run(*generate, "--no-server", "--resident-experts", 1)
+    assert busy.exit_code == 1 and f"mlx-dgemma stop {server.record.pid}" in busy.stderr
+    until(lambda: "idle" in run("ps").stdout)
+    result = run(*generate, "--no-server")
+    assert result.stdout == TASK.answer + "\n" and f"(process {server.record.pid}), which was idle" in result.stderr
+    assert running_servers() == []
 
 
 def test_a_failed_load_is_reported_and_leaves_nothing(state, tmp_path):

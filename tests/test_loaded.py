@@ -29,6 +29,7 @@ from mlx_dgemma.server.local import client, messages
 from mlx_dgemma.server.local.client import RemoteEngine, ServerGoneError
 from mlx_dgemma.server.local.finding import WantedModel, attach
 from mlx_dgemma.server.local.records import running_servers
+from mlx_dgemma.system import device
 from mlx_dgemma.text.prompt import PromptTooLongError
 
 from . import loopback_hub, scribe
@@ -335,6 +336,27 @@ def test_another_version_a_damaged_record_and_a_silent_server_do_no_harm(held, m
     monkeypatch.chdir(held.listed.folder)
     with socket.create_server("socket", family=socket.AF_UNIX):
         assert "does not answer" in is_used(held)[1] and "not answering" in run("ps").stdout
+
+
+def test_serve_is_never_stopped_for_room_and_its_memory_is_not_planned_on(held, monkeypatch):
+    path, limits = held.listed.folder / "record.json", []
+    record = json.loads(path.read_text()) | {"pid": os.getpid() + 1}  # or it would be taken for the command itself
+    path.write_text(json.dumps(record))
+    monkeypatch.setattr(os, "kill", lambda *_: pytest.fail("It signalled a process."))
+    monkeypatch.setattr("mlx_dgemma.weights.loading.configure_memory", lambda limit, _: limits.append(limit))
+    monkeypatch.setattr("mlx.core.get_active_memory", lambda: 15 * 10**9)
+    monkeypatch.setattr(device, "machine_budget", lambda: 17 * 10**9)
+    said = is_used(held, "--no-server")[1]
+    assert "(serve) holds 15.0 GB" in said and "leaves 2.0 GB" in said and limits == [2 * 10**9]
+    is_used(held, "--no-server", "--memory-gb", 1)
+    assert limits[-1] == 10**9
+
+    monkeypatch.setattr(device, "machine_budget", lambda: 15 * 10**9 + 1000)
+    for changes in ({}, {"release": "9.0", "weight_bytes": 15 * 10**9}):
+        path.write_text(json.dumps(record | changes))
+        result = run("generate", *SHORT, "--no-server")
+        assert result.exit_code == 1 and "not enough memory" in result.stderr
+        assert result.stderr.endswith(f"mlx-dgemma stop {record['pid']}\n")
 
 
 def test_a_stale_record_is_deleted_and_its_process_id_is_never_used(held, monkeypatch):

@@ -19,6 +19,7 @@ from .common import DEFAULT_MODEL, Callback, Command, revision_option
 from .flags import refuse
 from .memory_flags import given_memory, memory_options
 from .question_flags import Questions, column_option, describe_table, label_column_option, question_options
+from .room import make_room
 
 _PATH = click.Path(path_type=Path)
 _TABLE_FLAGS = ("instructions", "choices", "levels", "questions", "column", "label_columns")
@@ -125,7 +126,9 @@ def finetune(context: click.Context, /, questions: Questions | None, **_: Any) -
     if arguments.pop("dry_run"):
         del arguments["dtype"], arguments["resume_adapter_file"]
         click.echo(run.describe_dry_run(recipe=recipe, **arguments))
-    elif run.finetune(recipe=recipe, intervals=intervals, memory_gb=given_memory()["memory_gb"], **arguments):
+        return
+    memory = make_room(arguments["model_path"], None, arguments["revision"], arguments["dtype"])
+    if run.finetune(recipe=recipe, intervals=intervals, memory_gb=memory["memory_gb"], **arguments):
         if test:
             held_out.score_run(test, recipe, arguments)
         flag = "--adapter-path" if recipe.is_lora else "--model"

@@ -18,6 +18,7 @@ from .common import Callback, inform, is_quiet, say
 from .durations import Duration, format_duration
 from .flags import given_flags
 from .memory_flags import given_memory
+from .room import make_room
 
 if TYPE_CHECKING:
     from ..engine.base import BaseEngine
@@ -73,9 +74,7 @@ def load_model(
     """Into this process. On a rank other than the first, it returns only once that one's command has ended."""
     from ..api import load
 
-    for _, record in running_servers():
-        if record.url is None and record.pid != os.getpid():
-            inform(f"{record.model} is in memory too, by --keep-alive. To free it, run: mlx-dgemma stop {record.pid}")
+    memory = make_room(model_path, adapter_path, revision, dtype, shard)
     if is_quiet():
         log = logging.getLogger("mlx_dgemma")
         click.get_current_context().call_on_close(partial(log.setLevel, log.level))
@@ -88,7 +87,7 @@ def load_model(
             dtype=dtype,
             shard=shard,
             progress_callback=show,
-            **given_memory(),
+            **memory,
         )
     if notice := cpu.slowness_notice():
         inform(notice)

@@ -54,8 +54,4 @@ def _ask(server: ListedServer) -> tuple[str, str, float | None]:
         status = read_status(server)
     except OSError:
         return "-", "not answering", None
-    return (
-        format_size(status.memory_bytes),
-        "in use" if status.commands or status.replies else "idle",
-        status.seconds_left,
-    )
+    return format_size(status.memory_bytes), "idle" if status.is_idle else "in use", status.seconds_left

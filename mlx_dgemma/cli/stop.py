@@ -1,17 +1,9 @@
 """`mlx-dgemma stop`."""
 
-import os
-import signal
-import time
-from contextlib import suppress
-
 import click
 
-from ..server.local.records import ListedServer, full_name, running_servers
+from ..server.local.records import STOP_SECONDS, ListedServer, full_name, running_servers
 from .common import Command, say
-
-# A server finishes its pass first, and `serve` may have gigabytes of prompt cache to write.
-WAIT_SECONDS = 60
 
 
 @click.command(cls=Command)
@@ -25,24 +17,15 @@ def stop(which: tuple[str, ...]) -> None:
     if not servers:
         say("No model is loaded.")
     chosen = [server for server in servers if not which or any(_is_named(server, name) for name in which)]
-    if stuck := [str(server.record.pid) for server in chosen if not _end(server)]:
-        raise TimeoutError(f"After {WAIT_SECONDS} s, not all have ended. To force it, run: kill -9 {' '.join(stuck)}")
+    stuck = []
+    for server in chosen:
+        if server.stop():
+            say(f"Stopped {server.record.model} (process {server.record.pid}).")
+        else:
+            stuck.append(str(server.record.pid))
+    if stuck:
+        raise TimeoutError(f"After {STOP_SECONDS} s, not all have ended. To force it, run: kill -9 {' '.join(stuck)}")
 
 
 def _is_named(server: ListedServer, name: str) -> bool:
     return name == str(server.record.pid) or server.record.model in (name, full_name(name))
-
-
-def _end(server: ListedServer) -> bool:
-    """Waits, so that its memory is free for the next command."""
-    deadline = time.monotonic() + WAIT_SECONDS
-    with suppress(FileNotFoundError, ProcessLookupError), server.watching() as is_running:  # it may just have ended
-        if is_running():
-            os.kill(server.record.pid, signal.SIGTERM)
-            os.kill(server.record.pid, signal.SIGCONT)  # in case of Ctrl-Z
-        while is_running():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.05)
-    say(f"Stopped {server.record.model} (process {server.record.pid}).")
-    return True

@@ -37,7 +37,7 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 
 def memory_budget() -> int:
-    """The bytes that a model may use: the GPU's working set, or else the machine's memory."""
+    """The bytes that a model may use."""
     if override := os.environ.get("MLX_DGEMMA_MEMORY_GB"):
         try:
             gigabytes = float(override)
@@ -46,6 +46,11 @@ def memory_budget() -> int:
         if not 0 < gigabytes < math.inf:
             raise ValueError(f"MLX_DGEMMA_MEMORY_GB must be a positive number such as 24, not {override!r}.")
         return int(gigabytes * 1e9)
+    return machine_budget()
+
+
+def machine_budget() -> int:
+    """For all processes together: the GPU's working set, or else the machine's memory."""
     info = mx.device_info()
     reported = info.get("max_recommended_working_set_size") or info.get("total_memory")
     return int(reported or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -48,6 +48,12 @@ def choose_slots(sizes: WeightSizes, request: MemoryRequest) -> int | None:
     return min(sizes.experts - 1, max(1, round(request.resident_experts * sizes.experts)))
 
 
+def needed_bytes(sizes: WeightSizes, request: MemoryRequest) -> int:
+    """For the text model as `load` would hold it, and a short request."""
+    slots = choose_slots(sizes, request)
+    return (sizes.text_bytes if slots is None else sizes.streamed_bytes(slots)) + sizes.short_request_bytes
+
+
 def require_fit(sizes: WeightSizes, request: MemoryRequest, slots: int | None) -> None:
     """Of the text model, with the slots that `choose_slots` gave."""
     limit, at_hand = request.limit, f"the memory limit of {format_size(request.limit)}"

@@ -11,7 +11,8 @@ from ...config.sampler import SamplerConfig
 from ...text.documents import read_document
 from ...text.terminal import printable
 from ..common import Command, dtype_option, sampler_options
-from ..memory_flags import given_memory, memory_options
+from ..memory_flags import memory_options
+from ..room import make_room
 from .puzzles import read_puzzle
 from .sudoku import CELLS, Grid, as_text, make_puzzle, read_reply, solves
 
@@ -57,7 +58,8 @@ def demo(
     from ...api import load, stream_generate
     from .board import Board
 
-    model, tokenizer = load(model_path, adapter_path=adapter_path, dtype=dtype, **given_memory())
+    memory = make_room(model_path, adapter_path, None, dtype)
+    model, tokenizer = load(model_path, adapter_path=adapter_path, dtype=dtype, **memory)
     width = sampler.canvas_length or model.config.sampler.canvas_length
     if width < CELLS:
         raise ValueError(f"The grid has to fit on one canvas, so --canvas-length must be at least {CELLS}.")

@@ -48,6 +48,7 @@ class Hosting:
         self._listing.update(
             fingerprints=after.fingerprints if after else None,
             dtype=dtype,
+            weight_bytes=engine.weights.held_bytes(),
             has_default_dtype=after is not None and (not self._wanted.dtype or dtype == _default_dtype(after.folder)),
         )
 

@@ -31,6 +31,10 @@ class ServerStatus(NamedTuple):
     prompt_cache_bytes: int
     seconds_left: float | None  # if it stays idle from now on; infinite if it never ends by itself, None for `serve`
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.commands and not self.replies
+
 
 def framed(*message: object) -> bytes:
     body = wire.encode(message).encode()

@@ -7,8 +7,10 @@ unlocked folder is stale, and its process id is never used.
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,6 +23,8 @@ from ...system.versioned import Format
 RECORD = Format("mlx-dgemma server record", 1, "Stop that server.")
 _RECORD_FILE, _SOCKET_FILE = "record.json", "socket"
 _MAX_ADDRESS_BYTES = 103  # on macOS, which also counts the closing zero
+# A server finishes its pass first, and `serve` may have gigabytes of prompt cache to write.
+STOP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class ServerRecord:
     url: str | None  # None for one that `--keep-alive` started
     dtype: str | None = None  # None while it loads
     has_default_dtype: bool = False
+    weight_bytes: int | None = None  # in memory, once it is loaded
 
     @property
     def is_ready(self) -> bool:
@@ -63,6 +68,19 @@ class ListedServer(NamedTuple):
         """Yields a test of whether its process still runs, which works even after the folder is deleted."""
         with _opened(self.folder) as descriptor:
             yield lambda: _is_locked(descriptor)
+
+    def stop(self) -> bool:
+        """Waits, so that its memory is free for the next command. False if it has not ended in time."""
+        deadline = time.monotonic() + STOP_SECONDS
+        with suppress(FileNotFoundError, ProcessLookupError), self.watching() as is_running:  # it may just have ended
+            if is_running():
+                os.kill(self.record.pid, signal.SIGTERM)
+                os.kill(self.record.pid, signal.SIGCONT)  # in case of Ctrl-Z
+            while is_running():
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+        return True
 
 
 class Listing:
