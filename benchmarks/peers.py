@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from mlx_dgemma.cli import measuring
-from mlx_dgemma.cli.common import DEFAULT_MODEL, Command, say
-from mlx_dgemma.cli.flags import OUTPUT_FILE
+from mlx_dgemma.cli.shared import measuring
+from mlx_dgemma.cli.shared.common import DEFAULT_MODEL, Command, say
+from mlx_dgemma.cli.shared.flags import OUTPUT_FILE
 from mlx_dgemma.config.model import read_config
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared.engine import device_name

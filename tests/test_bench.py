@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma.cli.bench import bench
-from mlx_dgemma.cli.measuring import read_tasks
+from mlx_dgemma.cli.shared.measuring import read_tasks
 from mlx_dgemma.measuring.bench import questions
 from mlx_dgemma.measuring.bench.tables import side_by_side
 from mlx_dgemma.measuring.shared import prompts

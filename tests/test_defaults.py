@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mlx_dgemma
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.defaults import config_path, read_defaults
+from mlx_dgemma.cli.shared.defaults import config_path, read_defaults
 
 from . import scribe
 

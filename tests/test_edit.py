@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from mlx_dgemma import api
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.defaults import config_path
-from mlx_dgemma.cli.rewriting import Original, as_diff
+from mlx_dgemma.cli.edit.rewriting import Original, as_diff
+from mlx_dgemma.cli.shared.defaults import config_path
 
 from .runners import ScriptedLogits, give_runner, script_replies
 

@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import mlx_dgemma
 from mlx_dgemma import convert, load
-from mlx_dgemma.cli.common import DEFAULT_MODEL
+from mlx_dgemma.cli.shared.common import DEFAULT_MODEL
 from mlx_dgemma.text.terminal import printable
 from mlx_dgemma.weights.hub import find, locate
 from mlx_dgemma.weights.identity import identify_checkpoint

@@ -23,7 +23,7 @@ from PIL import Image
 import mlx_dgemma
 from mlx_dgemma import SamplerConfig, Slot
 from mlx_dgemma.cli import main
-from mlx_dgemma.cli.durations import Duration, format_duration
+from mlx_dgemma.cli.shared.durations import Duration, format_duration
 from mlx_dgemma.engine import wire
 from mlx_dgemma.server.local import client, messages
 from mlx_dgemma.server.local.client import RemoteEngine, ServerGoneError

@@ -6,7 +6,7 @@ import click
 
 from .. import __version__
 
-# Each is a module of this package, with a command of the same name.
+# Each is a module or a folder of this package, with a command of the same name.
 _COMMANDS = (
     "chat",
     "generate",

@@ -12,12 +12,12 @@ from ..config.checks import read_json_object
 from ..config.sampler import DECODINGS, SamplerConfig
 from ..system.files import check_outputs
 from ..text.documents import read_text_file
-from . import measuring
-from .common import Command, model_options, sampler_options, say, shard_option
-from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
-from .loading import load_model
-from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
-from .memory_flags import MEMORY_FLAGS
+from .loading.model import load_model
+from .shared import measuring
+from .shared.common import Command, model_options, sampler_options, say, shard_option
+from .shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
+from .shared.measuring import PROMPT_FLAGS, SAMPLER_FLAGS
+from .shared.memory_flags import MEMORY_FLAGS
 
 if TYPE_CHECKING:
     from ..measuring.shared.results import BenchRun

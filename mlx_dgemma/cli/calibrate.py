@@ -11,10 +11,10 @@ import click
 
 from ..config.checks import require_int
 from ..system.files import check_outputs, replacing
-from .common import Command, inform, model_options, quiet_option, shard_option
-from .flags import INPUT_FILE, OUTPUT_FILE
-from .loading import reach_model, server_options
-from .question_flags import (
+from .loading.model import reach_model, server_options
+from .shared.common import Command, inform, model_options, quiet_option, shard_option
+from .shared.flags import INPUT_FILE, OUTPUT_FILE
+from .shared.question_flags import (
     Questions,
     column_option,
     describe_table,
@@ -100,7 +100,7 @@ def _require_enough(rows: list[LabelledRow], questions: Questions, max_error: fl
 
 
 def _answer(table: TableDecider, rows: list[LabelledRow]) -> list[Answers]:
-    from .decide_table import progress_bar
+    from .decide.table import progress_bar
 
     answers = []
     with progress_bar(len(rows)) as bar:

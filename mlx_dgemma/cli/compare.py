@@ -14,11 +14,11 @@ from ..config.checks import require_number
 from ..measuring.compare.thresholds import Thresholds
 from ..system.files import check_outputs
 from ..weights.adapter_files import find_adapter
-from . import measuring
-from .common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options, say
-from .flags import INPUT_FILE, OUTPUT_FILE, refuse
-from .measuring import PROMPT_FLAGS, SAMPLER_FLAGS
-from .memory_flags import MEMORY_FLAGS, given_memory, memory_options
+from .shared import measuring
+from .shared.common import DEFAULT_MODEL, Callback, Command, dtype_option, sampler_options, say
+from .shared.flags import INPUT_FILE, OUTPUT_FILE, refuse
+from .shared.measuring import PROMPT_FLAGS, SAMPLER_FLAGS
+from .shared.memory_flags import MEMORY_FLAGS, given_memory, memory_options
 
 if TYPE_CHECKING:
     from ..measuring.compare.run import Comparison

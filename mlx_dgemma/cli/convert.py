@@ -7,8 +7,8 @@ import click
 
 from ..config.checks import DTYPE_NAMES
 from ..weights.quantization import MODES
-from .adapter_base import default_to_base
-from .common import Command, revision_option
+from .shared.adapter_base import default_to_base
+from .shared.common import Command, revision_option
 
 
 @click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})

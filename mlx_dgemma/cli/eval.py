@@ -13,13 +13,13 @@ import click
 
 from ..config.sampler import DECODINGS, SamplerConfig
 from ..system.files import check_outputs
-from . import measuring
-from .adapter_base import find_base
-from .common import DEFAULT_MODEL, Command, dtype_option, revision_option, sampler_options, say
-from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
-from .loading import load_model
-from .memory_flags import given_memory, memory_options
-from .question_flags import Questions, column_option, describe_table, label_column_option, question_options
+from .loading.model import load_model
+from .shared import measuring
+from .shared.adapter_base import find_base
+from .shared.common import DEFAULT_MODEL, Command, dtype_option, revision_option, sampler_options, say
+from .shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
+from .shared.memory_flags import given_memory, memory_options
+from .shared.question_flags import Questions, column_option, describe_table, label_column_option, question_options
 
 if TYPE_CHECKING:
     from ..measuring.evaluation.cases import CaseSet

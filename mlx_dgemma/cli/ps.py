@@ -7,8 +7,8 @@ import click
 from ..config.checks import format_size
 from ..server.local.records import ListedServer, running_servers
 from ..text.terminal import printable
-from .common import Command, say
-from .durations import format_duration
+from .shared.common import Command, say
+from .shared.durations import format_duration
 
 _HEADER = ("PID", "MODEL", "ADAPTER", "TYPE", "MEMORY", "STATE", "UNTIL")
 

@@ -19,7 +19,8 @@ from ..config.sampler import SamplerConfig
 from ..server.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_QUEUE_GB, Served, Settings
 from ..text.terminal import printable
 from .chat.signals import handling
-from .common import (
+from .loading.model import load_model, wanted_model
+from .shared.common import (
     Command,
     batch_size_option,
     decoding_options,
@@ -28,8 +29,7 @@ from .common import (
     say,
     shard_option,
 )
-from .flags import INPUT_FILE, prompt_cache_file_option
-from .loading import load_model, wanted_model
+from .shared.flags import INPUT_FILE, prompt_cache_file_option
 
 if TYPE_CHECKING:
     from ..server.local.finding import WantedModel

@@ -3,7 +3,7 @@
 import click
 
 from ..server.local.records import STOP_SECONDS, ListedServer, full_name, running_servers
-from .common import Command, say
+from .shared.common import Command, say
 
 
 @click.command(cls=Command)

@@ -2,9 +2,9 @@
 
 import click
 
-from . import measuring
-from .common import Command, revision_option, say
-from .flags import refuse
+from .shared import measuring
+from .shared.common import Command, revision_option, say
+from .shared.flags import refuse
 
 
 @click.command(cls=Command)

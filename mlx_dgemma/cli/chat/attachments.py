@@ -8,7 +8,7 @@ from ...config.model import ModelConfig
 from ...text.images import read_image
 from ...text.prompt import MAX_CHARACTERS_PER_TOKEN
 from ...text.tokenizer import Tokenizer
-from ..inputs import label_of, quote_file, read_file
+from ..shared.inputs import label_of, quote_file, read_file
 from .conversation import Attachment, ChatState
 
 # A conversation keeps each image's file in memory.

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from ..common import (
+from ..loading.model import reach_model, server_options
+from ..shared.common import (
     Command,
     decoding_options,
     image_tokens_option,
@@ -16,10 +17,9 @@ from ..common import (
     sampler_options,
     shard_option,
 )
-from ..defaults import saved_names
-from ..flags import given_flags, prompt_cache_file_option
-from ..loading import reach_model, server_options
-from ..schema_flags import schema_options
+from ..shared.defaults import saved_names
+from ..shared.flags import given_flags, prompt_cache_file_option
+from ..shared.schema_flags import schema_options
 
 
 @click.command(cls=Command)

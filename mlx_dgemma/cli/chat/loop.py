@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable
 
 from ...text.messages import require_text
-from ..common import describe
+from ..shared.common import describe
 from .commands import is_command, run_command
 from .last import LastChat
 from .session import Session

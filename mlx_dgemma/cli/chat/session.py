@@ -8,7 +8,7 @@ from ...engine.options import DEFAULT_MAX_TOKENS
 from ...engine.prompt_cache import PromptCache
 from ...engine.responses import NOT_CONVERGED, GenerationResponse, join
 from ...text.tokenizer import Tokenizer
-from ..common import describe
+from ..shared.common import describe
 from .conversation import ChatState, Message
 from .display import Display
 from .settings import ReplySettings

@@ -9,7 +9,7 @@ import click
 from ...config.sampler import SamplerConfig
 from ...engine.applicable import unused_names, without_unused
 from ...engine.options import CANVAS_OPTIONS, CAUSAL_OPTIONS, read_options
-from ..defaults import as_key
+from ..shared.defaults import as_key
 
 _SETTABLE = ("decoding", "max_tokens", "seed", "image_tokens", *CAUSAL_OPTIONS, *CANVAS_OPTIONS)
 

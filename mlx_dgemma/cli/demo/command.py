@@ -10,9 +10,9 @@ from ...config.checks import require_int, require_number
 from ...config.sampler import SamplerConfig
 from ...text.documents import read_document
 from ...text.terminal import printable
-from ..common import Command, dtype_option, sampler_options
-from ..memory_flags import memory_options
-from ..room import make_room
+from ..loading.room import make_room
+from ..shared.common import Command, dtype_option, sampler_options
+from ..shared.memory_flags import memory_options
 from .puzzles import read_puzzle
 from .sudoku import CELLS, Grid, as_text, make_puzzle, read_reply, solves
 

@@ -11,8 +11,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..system.versioned import Format
-from ..text.documents import read_text_file
+from ...system.versioned import Format
+from ...text.documents import read_text_file
 
 _CONFIG = Format("mlx-dgemma config", 1, "Repair it.", version_key="format-version")
 _MAX_BYTES = 1_000_000

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from ..text.terminal import printable
-from ..weights.adapter_files import AdapterBase, find_adapter
+from ...text.terminal import printable
+from ...weights.adapter_files import AdapterBase, find_adapter
 
 
 def default_to_base(context: click.Context, adapter_option: str, model_option: str = "model_path") -> None:

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import click
 from tqdm import tqdm
 
-from ..batch.lines import read_lines
-from ..batch.replies import Json, as_line
-from ..batch.run import Batch, describe_settings, open_replies
-from ..config.checks import format_count
-from ..engine.prompt_cache.file import PromptCacheFile
-from ..system.files import check_outputs
-from ..text.terminal import printable
-from .common import describe, inform, is_quiet
+from ...batch.lines import read_lines
+from ...batch.replies import Json, as_line
+from ...batch.run import Batch, describe_settings, open_replies
+from ...config.checks import format_count
+from ...engine.prompt_cache.file import PromptCacheFile
+from ...system.files import check_outputs
+from ...text.terminal import printable
+from ..shared.common import describe, inform, is_quiet
 
 if TYPE_CHECKING:
-    from ..engine.base import BaseEngine
-    from ..text.tokenizer import Tokenizer
+    from ...engine.base import BaseEngine
+    from ...text.tokenizer import Tokenizer
 
 
 def generate_batch(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from ..server.local.finding import WantedModel
-from .common import is_quiet
+from ...server.local.finding import WantedModel
+from ..shared.common import is_quiet
 
 READY = "ready"
 

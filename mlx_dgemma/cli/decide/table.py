@@ -10,20 +10,20 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from ..batch.answer_columns import AnswerColumns, RowWriter, require_same_format
-from ..batch.decisions import TableDecider
-from ..batch.saved_answers import open_saved_answers
-from ..config.checks import format_count
-from ..engine.base import BaseEngine
-from ..engine.decisions import Decider
-from ..engine.responses import LOW_COVERAGE
-from ..system.files import check_outputs, replacing
-from ..text.labelled import as_state
-from ..text.spreadsheets import SheetRow, Spreadsheet, open_spreadsheet
-from ..text.terminal import printable
-from ..text.tokenizer import Tokenizer
-from .common import describe, inform, is_quiet
-from .question_flags import Questions
+from ...batch.answer_columns import AnswerColumns, RowWriter, require_same_format
+from ...batch.decisions import TableDecider
+from ...batch.saved_answers import open_saved_answers
+from ...config.checks import format_count
+from ...engine.base import BaseEngine
+from ...engine.decisions import Decider
+from ...engine.responses import LOW_COVERAGE
+from ...system.files import check_outputs, replacing
+from ...text.labelled import as_state
+from ...text.spreadsheets import SheetRow, Spreadsheet, open_spreadsheet
+from ...text.terminal import printable
+from ...text.tokenizer import Tokenizer
+from ..shared.common import describe, inform, is_quiet
+from ..shared.question_flags import Questions
 
 
 def decide_table(

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from ..text.documents import is_pdf, read_document, read_pdf
-from ..text.terminal import printable
+from ...text.documents import is_pdf, read_document, read_pdf
+from ...text.terminal import printable
 from .common import inform
 
 MAX_PDF_BYTES = 200_000_000

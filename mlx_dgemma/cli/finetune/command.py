@@ -9,17 +9,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..config.checks import require_int
-from ..text.datasets.rows import find_split
-from ..training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, flag_of
-from ..weights.adapter_files import CONFIG_FILE
+from ...config.checks import require_int
+from ...text.datasets.rows import find_split
+from ...training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, flag_of
+from ...weights.adapter_files import CONFIG_FILE
+from ..loading.room import make_room
+from ..shared.adapter_base import default_to_base
+from ..shared.common import DEFAULT_MODEL, Callback, Command, revision_option
+from ..shared.flags import refuse
+from ..shared.memory_flags import given_memory, memory_options
+from ..shared.question_flags import Questions, column_option, describe_table, label_column_option, question_options
 from . import held_out
-from .adapter_base import default_to_base
-from .common import DEFAULT_MODEL, Callback, Command, revision_option
-from .flags import refuse
-from .memory_flags import given_memory, memory_options
-from .question_flags import Questions, column_option, describe_table, label_column_option, question_options
-from .room import make_room
 
 _PATH = click.Path(path_type=Path)
 _TABLE_FLAGS = ("instructions", "choices", "levels", "questions", "column", "label_columns")
@@ -101,7 +101,7 @@ def finetune(context: click.Context, /, questions: Questions | None, **_: Any) -
     arguments = {name: value for name, value in arguments.items() if name not in _TABLE_FLAGS}
     arguments["table"] = describe_table(questions, column, label_columns) if is_table else None
     if arguments["resume_adapter_file"]:
-        from ..training.starting import read_lora_settings
+        from ...training.starting import read_lora_settings
 
         settings = read_lora_settings(arguments["resume_adapter_file"])
         arguments |= {name: value for name, value in settings.items() if not _was_given(name)}
@@ -121,7 +121,7 @@ def finetune(context: click.Context, /, questions: Questions | None, **_: Any) -
     arguments["test_data"] = _find_test_file(arguments)
     test = held_out.read_test(arguments["test_data"], arguments["test_rows"], arguments["table"])
 
-    from ..training import run
+    from ...training import run
 
     if arguments.pop("dry_run"):
         del arguments["dtype"], arguments["resume_adapter_file"]

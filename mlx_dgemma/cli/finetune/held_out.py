@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.sampler import SamplerConfig
-from ..text.labelled import LabelledTable
-from ..training.recipe import Recipe
-from .common import say
-from .eval import evaluating
+from ...config.sampler import SamplerConfig
+from ...text.labelled import LabelledTable
+from ...training.recipe import Recipe
+from ..eval import evaluating
+from ..shared.common import say
 
 if TYPE_CHECKING:
-    from ..measuring.evaluation.cases import CaseSet
-    from ..measuring.evaluation.settings import Entrant
+    from ...measuring.evaluation.cases import CaseSet
+    from ...measuring.evaluation.settings import Entrant
 
 
 def read_test(path: Path | None, rows: int, table: LabelledTable | None) -> CaseSet | None:
-    from ..measuring.evaluation.cases import read_cases, read_decisions
+    from ...measuring.evaluation.cases import read_cases, read_decisions
 
     if path is None:
         return None
@@ -29,8 +29,8 @@ def read_test(path: Path | None, rows: int, table: LabelledTable | None) -> Case
 
 def score_run(test: CaseSet, recipe: Recipe, arguments: Mapping[str, Any]) -> None:
     """`arguments` are those of the command."""
-    from ..measuring.evaluation.tables import as_figures
-    from ..measuring.shared.modes import Mode
+    from ...measuring.evaluation.tables import as_figures
+    from ...measuring.shared.modes import Mode
 
     say(f"The result is saved in {arguments['output']}. Now the test rows are answered; Ctrl-C skips that.")
     entrants, modes = _before_and_after(recipe, arguments), [Mode("diffusion", SamplerConfig())]
@@ -44,7 +44,7 @@ def score_run(test: CaseSet, recipe: Recipe, arguments: Mapping[str, Any]) -> No
 
 def _before_and_after(recipe: Recipe, arguments: Mapping[str, Any]) -> list[Entrant]:
     """A run from random weights has no before."""
-    from ..measuring.evaluation.settings import Entrant
+    from ...measuring.evaluation.settings import Entrant
 
     model, revision, start = arguments["model_path"], arguments["revision"], arguments["resume_adapter_file"]
     output = str(arguments["output"])

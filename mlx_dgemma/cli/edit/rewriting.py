@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from .inputs import fence_for, label_of
+from ..shared.inputs import fence_for, label_of
 
 _BOM = "\ufeff"
 _ENDING = re.compile("(\r\n|\r|\n)")

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from ..config.checks import DTYPE_NAMES
-from ..config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
-from ..text.terminal import printable
+from ...config.checks import DTYPE_NAMES
+from ...config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
+from ...text.terminal import printable
 from .adapter_base import default_to_base
 from .defaults import name_origin, read_defaults
 from .memory_flags import memory_options
@@ -51,9 +51,9 @@ class Command(click.Command):
         flags = parsed.params
         if not flags.get("shard"):
             return
-        from ..distributed.ranks import join_ranks
-        from ..distributed.watch import read_timeout
-        from .loading import load_model
+        from ...distributed.ranks import join_ranks
+        from ...distributed.watch import read_timeout
+        from ..loading.model import load_model
 
         read_timeout()
         if not join_ranks().leads:

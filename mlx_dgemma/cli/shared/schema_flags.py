@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..text.documents import read_document
+from ...text.documents import read_document
 from .flags import INPUT_FILE
 
 

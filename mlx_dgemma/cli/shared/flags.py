@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..system.files import check_outputs
+from ...system.files import check_outputs
 
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)

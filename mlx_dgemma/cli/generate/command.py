@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..engine.responses import GenerationResponse, join, summarize
-from ..text.documents import read_text_file
-from ..text.messages import as_messages
-from ..text.terminal import printable
-from .common import (
+from ...engine.responses import GenerationResponse, join, summarize
+from ...text.documents import read_text_file
+from ...text.messages import as_messages
+from ...text.terminal import printable
+from ..loading.model import reach_model, server_options
+from ..shared.common import (
     Command,
     batch_size_option,
     decoding_options,
@@ -24,14 +25,13 @@ from .common import (
     sampler_options,
     shard_option,
 )
-from .defaults import saved_names
-from .flags import INPUT_FILE, OUTPUT_FILE, given_flags, prompt_cache_file_option, refuse
-from .inputs import read_prompt, read_prompt_without_stdin
-from .loading import reach_model, server_options
-from .schema_flags import schema_options
+from ..shared.defaults import saved_names
+from ..shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, prompt_cache_file_option, refuse
+from ..shared.inputs import read_prompt, read_prompt_without_stdin
+from ..shared.schema_flags import schema_options
 
 if TYPE_CHECKING:
-    from ..text.tokenizer import Tokenizer
+    from ...text.tokenizer import Tokenizer
 
 _OPTIONS_FOR_LINES = ("continue_final_message", "tool_choice", "parallel_tool_calls")
 
@@ -109,9 +109,9 @@ def generate(
     PROMPT asks about each --file and the text on stdin, if there are any. The exit status is 1 if the reply is empty
     or was cut off, unless it is free text that reached the --max-tokens that you typed.
     """
-    from ..engine.applicable import without_unused
-    from ..engine.options import read_options
-    from ..engine.prompt_cache.file import PromptCacheFile
+    from ...engine.applicable import without_unused
+    from ...engine.options import read_options
+    from ...engine.prompt_cache.file import PromptCacheFile
 
     question, saved = _question(words, prompt), saved_names()
     if prediction_file is not None:
@@ -143,7 +143,7 @@ def generate(
     with PromptCacheFile(prompt_cache_file) as kept:
         model, tokenizer = load()
 
-        from ..api import stream_generate
+        from ...api import stream_generate
 
         cache = kept.read(model) if prompt_cache_file else None
         responses = stream_generate(model, tokenizer, _as_prompt(system, text, options), prompt_cache=cache, **options)
@@ -209,8 +209,8 @@ def _print_logprobs(reply: GenerationResponse, tokenizer: Tokenizer) -> None:
 def _print_json(
     text: str, reply: GenerationResponse, tokenizer: Tokenizer, flags: dict[str, Any], options: dict[str, Any]
 ) -> None:
-    from ..batch.replies import as_line
-    from ..batch.run import describe_reply, describe_settings
+    from ...batch.replies import as_line
+    from ...batch.run import describe_reply, describe_settings
 
     reported = describe_reply(reply, tokenizer, options)
     settings = describe_settings(flags, options)
@@ -224,7 +224,7 @@ def _require_whole(reply: GenerationResponse, options: dict[str, Any]) -> None:
         if not reply.text.strip() and not is_constrained and reply.stop_string is None:
             raise ValueError("The reply is empty. Try again, or ask in other words.")
         return
-    from ..engine.options import DEFAULT_MAX_TOKENS
+    from ...engine.options import DEFAULT_MAX_TOKENS
 
     limit = options["max_tokens"] or DEFAULT_MAX_TOKENS
     if reply.positions != limit:

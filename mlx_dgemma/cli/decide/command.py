@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from ..config.checks import require_int
-from ..engine.calibration import MAX_READS, read_calibration
-from ..engine.responses import Answer
-from ..text.documents import read_document
-from ..text.tables import layout, one_line
-from .common import Command, model_options, quiet_option, shard_option
-from .flags import INPUT_FILE, OUTPUT_FILE, refuse
-from .loading import reach_model, server_options
-from .question_flags import Questions, column_option, question_options, reads_option, require_questions
+from ...config.checks import require_int
+from ...engine.calibration import MAX_READS, read_calibration
+from ...engine.responses import Answer
+from ...text.documents import read_document
+from ...text.tables import layout, one_line
+from ..loading.model import reach_model, server_options
+from ..shared.common import Command, model_options, quiet_option, shard_option
+from ..shared.flags import INPUT_FILE, OUTPUT_FILE, refuse
+from ..shared.question_flags import Questions, column_option, question_options, reads_option, require_questions
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx")
 _BAR_WIDTH, _MAX_SHOWN = 20, 10
@@ -57,7 +57,7 @@ def decide(
 
     Without TEXT, it is read from stdin. A TABLE needs --column.
     """
-    from ..engine.decisions import Decider
+    from ...engine.decisions import Decider
 
     if calibration:
         fitted = read_calibration(calibration)
@@ -68,7 +68,7 @@ def decide(
     make_decider = partial(Decider, questions=questions, reads=reads, seed=seed, calibration=calibration)
     load = partial(reach_model, **model_flags)
     if column is not None:
-        from .decide_table import decide_table
+        from .table import decide_table
 
         refuse(("images", "as_json"), "it is for one text, and --column is for a table.")
         table = Path("/dev/stdin" if source in (None, "-") else str(source)).expanduser()

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..config.sampler import SamplerConfig
-from ..text.documents import read_text_file
+from ...config.sampler import SamplerConfig
+from ...text.documents import read_text_file
 from .common import Callback
 from .flags import INPUT_FILE
 
 if TYPE_CHECKING:
-    from ..measuring.shared.prompts import PromptTask
+    from ...measuring.shared.prompts import PromptTask
 
 # All but `fast`, which both commands run beside the default mode.
 SAMPLER_FLAGS = tuple(field.name for field in fields(SamplerConfig) if field.name != "fast")
@@ -37,8 +37,8 @@ def prompt_options(function: Callback) -> Callback:
 
 
 def read_tasks(texts: Sequence[str], path: Path | None) -> list[PromptTask]:
-    from ..measuring.shared.prompts import BUILT_IN, PromptTask, parse_tasks
-    from ..text.messages import require_text
+    from ...measuring.shared.prompts import BUILT_IN, PromptTask, parse_tasks
+    from ...text.messages import require_text
 
     if not all(require_text("--prompt", text).strip() for text in texts):
         raise click.UsageError("--prompt is empty. Give the model something to answer.")

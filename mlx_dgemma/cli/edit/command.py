@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..engine.responses import join, summarize
-from ..system.files import replacing
-from ..text.documents import MAX_DOCUMENT_BYTES, is_pdf, read_document
-from ..text.messages import require_text
-from ..text.terminal import printable
-from .common import Command, inform, is_quiet, model_options, quiet_option
-from .flags import refuse
-from .loading import reach_model, server_options
+from ...engine.responses import join, summarize
+from ...system.files import replacing
+from ...text.documents import MAX_DOCUMENT_BYTES, is_pdf, read_document
+from ...text.messages import require_text
+from ...text.terminal import printable
+from ..loading.model import reach_model, server_options
+from ..shared.common import Command, inform, is_quiet, model_options, quiet_option
+from ..shared.flags import refuse
 from .rewriting import Original, as_diff
 
 if TYPE_CHECKING:
-    from ..engine.base import BaseEngine
-    from ..text.tokenizer import Tokenizer
+    from ...engine.base import BaseEngine
+    from ...text.tokenizer import Tokenizer
 
 # By default the reply may have twice the file's tokens, and these for additions and thoughts.
 _SPARE_TOKENS = 4096
@@ -123,7 +123,7 @@ def _rewrite(
     load: Callable[[], tuple[BaseEngine, Tokenizer]],
     options: dict[str, Any],
 ) -> str:
-    from ..engine.options import read_options
+    from ...engine.options import read_options
 
     name = str(path or "stdin")
     if not require_text("The instruction", instruction).strip():
@@ -147,7 +147,7 @@ def _generate(
 ) -> str:
     from tqdm import tqdm
 
-    from ..api import stream_generate
+    from ...api import stream_generate
 
     tokens, context = len(tokenizer.encode(original.body, False)), model.config.text.max_position_embeddings
     if 2 * tokens >= context:

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from ..text.documents import read_text_file
-from ..text.labelled import LabelledTable
-from ..text.questions import QuestionError, TypedQuestion, read_questions
+from ...text.documents import read_text_file
+from ...text.labelled import LabelledTable
+from ...text.questions import QuestionError, TypedQuestion, read_questions
 from .common import Callback
 from .flags import INPUT_FILE
 

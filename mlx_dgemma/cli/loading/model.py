@@ -1,4 +1,4 @@
-"""How a command gets its model: from a running server, or by loading it."""
+"""Reaching a running server's model, or loading it into this process."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..server.local.records import running_servers, starting_alone
-from ..system import cpu
-from .common import Callback, inform, is_quiet, say
-from .durations import Duration, format_duration
-from .flags import given_flags
-from .memory_flags import given_memory
+from ...server.local.records import running_servers, starting_alone
+from ...system import cpu
+from ..shared.common import Callback, inform, is_quiet, say
+from ..shared.durations import Duration, format_duration
+from ..shared.flags import given_flags
+from ..shared.memory_flags import given_memory
 from .room import make_room
 
 if TYPE_CHECKING:
-    from ..engine.base import BaseEngine
-    from ..engine.engine import Engine
-    from ..server.local.client import RemoteEngine
-    from ..server.local.finding import WantedModel
-    from ..text.tokenizer import Tokenizer
+    from ...engine.base import BaseEngine
+    from ...engine.engine import Engine
+    from ...server.local.client import RemoteEngine
+    from ...server.local.finding import WantedModel
+    from ...text.tokenizer import Tokenizer
 
 # They act in the process that holds the model, so a server is used only if it was started with the same.
 _LOADING_VARIABLES = ("MLX_DGEMMA_MEMORY_GB", "MLX_DGEMMA_WIRE_MEMORY", "MLX_DGEMMA_CPU_SHORTCUT")
@@ -72,7 +72,7 @@ def load_model(
     model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None, shard: bool = False
 ) -> tuple[Engine, Tokenizer]:
     """Into this process. On a rank other than the first, it returns only once that one's command has ended."""
-    from ..api import load
+    from ...api import load
 
     memory = make_room(model_path, adapter_path, revision, dtype, shard)
     if is_quiet():
@@ -97,7 +97,7 @@ def load_model(
 
 
 def wanted_model(model_path: str, adapter_path: str | None, revision: str | None, dtype: str | None) -> WantedModel:
-    from ..server.local.finding import WantedModel
+    from ...server.local.finding import WantedModel
 
     settings = {name: os.environ[name] for name in _LOADING_VARIABLES if os.environ.get(name)}
     settings |= {f"--{name.replace('_', '-')}": str(value) for name, value in given_memory().items() if value}
@@ -126,7 +126,7 @@ def _may_use_server(context: click.Context, shard: bool) -> bool:
 
 
 def _attach(wanted: WantedModel, keep_alive: float | None) -> RemoteEngine | None:
-    from ..server.local.finding import attach
+    from ...server.local.finding import attach
 
     model, refusals = attach(wanted, keep_alive, inform)
     if model is None and keep_alive is not None:
@@ -148,7 +148,7 @@ def _attach(wanted: WantedModel, keep_alive: float | None) -> RemoteEngine | Non
 
 
 def _start_and_attach(wanted: WantedModel, keep_alive: float, refusals: list[str]) -> RemoteEngine:
-    from ..server.local.finding import attach
+    from ...server.local.finding import attach
     from .background import start_in_background
 
     for refusal in refusals:
@@ -191,8 +191,8 @@ def _showing_progress(model_path: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def _lead_or_follow(model: Engine) -> None:
-    from ..distributed.engine import ShardedEngine
-    from ..distributed.watch import follow, leading
+    from ...distributed.engine import ShardedEngine
+    from ...distributed.watch import follow, leading
 
     assert isinstance(model, ShardedEngine)
     if model.ranks.leads:

@@ -3,10 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from ..config.checks import format_size
-from ..server.local.records import ListedServer, running_servers
-from .common import USER_ERRORS, inform
-from .memory_flags import given_memory
+from ...config.checks import format_size
+from ...server.local.records import ListedServer, running_servers
+from ..shared.common import USER_ERRORS, inform
+from ..shared.memory_flags import given_memory
 
 
 class _Neighbour(NamedTuple):
@@ -24,10 +24,10 @@ def make_room(
     if not servers:
         return given
 
-    from ..system.device import machine_budget
-    from ..weights.fitting import MemoryRequest, choose_slots, needed_bytes, require_fit
-    from ..weights.loading import LoadOptions, open_model
-    from ..weights.sizes import WeightSizes
+    from ...system.device import machine_budget
+    from ...weights.fitting import MemoryRequest, choose_slots, needed_bytes, require_fit
+    from ...weights.loading import LoadOptions, open_model
+    from ...weights.sizes import WeightSizes
 
     request = MemoryRequest.checked(given["memory_gb"], given["resident_experts"], model_path, shard)
     sizes = None  # a rank's share is not known yet, so it counts as all that it may take
@@ -57,8 +57,8 @@ def make_room(
 
 def _ask(server: ListedServer) -> _Neighbour:
     """One that cannot say what it does is taken to be busy."""
-    from ..server.local.client import read_status
-    from ..server.local.messages import RELEASE
+    from ...server.local.client import read_status
+    from ...server.local.messages import RELEASE
 
     record = server.record
     try:

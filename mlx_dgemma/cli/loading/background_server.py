@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 
 import click
 
-from ..server.local.hosting import Hosting
+from ...server.local.hosting import Hosting
+from ..shared.common import describe, model_options
 from .background import READY
-from .common import describe, model_options
-from .loading import load_model, wanted_model
+from .model import load_model, wanted_model
 
 
 @click.command()
@@ -39,7 +39,7 @@ def main(
         with closing(Hosting(wanted_model(model_path, adapter_path, revision, dtype), url=None)) as hosting:
             model, _ = load_model(model_path, adapter_path, revision, dtype)
 
-            from ..server.local.keep_alive import serve_until_idle
+            from ...server.local.keep_alive import serve_until_idle
 
             asyncio.run(serve_until_idle(model, hosting, seconds, detach))
     except Exception as error:

@@ -1,0 +1,5 @@
+"""`mlx-dgemma decide`: one text, or a table of them."""
+
+from .command import decide
+
+__all__ = ["decide"]

@@ -1,0 +1,1 @@
+"""What several commands use: flags, saved defaults, inputs, and how errors reach the user."""
