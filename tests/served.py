@@ -125,9 +125,9 @@ def install_script():
             if held:
                 time.sleep(0.01)
             script = chain(self._tokenizer.encode("".join(said[-1:]), False)[position(work) :], repeat(self._end))
-            (result,) = outcome.results
-            if isinstance(result, list):  # a read of choices, which writes nothing
+            if isinstance(outcome.results[0], list):  # reads of choices, which write nothing
                 return outcome
+            (result,) = outcome.results
             result = say(work.causal_step, result, script) if work.causal_step else settle(result, script, held)
             return outcome._replace(results=[result])
 

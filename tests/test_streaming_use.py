@@ -262,7 +262,7 @@ def test_the_stored_speed_of_the_disk_sets_the_latencies(source, tmp_path, monke
     text, reading = source.model.config.text, []
     for speed in (0.001, 0.002):
         write_tuning(text, read_tuning(text)._replace(dtype="float32", disk_gbps=speed))
-        reading.append(streamed(source.folder, 2)[0].latencies.of(1) - source.model.latencies.of(1))
+        reading.append(streamed(source.folder, 2)[0].latencies.of(1) - source.model.latencies.with_host(1))
     assert reading[0] == pytest.approx(2 * reading[1]) and reading[1] > 1
 
 
