@@ -15,7 +15,7 @@ from .served import serving
 )
 def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monkeypatch, phases, examples):
     # A legal request may ask for hours of work. A short context and a reply that ends keep each to moments.
-    edit_json(folder / "config.json", lambda config: config["text_config"].update(max_position_embeddings=200))
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(max_position_embeddings=400))
     monkeypatch.setenv("SERVED_WORDS", "SAY <|tool_call>call:a{}<tool_call|>ok END")
     monkeypatch.setenv("NO_PROXY", "*")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
@@ -25,5 +25,6 @@ def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monke
         result = subprocess.run([*command, "--request-timeout=120"], cwd=tmp_path, capture_output=True, text=True)
     print(result.stdout[-500:])
     assert result.returncode == 0, result.stdout + result.stderr
-    statuses = set(re.findall(r'"POST /v1/\S+ HTTP/1.1" (\d+)', server.log.read_text()))
-    assert statuses == {"200", "400"}
+    answers = re.findall(r'"POST /v1/(\S+) HTTP/1.1" (\d+)', server.log.read_text())
+    assert {status for route, status in answers if route != "systemone"} == {"200", "400"}
+    assert {status for route, status in answers if route == "systemone"} - {"400"} == {"200", "422"}  # its protocol's
