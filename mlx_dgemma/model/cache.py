@@ -72,14 +72,16 @@ class Buffer:
     def takes(self, position: int, tokens: int) -> bool:
         return position == self.kept and position + tokens <= self.start + self.capacity
 
-    def write(self, new: Block, tokens: int) -> None:
+    def write(self, new: Block, tokens: int, window: int | None) -> Block:
+        """After the kept rows. It returns the new rows, with those before them that the first may see."""
         self.last_written = weakref.ref(new.keys)
         # MLX takes an update of a whole array for that array, and this one may be a view of a larger one.
         if tokens == self.capacity:
             new = new.compact()
         (keys, values), first = self.rows, self.kept - self.start
-        keys[:, :, first : first + tokens] = new.keys
-        values[:, :, first : first + tokens] = new.values
+        stop, seen = first + tokens, first - window + 1 if window and first >= window else 0
+        keys[:, :, first:stop], values[:, :, first:stop] = new
+        return Block(keys[:, :, seen:stop], values[:, :, seen:stop])
 
     def view(self, start: int, stop: int) -> Block:
         """By position in the text."""
@@ -143,11 +145,9 @@ class Cache:
 
     def followed_by(self, layer: LayerConfig, index: int, own: Block) -> list[Block]:
         """All that a pass's rows may see. The last block ends with their `own`."""
-        buffer, length, tokens = self.buffers.get(index), self.length, own.keys.shape[2]
-        if buffer and buffer.takes(length, tokens):
-            buffer.write(own, tokens)
-            start = length - (layer.window - 1) if layer.window else 0
-            return [*self.layers[index], buffer.view(start, length + tokens)]
+        buffer, tokens = self.buffers.get(index), own.keys.shape[2]
+        if buffer and buffer.takes(self.length, tokens):
+            return [*self.layers[index], buffer.write(own, tokens, layer.window)]
         return [join([*self.held(layer, index), own])]
 
     def extended(self, config: TextConfig, new: Sequence[Block], tokens: int) -> "Cache":

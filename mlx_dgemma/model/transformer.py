@@ -182,6 +182,10 @@ class Network(nn.Module):
         """Until the next image."""
         self._vision = None
 
+    def forget_compiled_layers(self) -> None:
+        """After a layer's experts were exchanged for equal ones: each thread's compiled layers hold the old arrays."""
+        self._compiled = CompiledLayers()
+
     def image_features(self, pixels: mx.array) -> mx.array:
         """Evaluated, so that images go through the tower one at a time: its temporaries are large."""
         mx.eval(features := self.vision()(pixels))

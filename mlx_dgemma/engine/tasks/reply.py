@@ -91,9 +91,9 @@ class ReplyTask(Task):
         tokens, kept = reply.cut(state.canvas.likeliest), 0
         if state.canvas.finished:
             kept = self._guide.valid_prefix(tokens) if self._guide else len(tokens)
-            reply.note(converged=reply.totals.converged and state.canvas.converged)
+            reply.totals.converged = reply.totals.converged and state.canvas.converged
             if kept < len(tokens):
-                reply.count(repairs=1)
+                reply.totals.repairs += 1
                 self._causal_until = reply.positions + width
         if kept:
             self._write(causal, tokens[:kept], state.logprobs if isinstance(state, ScoredState) else None)
@@ -107,7 +107,7 @@ class ReplyTask(Task):
         """Whether auto gives the canvas up."""
         if self.request.drafts:
             draft = _draft(canvas, self._reply.positions)
-            self._respond(replace(self._reply.totals, draft=draft, in_thought=self._reply.parser.in_thought))
+            self._respond(self._reply.response(draft=draft, in_thought=self._reply.parser.in_thought))
         return self._auto is not None and self._auto.gives_up(canvas, self._latency(step.rows))
 
     def _write_tokens(self, causal: TokenWriter) -> Steps:

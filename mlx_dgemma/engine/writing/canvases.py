@@ -33,7 +33,7 @@ class CanvasWriter:
         """The next canvas. If it would be the whole reply and say nothing, one of half the width takes its place."""
         reply, state = self._reply, (yield from self._denoise(width))
         if state.canvas.finished and width > 1 and reply.should_retry(reply.cut(state.canvas.likeliest)):
-            reply.note(retried=True)
+            reply.totals.retried = True
             state = yield from self._denoise(width // 2)
         return state
 
@@ -42,10 +42,10 @@ class CanvasWriter:
         while not state.canvas.finished:
             step = self._step(state, draw_noise(self._random, width, self._vocab_size))
             state = yield step
-            self._reply.count(denoising_steps=1)
+            self._reply.totals.denoising_steps += 1
             if self._after_step(step, state.canvas):
                 return state
-        self._reply.count(canvases=1)
+        self._reply.totals.canvases += 1
         return state
 
     def _step(self, state: CanvasState, noise: Noise) -> DenoisingStep:

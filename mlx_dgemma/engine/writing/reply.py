@@ -1,7 +1,7 @@
 """A reply as it grows: where it ends, what its tokens say, and its totals."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,29 @@ from ..requests import ReplyRequest
 from ..responses import FinishReason, GenerationResponse
 
 
+@dataclass
+class Totals:
+    """The fields of `GenerationResponse` that add up over a reply."""
+
+    prompt_tokens: int
+    positions: int = 0
+    generation_tokens: int = 0
+    denoising_steps: int = 0
+    canvases: int = 0
+    causal_passes: int = 0
+    speculated_tokens: int = 0
+    repairs: int = 0
+    converged: bool = True
+    retried: bool = False
+    finish_reason: FinishReason | None = None
+
+
 class Reply:
     """Its length counts padding too, so that a model that only pads still reaches max_tokens."""
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, request: ReplyRequest, max_length: int) -> None:
         prompt, options = request.prompt, request.output
-        self.totals = GenerationResponse(prompt_tokens=len(prompt.tokens))
+        self.totals = Totals(len(prompt.tokens))
         self.end_tokens = tokenizer.end_tokens(config)
         in_context = config.text.max_position_embeddings - len(prompt.tokens)
         self.max_positions = in_context if options.max_tokens == -1 else min(in_context, options.max_tokens)
@@ -42,11 +59,8 @@ class Reply:
         """The last token needs no place in the cache."""
         return min(self.left, self._in_memory + 1 - self.positions)
 
-    def note(self, **totals: Any) -> None:
-        self.totals = replace(self.totals, **totals)
-
-    def count(self, **increments: int) -> None:
-        self.note(**{name: getattr(self.totals, name) + more for name, more in increments.items()})
+    def response(self, **news: Any) -> GenerationResponse:
+        return GenerationResponse(**vars(self.totals), **news)
 
     def cut(self, tokens: Sequence[int]) -> list[int]:
         """The tokens up to and including the first end token, within the limit on length."""
@@ -67,24 +81,23 @@ class Reply:
         (trial := self.parser.copy()).feed(self._spoken(tokens))
         if not trial.in_thought or trial.stopped:
             return tokens
-        self.note(retried=True)
+        self.totals.retried = True
         return [*tokens[:-1], self._thought_end]
 
     def write(self, tokens: list[int], logprobs: Sequence[TokenLogprob] | None) -> GenerationResponse:
         """`tokens` are already cut. The response has what is new, and the totals."""
-        self.count(positions=len(tokens))
+        self.totals.positions += len(tokens)
         ended = bool(tokens) and tokens[-1] in self.end_tokens
         last = ended or self.left_in_memory <= 0
         parts = self.parser.feed(self._spoken(tokens), last=last)
-        self.count(generation_tokens=len(parts.tokens))
+        self.totals.generation_tokens += len(parts.tokens)
         if last or self.parser.stopped:
-            self.note(finish_reason=self._finish_reason(ended))
+            self.totals.finish_reason = self._finish_reason(ended)
         if logprobs is not None:
             # A thought's closing marker that stands in for an end token has that token's probability.
             pairs = zip(tokens, logprobs, strict=False)
             logprobs = [replace(each, token=token) for token, each in pairs if token != self._pad]
-        return replace(
-            self.totals,
+        return self.response(
             text=parts.text,
             tokens=parts.tokens,
             reasoning=parts.reasoning,

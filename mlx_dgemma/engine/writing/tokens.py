@@ -56,7 +56,8 @@ class TokenWriter:
         while tokens == guess[: len(tokens)]:
             self._context.write(start, tokens)
             result = yield self._step(start + len(tokens), guess[len(tokens) :])
-            self._reply.count(causal_passes=1, speculated_tokens=len(result.tokens) - 1)
+            self._reply.totals.causal_passes += 1
+            self._reply.totals.speculated_tokens += len(result.tokens) - 1
             tokens += result.tokens
             logprobs += result.logprobs or ()
         return TokenRun(tokens, None if self._request.output.logprobs is None else logprobs, len(guess) + 1)
