@@ -76,9 +76,11 @@ def measure_replies(folder: Path, dtype: str, memory_gb: float | None, tokens: i
     prompt = draw_tokens(np.random.default_rng(0), 8, model.config.text.vocab_size).tolist()
     causal = {"decoding": "causal", "temperature": 0, "speculate": False}
     report(f"generate: {mlx_dgemma.generate(model, tokenizer, prompt, max_tokens=tokens, **causal)!r}")
+    if not steps:
+        return
     sampler = mlx_dgemma.SamplerConfig(max_denoising_steps=steps)
     options = {"max_tokens": 256, "seed": 0, "sampler": sampler, "retry_empty": False, "drafts": True}
-    for response in mlx_dgemma.stream_generate(model, tokenizer, prompt, **options) if steps else ():
+    for response in mlx_dgemma.stream_generate(model, tokenizer, prompt, **options):
         if draft := response.draft:
             report(f"Step {draft.step}: {draft.tokens[:8]}..., mean entropy {np.mean(draft.entropy):.4f}")
 
