@@ -1,6 +1,7 @@
 """Hub ids, through `huggingface_hub` against a server on loopback."""
 
 import errno
+import logging
 import os
 import shutil
 import signal
@@ -8,10 +9,12 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants, hf_hub_download
 
 import mlx_dgemma
 from mlx_dgemma import convert, load
+from mlx_dgemma.cli import main
 from mlx_dgemma.cli.shared.common import DEFAULT_MODEL
 from mlx_dgemma.text.terminal import printable
 from mlx_dgemma.weights.hub import find, locate
@@ -26,6 +29,12 @@ from .test_subfolders import move_tower_out
 SHORT = {"seed": 0, "max_tokens": 16}
 NEXT_COMMIT = "beef" * 10
 FULL = os.strerror(errno.ENOSPC)
+
+
+@pytest.fixture(autouse=True)
+def notices_on_stderr(monkeypatch):
+    """As in a program that has not set up logging, which pytest has."""
+    monkeypatch.setattr(logging.getLogger("mlx_dgemma"), "handlers", [logging.lastResort])
 
 
 @pytest.fixture
@@ -53,6 +62,11 @@ def test_the_command_downloads_its_default_model_and_says_the_size_first(hub, pa
     size = sum(path.stat().st_size for path in pair.folder.iterdir()) / 1e6
     assert "100%" in result.stderr.partition(f"Downloading {DEFAULT_MODEL} ({size:.1f} MB)")[2]
     assert sorted(hub.downloads) == sorted(path.name for path in pair.folder.iterdir())
+
+
+def test_a_quiet_command_downloads_in_silence(hub):
+    result = CliRunner().invoke(main, ["generate", "hi", "--seed=0", "-m16", "--quiet"])
+    assert (result.exit_code, result.stderr) == (0, "") and weights_among(hub.downloads)
 
 
 @pytest.mark.parametrize("trouble", ["none", "server gone", "server stalls", "offline mode"])

@@ -1,10 +1,10 @@
 """Resolves a folder, a file or a Hub id to files on disk. Only the files that a model needs are fetched."""
 
 import errno
+import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -18,6 +18,8 @@ from .checkpoint import INDEX_FILE, SIDE_FILES, Tensor, as_tensor, check_quantiz
 from .foreign import gguf_files
 from .hub_cache import last_whole_copy, named_snapshot, point_ref, snapshot_folder
 from .location import Location, in_folder, of_file
+
+log = logging.getLogger(__name__)
 
 DEMO_FOLDER = Path(__file__).with_name("demo_model")
 _DISK_REMEDY = "set HF_HOME to a folder on a larger disk"
@@ -92,7 +94,7 @@ class HubLocation(Location):
 
         if size := sum(self.missing.get(name, 0) for name in names):
             require_disk_space(self.folder, size, f"downloading {self.name}", _DISK_REMEDY)
-            print(f"Downloading {self.name} ({format_size(size)}) to {constants.HF_HUB_CACHE}", file=sys.stderr)
+            log.warning(f"Downloading {self.name} ({format_size(size)}) to {constants.HF_HUB_CACHE}")
         absent = [name for name in names if name in self.sizes and not (self.folder / name).exists()]
         # One at a time and on this thread, where Ctrl-C arrives: snapshot_download would wait for its threads.
         with tqdm(absent, desc="Files", unit="file", disable=not size) as progress:
@@ -245,7 +247,7 @@ def _from_cache(
 
 def _keep_using(earlier: Location, cause: object) -> Location:
     notice = f"{earlier.name} was not updated, so the last whole copy (commit {earlier.folder.name[:7]}) stays in use."
-    print(printable(f"Warning: {notice} {cause}"), file=sys.stderr)
+    log.warning(printable(f"Warning: {notice} {cause}"))
     return earlier
 
 

@@ -74,11 +74,9 @@ def load_model(
     """Into this process. On a rank other than the first, it returns only once that one's command has ended."""
     from ...api import load
 
-    memory = make_room(model_path, adapter_path, revision, dtype, shard)
     if is_quiet():
-        log = logging.getLogger("mlx_dgemma")
-        click.get_current_context().call_on_close(partial(log.setLevel, log.level))
-        log.setLevel(logging.ERROR)
+        _silence_libraries(click.get_current_context())
+    memory = make_room(model_path, adapter_path, revision, dtype, shard)
     with _showing_progress(model_path) as show:
         model, tokenizer = load(
             model_path,
@@ -167,6 +165,18 @@ def _note_batch_size(context: click.Context, model: RemoteEngine) -> None:
     is_given = context.get_parameter_source("batch_size") not in (None, click.core.ParameterSource.DEFAULT)
     if is_given and context.params["batch_size"] > model.batch_size:
         inform(f"That server runs {model.batch_size} requests at a time. For a larger --batch-size, add --no-server.")
+
+
+def _silence_libraries(context: click.Context) -> None:
+    """Ours and the Hub's, until the command ends."""
+    from huggingface_hub import utils
+
+    if not utils.are_progress_bars_disabled():
+        utils.disable_progress_bars()
+        context.call_on_close(utils.enable_progress_bars)
+    for log in map(logging.getLogger, ("mlx_dgemma", "huggingface_hub")):
+        context.call_on_close(partial(log.setLevel, log.level))
+        log.setLevel(logging.ERROR)
 
 
 @contextmanager
