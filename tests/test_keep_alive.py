@@ -135,6 +135,11 @@ def test_commands_use_serve_without_mlx_or_transformers_until_it_is_stopped(pair
             assert expected in output and f"Using the server at {server.url}" in errors, errors[-2000:]
             assert "numpy" in imported and imported.isdisjoint(HEAVY)
 
+        secret = "A long prompt of the owner's, which is for nobody else. " * 3 + "SAY ok END"
+        first, second = (run("generate", "--model", pair.folder, secret).stderr for _ in range(2))
+        over_http = server.chat(secret).usage.prompt_tokens_details
+        assert "Using the server" in first and "cached" in second and over_http.cached_tokens == 0
+
         # They fail at once in a chat that imports one, in any phase.
         (light := tmp_path / "light").mkdir()
         (light / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({HEAVY}))\n")

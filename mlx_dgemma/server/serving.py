@@ -35,7 +35,9 @@ class _Server(uvicorn.Server):
         worker.start()
         try:
             if self._hosting:
-                await self._hosting.open(engine, SocketListener(engine, self._handler.prompt_cache, worker))
+                # Not that of HTTP, where any client could tell from its cached tokens what the owner has asked.
+                own_cache = PromptCache(self._handler.prompt_cache.max_bytes)
+                await self._hosting.open(engine, SocketListener(engine, own_cache, worker))
             self._on_ready()
             await super().main_loop()
         finally:
