@@ -1,5 +1,6 @@
 """`mlx-dgemma edit`."""
 
+import os
 import re
 import stat
 import subprocess
@@ -65,6 +66,21 @@ def test_write_keeps_the_mode_the_link_the_bom_and_the_line_endings(edit):
     assert edit(fenced(NEW), "a.py", "Make x 3.", "--write", "--quiet").stderr == ""
     assert (real.read_bytes(), stat.S_IMODE(real.stat().st_mode)) == (as_saved(NEW), 0o750)
     assert Path("a.py").is_symlink() and len(list(Path().iterdir())) == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="Python has no extended attributes here")
+def test_write_keeps_extended_attributes(edit):
+    Path("a.py").write_text(OLD)
+    os.setxattr("a.py", "user.tag", b"red")
+    assert edit(fenced(NEW), "a.py", "Make x 3.", "--write").exit_code == 0
+    assert (Path("a.py").read_text(), os.getxattr("a.py", "user.tag")) == (NEW, b"red")
+
+
+def test_write_does_not_part_a_file_from_its_hard_links(edit):
+    Path("a.py").write_text(OLD)
+    Path("b.py").hardlink_to("a.py")
+    assert "hard links" in edit(fenced(NEW), "a.py", "Make x 3.", "--write").stderr
+    assert Path("a.py").read_text() == OLD and Path("a.py").samefile("b.py")
 
 
 @pytest.mark.parametrize(

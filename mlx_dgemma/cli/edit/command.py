@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
@@ -91,6 +92,8 @@ def edit(
     path = Path(file)
     if write and not (path.is_file() and os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
         raise PermissionError(f"{path} or its folder is not writable. Leave --write out to see the diff.")
+    if write and path.stat().st_nlink > 1:
+        raise OSError(f"{path} has other hard links, which would keep the old text. Leave --write out to see the diff.")
     with path.open("rb") as source:
         content = source.read(MAX_DOCUMENT_BYTES + 1)
     new = rewrite(content, path)
@@ -172,9 +175,13 @@ def _generate(
 
 def _replace(path: Path, old: bytes, new: bytes) -> None:
     with replacing(path) as partial_file:
+        # For its owner, ACL and extended attributes, such as Finder's tags, which Python cannot read on macOS.
+        copied = subprocess.run(["cp", "-a", path.resolve(), partial_file], capture_output=True, check=False)
         partial_file.write_bytes(new)
         if not path.is_file() or path.read_bytes() != old:
             raise OSError(f"{path} changed while the model was writing, so it is left alone. Run the command again.")
+    if copied.returncode:
+        inform(f"Warning: not all attributes of {path} could be kept. {copied.stderr.decode(errors='replace').strip()}")
 
 
 def _print(text: str, is_diff: bool) -> None:
