@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 
 import httpx2
@@ -89,6 +90,14 @@ def test_an_error_names_the_field_that_was_sent(pair, folder, path, fields, name
     (folder / "chat_template.jinja").write_text(WITHOUT_THINKING)
     reply = post(pair._replace(folder=folder), path, json.dumps({"input": "hi", "messages": HELLO} | fields))
     assert reply.status_code == 400 and f"does not support {name}. " in reply.text
+
+
+def test_ollama_is_not_told_of_thinking_that_the_template_lacks(pair, folder):
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("<|think|>", ""))
+    ask = partial(post, pair._replace(folder=folder))
+    assert ask("/api/show", '{"model": "any"}').json()["capabilities"] == ["completion", "vision", "tools"]
+    refusal = ask("/api/chat", json.dumps({"messages": HELLO, "think": True}))
+    assert refusal.status_code == 400 and "does not support think. " in refusal.json()["error"]
 
 
 def test_a_chat_that_outgrows_the_context_goes_on_with_ollama_and_mostly_keeps_its_start(pair):
