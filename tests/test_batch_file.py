@@ -37,13 +37,13 @@ def run(pair, tmp_path, monkeypatch):
     made, finish = [], Reply.write
     monkeypatch.setattr(Reply, "write", lambda *given: made.append(1) or finish(*given))
 
-    def run(records, *flags, output=("-o", "out.jsonl")):
+    def run(records, *flags, output=("-o", "out.jsonl"), stdin=None):
         made.clear()
         content = records if isinstance(records, bytes) else "\n".join(map(json.dumps, records)).encode()
         (tmp_path / "in.jsonl").write_bytes(content)
         quick = ["--seed=3", "-m8", "--max-denoising-steps=1", "--no-retry-empty"]
         arguments = ["generate", f"--model={pair.folder}", "--dtype=float32", "--prompts=in.jsonl", *quick]
-        result = CliRunner().invoke(main, [*arguments, *output, *flags])
+        result = CliRunner().invoke(main, [*arguments, *output, *flags], input=stdin)
         assert isinstance(result.exception, SystemExit | None)
         result.made = len(made)
         return result
@@ -287,8 +287,14 @@ def test_a_file_cut_anywhere_keeps_exactly_its_whole_replies(tmp_path_factory, t
     [("in.jsonl", '{"prompt": "    if x:\\n        y()\\n"}'), ("in.csv", 'prompt\n"    if x:\n        y()"\n')],
 )
 @pytest.mark.parametrize("system", [None, "Be brief."])
-def test_a_prompt_of_several_lines_keeps_its_indentation(pair, tmp_path, name, content, system):
-    (path := tmp_path / name).write_text(content)
-    (line,) = read_lines(path, system, {"raw": False, "images": (), "sampler": SamplerConfig()}, print)
+def test_a_prompt_of_several_lines_keeps_its_indentation(pair, name, content, system):
+    (line,) = read_lines(content, name, system, {"raw": False, "images": (), "sampler": SamplerConfig()}, print)
     prompt = pair.tokenizer.decode(build_prompt(pair.model.config, pair.tokenizer, line.prompt).tokens)
     assert "<|turn>user\n    if x:\n        y()<turn|>" in prompt
+
+
+def test_the_prompts_may_come_from_stdin(run, out):
+    assert run([], "--prompts=-", stdin="one\ntwo\n").made == 2
+    assert sorted(reply["input"]["prompt"] for reply in replies(out)) == ["one", "two"]
+    assert run([], "--prompts=-", stdin="one\ntwo\nthree\n").made == 1
+    assert "stdin has no prompts" in run([], "--prompts=-", stdin="").stderr

@@ -3,13 +3,11 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 from ..config.sampler import SamplerConfig
 from ..engine.applicable import without_unused
 from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
-from ..text.documents import read_text_file
 from ..text.messages import as_messages, is_indented_block
 from ..text.prompt_files import ends_in_reply, read_prompts
 from ..text.records import naming
@@ -39,7 +37,8 @@ class Line:
 
 
 def read_lines(
-    path: Path,
+    text: str,
+    file_name: str,
     system: str | None,
     options: Json,
     say: Callable[[str], None],
@@ -48,9 +47,7 @@ def read_lines(
 ) -> list[Line]:
     """`saved` names those of `options` that are only defaults, and give way on a line that has no use for them."""
     lines, copied = [], set()
-    for number, place, record, cells in read_prompts(
-        read_text_file(path, MAX_FILE_BYTES), str(path), MAX_PROMPTS, column
-    ):
+    for number, place, record, cells in read_prompts(text, file_name, MAX_PROMPTS, column):
         with naming(place):
             lines.append(Line(number, place, cells or record, *_read_line(record, system, options, saved)))
         copied |= record.keys() - _READ_KEYS | set(_unused(record, options)) | set(cells or ())

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 import click
 from tqdm import tqdm
 
-from ...batch.lines import read_lines
+from ...batch.lines import MAX_FILE_BYTES, read_lines
 from ...batch.replies import Json, as_line
 from ...batch.run import Batch, describe_settings, open_replies
 from ...config.checks import format_count
 from ...engine.prompt_cache.file import PromptCacheFile
 from ...system.files import check_outputs
+from ...text.documents import read_document, read_text_file
 from ...text.terminal import printable
 from ..shared.common import describe, inform, is_quiet
 
@@ -36,7 +37,7 @@ def generate_batch(
     prompt_cache_file: Path | None,
 ) -> None:
     """`flags` are the model's and the system prompt, and `saved` names what comes from the saved defaults."""
-    lines = read_lines(path, flags["system"], options, inform, column, saved)
+    lines = read_lines(*_read(path), flags["system"], options, inform, column, saved)
     check_outputs({"--output": output, "--prompt-cache-file": prompt_cache_file}, [path])
     settings = describe_settings(flags, options)
     with open_replies(output, settings) as file, PromptCacheFile(prompt_cache_file) as kept:
@@ -48,6 +49,13 @@ def generate_batch(
     if failed:
         raise click.ClickException(f"{failed:,} of {len(lines):,} lines got no reply, for the reasons above.")
     inform(f"Wrote {format_count(len(batch.pending), 'reply', 'replies')}" + (f" to {output}." if output else "."))
+
+
+def _read(path: Path) -> tuple[str, str]:
+    """The text, and its name for errors."""
+    if str(path) == "-":
+        return read_document(sys.stdin.buffer, "stdin", MAX_FILE_BYTES), "stdin"
+    return read_text_file(path, MAX_FILE_BYTES), str(path)
 
 
 def _run(batch: Batch, total: int, batch_size: int, prints: bool) -> tuple[int, int]:

@@ -64,7 +64,12 @@ def _read_biases(_context: click.Context, _flag: click.Parameter, pairs: tuple[s
 @click.option("--retry-empty/--no-retry-empty", default=True, help="Try once more after an empty reply. [default: on]")
 @click.option("--json/--no-json", "as_json", help="Print the reply as one JSON object, with its counts.")
 @quiet_option
-@click.option("--prompts", "prompts_path", type=INPUT_FILE, help="A JSONL, CSV or text file: reply to each line.")
+@click.option(
+    "--prompts",
+    "prompts_path",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    help="A JSONL, CSV or text file, or - for stdin: reply to each line.",
+)
 @click.option("--column", help="The column or key of --prompts that holds the prompt. [default: prompt]")
 @click.option("-o", "--output", type=OUTPUT_FILE, help="A JSONL file for those replies. A rerun goes on in it.")
 @click.option("--continue-final-message", is_flag=True, help="Go on with each line's last message, an assistant's.")
@@ -131,6 +136,8 @@ def generate(
         refuse(("prompt", "files", "images"), reason)
         if words:
             raise click.UsageError(f"A prompt does not apply: {reason} For an instruction to all, use --system.")
+        if shard and str(prompts_path) == "-":
+            raise click.UsageError("With --shard, stdin is not read. Give --prompts a file.")
         from .batch import generate_batch
 
         return generate_batch(prompts_path, column, output, load, flags, options, saved, batch_size, prompt_cache_file)
