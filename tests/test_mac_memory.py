@@ -47,9 +47,17 @@ def advised(refusal, flag):
     return float(re.search(rf"{flag}[ =](\d+(\.\d+)?)", str(refusal.value))[1])
 
 
-def test_an_image_on_a_24_gb_mac_is_refused_with_remedies_that_work(mac, four_bits):
+def test_a_24_gb_mac_holds_all_experts_and_still_takes_images_and_the_whole_context(mac, four_bits):
     mac(24)
     model = opened(four_bits)
+    assert model.weights.resident_share == 1 and admit(model, 300, images=1) == 262_144
+    mac(64)
+    assert not opened(four_bits).weights.lendable_bytes
+
+
+def test_there_an_image_is_refused_with_remedies_that_work_if_no_expert_may_leave(mac, four_bits):
+    mac(24)
+    model = opened(four_bits, resident_experts=1)
     assert model.weights.resident_share == 1 and admit(model, 300) > 16_384
     with pytest.raises(ValueError, match=r"17.2 GB.*vision tower.*iogpu.wired_limit_mb=17408`") as refusal:
         admit(model, 300, images=1)
@@ -62,7 +70,7 @@ def test_an_image_on_a_24_gb_mac_is_refused_with_remedies_that_work(mac, four_bi
 
 def test_a_long_prompt_is_told_the_limit_that_holds_it(mac, four_bits):
     mac(24)
-    model = opened(four_bits)
+    model = opened(four_bits, resident_experts=1)
     with pytest.raises(PromptTooLongError, match="Shorten it.*iogpu.wired_limit_mb=18432`"):
         admit(model, 100_000)
     mac(24, working_set=18432 << 20)

@@ -19,7 +19,6 @@ from mlx_dgemma.engine.ledger import MAX_PASS_ROWS, PassNeeds
 from mlx_dgemma.model.memory import PREFILL_TOKENS, long_pass_bytes
 from mlx_dgemma.model.streaming.reads import Reader
 from mlx_dgemma.system.tuned import read_tuning, write_tuning
-from mlx_dgemma.weights.loading import CheckpointWeights
 
 from .loopback_hub import serve
 from .runners import Watching
@@ -48,12 +47,16 @@ def slots_of(model):
     return [layer.allowed for layer in model.weights.store.layers]
 
 
+def layers_on_disk(model):
+    return sum(layer.experts.reads_from_disk for layer in model.network.decoder.layers)
+
+
 def test_a_model_that_fits_is_resident_and_one_that_does_not_streams_and_says_so(source, caplog):
     sizes = source.model.weights.sizes
     needed = sizes.text_bytes + sizes.short_request_bytes
     with caplog.at_level(logging.WARNING):
         whole, _ = load(source.folder, memory_gb=(needed + 8) / 1e9)
-        assert type(whole.weights) is CheckpointWeights and whole.weights.resident_share == 1 and not caplog.messages
+        assert not layers_on_disk(whole) and whole.weights.resident_share == 1 and not caplog.messages
         model, _ = load(source.folder, memory_gb=(needed - 8) / 1e9)
     (notice,) = caplog.messages
     assert f"{model.weights.resident_share:.0%} of the experts stay" in notice and "slower" in notice
@@ -182,6 +185,15 @@ def test_a_damaged_file_fails_the_requests_under_way(own_files, damage, error):
     with pytest.raises(OSError, match=error):
         batch_generate(model, tokenizer, ["a", "b"])
     assert not model.scheduler.tasks
+
+
+@pytest.mark.parametrize("damage", [overwritten, replaced_with_its_time])
+def test_a_tower_is_not_read_from_a_file_that_has_changed(own_files, damage):
+    model, tokenizer = load(own_files)
+    for path in shards_of(own_files):
+        damage(path)
+    with pytest.raises(OSError, match="was changed after the model was loaded.*the vision tower"):
+        complete(model, tokenizer, PROMPTS[2], max_tokens=1)
 
 
 def test_a_file_that_comes_back_works_again(source, own_files, tmp_path):

@@ -1,6 +1,7 @@
 """One account of an engine's memory: the weights, a pass's workspace, running caches, snapshots and queued bodies.
 
-Where experts are read from disk, the weights count with one slot a layer, and get what all else leaves.
+Where experts are read from disk, the weights count with one slot a layer, and get what all else leaves. Weights that
+fit count so only while the running requests could not go on beside them.
 """
 
 import weakref
@@ -61,7 +62,7 @@ class Ledger:
         self._weights, self._config, self._dtype = weights, weights.network.config.text, weights.network.dtype
         self._stores = weakref.WeakValueDictionary[int, Snapshots]()  # the least recently used first
         self._uses = count()
-        self._streams = weights.resident_share < 1
+        self._streams = self._always_streams = weights.resident_share < 1
 
     @property
     def prefill_chunk(self) -> int:
@@ -73,7 +74,7 @@ class Ledger:
         return self._weights.read_counts.bytes
 
     def for_caches(self, needs: PassNeeds) -> int:
-        """The bytes that the weights and the workspace leave."""
+        """The bytes that the workspace leaves, and the weights once they have given up all that they can."""
         workspace = workspace_bytes(self._config, self._dtype, needs.canvas_length)
         return self._weights.memory_limit() - self._weights.least_bytes(needs.with_vision) - workspace
 
@@ -110,16 +111,18 @@ class Ledger:
     def release(self, holder: Holder) -> None:
         """After the last, the experts get their slots back. Until then, they do with the others' next plans."""
         self.holders.remove(holder)
-        if self._streams and not self.holders:
+        if self.holders:
+            return
+        self._streams = self._always_streams
+        if self._streams:
             free = self.for_caches(PassNeeds(self._weights.network.config.sampler.canvas_length))
             self._weights.make_room(free - self._snapshot_bytes(), with_vision=False)
 
     def size_pass(self, wanted_rows: int) -> None:
         """Set `pass_rows`. A longer pass reads the experts less often for a token, which is worth more than slots."""
-        if not self._streams:
-            return
-        self.pass_rows = PREFILL_TOKENS
-        if wanted_rows > PREFILL_TOKENS:
+        if self._streams or self._weights.lendable_bytes:
+            self.pass_rows = PREFILL_TOKENS
+        if self._streams and wanted_rows > PREFILL_TOKENS:
             claimed = self.reserved_bytes + self._snapshot_bytes() + sum(map(self._most_in_a_pass, self.holders))
             free = self._shared_room(self.holders) - claimed
             while self.pass_rows < min(wanted_rows, MAX_PASS_ROWS) and self._long_pass_bytes(_ROWS_STEP) <= free:
@@ -129,6 +132,7 @@ class Ledger:
         """Choose how its cache grows to `length` tokens. Returns the bytes that are then left for snapshots."""
         config, dtype, cache = self._config, self._dtype, holder.cache
         others = [each for each in self.holders if each is not holder]
+        self._streams = self._always_streams or self._must_borrow([holder, *others])
         lengths = [length, *(max(each.cache.length, each.cache.expected) for each in others)]
         free = self._shared_room([holder, *others]) - self.reserved_bytes - sum(map(self.cache_bytes, lengths))
         # A snapshot holds a copy of a contiguous cache's rows, where it shares another's blocks.
@@ -168,9 +172,19 @@ class Ledger:
         allowed, kept = self._for_snapshots(free), 0
         for store in reversed(list(self._stores.values())):
             kept += store.shrink(allowed - kept, in_use)
+        spare = free - kept - sum(each.other_bytes for each in self.holders)
+        with_vision = any(each.needs.with_vision for each in self.holders)
         if self._streams:
-            spare = free - kept - self._long_pass_bytes() - sum(each.other_bytes for each in self.holders)
-            self._weights.make_room(spare, any(each.needs.with_vision for each in self.holders))
+            self._weights.make_room(spare - self._long_pass_bytes(), with_vision)
+        else:
+            self._weights.take_back(spare, with_vision)
+
+    def _must_borrow(self, holders: Sequence[Holder]) -> bool:
+        """By their lengths now, so a reply that may grow long slows nothing until it does."""
+        if not self._weights.lendable_bytes:
+            return False
+        needed = (min(each.peak_bytes, self.cache_bytes(each.length + each.needs.canvas_length)) for each in holders)
+        return sum(needed) > self._most_room(holders) - self._weights.lendable_bytes
 
     def _for_snapshots(self, free: int) -> int:
         """Slots keep half, unless the running requests' own snapshots need more: a lost one is a whole prefill."""
@@ -194,5 +208,8 @@ class Ledger:
         return long_pass_bytes(self._config, self._dtype, widest, self.pass_rows + more_rows)
 
     def _shared_room(self, holders: Sequence[Holder]) -> int:
+        return self._most_room(holders) - (0 if self._streams else self._weights.lendable_bytes)
+
+    def _most_room(self, holders: Sequence[Holder]) -> int:
         widest = max(each.needs.canvas_length for each in holders)
         return self.for_caches(PassNeeds(widest, any(each.needs.with_vision for each in holders)))

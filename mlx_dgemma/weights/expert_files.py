@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from .checkpoint import FLOAT_TYPES, Tensor
-from .identity import identify_weights
+from .checkpoint import FLOAT_TYPES
 from .layout import Checkpoint, held_type
+from .watching import WatchedFiles
 
 # A tensor of another type is converted in pieces of this many values, which stay in the processor's cache.
 _PIECE = 1 << 16
@@ -23,14 +22,9 @@ def is_of_experts(name: str) -> bool:
 
 
 class ExpertFiles:
-    """A file is opened for each read, so none stays open, and one that comes back unchanged works again."""
-
     def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype) -> None:
         self._tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if is_of_experts(name)}
-        by_file: dict[Path, dict[str, Tensor]] = {}
-        for name, tensor in self._tensors.items():
-            by_file.setdefault(tensor.file, {})[name] = tensor
-        self._files = {path: _WatchedFile(path, tensors) for path, tensors in by_file.items()}
+        self.watched = WatchedFiles(self._tensors, "experts")
         types = {
             name: (getattr(mx, FLOAT_TYPES[tensor.dtype]), held_type(name, dtype))
             for name, tensor in self._tensors.items()
@@ -41,6 +35,10 @@ class ExpertFiles:
         }
         self._converters = {name: converters[pair] for name, pair in types.items() if pair in converters}
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._tensors)
+
     def read(self, layer: int, expert: int, projection: str, parts: Mapping[str, np.ndarray]) -> int:
         """Into the bytes of each of the projection's parts. Returns how many it read."""
         total = 0
@@ -48,51 +46,11 @@ class ExpertFiles:
             name = f"model.decoder.layers.{layer}.experts.{projection}.{part}"
             tensor = self._tensors[name]
             size = tensor.nbytes // tensor.shape[0]
-            self._files[tensor.file].read(tensor.offset + expert * size, size, into, self._converters.get(name))
+            start, convert = tensor.offset + expert * size, self._converters.get(name)
+            fill = partial(_fill_converted, size, convert) if convert else _fill
+            self.watched.read(tensor.file, partial(fill, offset=start, into=into))
             total += size
         return total
-
-    def require_unchanged(self) -> None:
-        for file in self._files.values():
-            file.read(0, 0, np.empty(0, np.uint8), None)
-
-
-class _WatchedFile:
-    def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
-        self._path, self._tensors = (
-            path.absolute(),
-            {name: each._replace(file=path.absolute()) for name, each in tensors.items()},
-        )
-        self._status = path.stat()
-        self._sample = identify_weights(tensors)
-
-    def read(self, offset: int, size: int, into: np.ndarray, convert: Convert | None) -> None:
-        try:
-            with self._path.open("rb", buffering=0) as file:
-                fill = partial(_fill, file.fileno())
-                is_whole = _fill_converted(fill, offset, size, into, convert) if convert else fill(offset, into)
-                is_same = is_whole and self._is_same(os.fstat(file.fileno()))  # after the read, which a write may cross
-        except OSError as error:
-            raise OSError(
-                f"The model cannot read experts from {self._path} ({error.strerror or error}). Put the file back, "
-                "or connect its disk, and try again."
-            ) from None
-        if not is_same:
-            raise OSError(
-                f"{self._path} was {'changed' if is_whole else 'cut off'} after the model was loaded, and the model "
-                "reads experts from it as it runs. Load the model again."
-            )
-
-    def _is_same(self, now: os.stat_result) -> bool:
-        """A move, a new link or a disk's return changes the second pair, as does a copy that keeps the file's time."""
-        before = self._status
-        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-            return False
-        if (now.st_ino, now.st_ctime_ns) != (before.st_ino, before.st_ctime_ns):
-            if identify_weights(self._tensors) != self._sample:
-                return False
-            self._status = now
-        return True
 
 
 def _fill(descriptor: int, offset: int, into: np.ndarray) -> bool:
@@ -105,13 +63,11 @@ def _fill(descriptor: int, offset: int, into: np.ndarray) -> bool:
     return True
 
 
-def _fill_converted(
-    fill: Callable[[int, np.ndarray], bool], offset: int, size: int, into: np.ndarray, convert: Convert
-) -> bool:
+def _fill_converted(size: int, convert: Convert, descriptor: int, offset: int, into: np.ndarray) -> bool:
     stored = np.empty(min(size, 4 * _PIECE), np.uint8)
     for start in range(0, size, len(stored)):
         piece = stored[: size - start]
-        if not fill(offset + start, piece):
+        if not _fill(descriptor, offset + start, piece):
             return False
         convert(piece, into[start * len(into) // size : (start + len(piece)) * len(into) // size])
     return True

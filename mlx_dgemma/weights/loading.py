@@ -28,6 +28,7 @@ from .hub import locate
 from .identity import identify_adapter, identify_checkpoint, join_fingerprints
 from .layout import Checkpoint, cast, open_checkpoint, parameters_of, quantize_tree
 from .sizes import WeightSizes
+from .watching import WatchedFiles
 
 if TYPE_CHECKING:
     from ..model.transformer import Network
@@ -42,6 +43,8 @@ _TOWER_SHARE = 0.08
 _SURELY_FITS = 2.5
 # What a short request takes beside a rank's share of the real model, for the advice in a refusal.
 _REQUEST_BYTES = 1_500_000_000
+# Every load samples so many in each of the tower's files, also where no image ever comes.
+_SAMPLED_TOWER_TENSORS = 8
 
 
 class LoadOptions(NamedTuple):
@@ -89,6 +92,7 @@ class Weights:
     """A network that is in memory already, and what it takes there."""
 
     resident_share = 1.0  # of the experts, while no request has borrowed their memory
+    lendable_bytes = 0  # beyond `least_bytes`, and given up only for requests that cannot run otherwise
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -108,6 +112,9 @@ class Weights:
 
     def make_room(self, spare_bytes: int, with_vision: bool) -> None:
         """Between two passes: take at most so much beyond `least_bytes`."""
+
+    def take_back(self, spare_bytes: int, with_vision: bool) -> None:
+        """Between two passes that need none of `lendable_bytes`. So much is free beyond those."""
 
     def memory_limit(self) -> int:
         return memory_budget()
@@ -150,7 +157,7 @@ class CheckpointWeights(Weights):
         from ..model.transformer import Network  # imports mlx-lm, which a bad folder should not wait for
 
         # The network must not refer back to this object, or dropping a model would not free it at once.
-        read_vision = partial(_read_vision, checkpoint, dtype)
+        read_vision = partial(_read_vision, checkpoint, dtype, _watch_tower(checkpoint))
         super().__init__(Network(config or checkpoint.config, dtype, group, read_vision).eval())
         quantize_tree(self.network, checkpoint.schemes)
         self._checkpoint, self._adapter = checkpoint, adapter
@@ -215,14 +222,22 @@ def read_network(checkpoint: Checkpoint, dtype: mx.Dtype, memory_gb: float | Non
     return weights.network
 
 
-def _read_vision(checkpoint: Checkpoint, dtype: mx.Dtype) -> Vision:
+def _watch_tower(checkpoint: Checkpoint) -> WatchedFiles:
+    """It is read long after the rest, when its files may be another model's."""
+    tower = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(VISION_PREFIXES)}
+    return WatchedFiles(tower, "the vision tower", _SAMPLED_TOWER_TENSORS)
+
+
+def _read_vision(checkpoint: Checkpoint, dtype: mx.Dtype, files: WatchedFiles) -> Vision:
     from ..model.vision import Vision, tower_dtype
 
     config = checkpoint.config
     assert config.vision is not None
     vision = Vision(config.vision, config.text.hidden_size)
     quantize_tree(vision, checkpoint.schemes)
+    files.require_unchanged()
     _fill(vision, checkpoint.read, tower_dtype(dtype))
+    files.require_unchanged()
     return vision
 
 

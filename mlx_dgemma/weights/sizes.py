@@ -63,6 +63,11 @@ class WeightSizes:
         is_too_large = self.text_bytes + self.short_request_bytes > limit
         return is_too_large and self.streamed_bytes(1) < self.text_bytes
 
+    def may_have_to_lend(self, limit: int) -> bool:
+        """Whether the largest request does not fit beside the whole weights, and experts on disk would make room."""
+        largest = self.vision_bytes + self._request_bytes(self._config.text.max_position_embeddings)
+        return self.text_bytes + largest > limit and self.streamed_bytes(1) < self.text_bytes
+
     def usual_slots(self, limit: int) -> int:
         """As many as fit beside the usual context. At least one, even if that does not fit."""
         text = self._config.text

@@ -76,7 +76,7 @@ def load(snapshots: Snapshots, file: Path, weights: Weights) -> None:
     contents, arrays = _open(file)
     weights.ensure_read()
     _require_same_model(file, contents, weights)
-    limit = min(snapshots.max_bytes, weights.memory_limit() - weights.least_bytes())
+    limit = min(snapshots.max_bytes, weights.memory_limit() - weights.least_bytes() - weights.lendable_bytes)
     blocks: dict[int, Block] = {}
     kept: dict[Prefix, Cache] = {}
     try:

@@ -56,7 +56,7 @@ class LayerSlots:
     """A pool for each layer, since Metal's tiled kernel wants a few pairs for every slot of the pool."""
 
     def __init__(self, index: int, like: Experts) -> None:
-        self.index, self.like = index, like  # of `like`, only shapes and types are used
+        self.index, self.like = index, _with_arrays(like, lambda array: array)  # only for its shapes and types
         self.table = SlotTable(like.count)
         self.pool: Pool | None = None
         self.allowed = 0  # the slots that it may have. It grows to them with its next pass

@@ -45,6 +45,9 @@ class Reader:
             self.taken.add(pool)
         return pool
 
+    def drop_spare_pools(self) -> None:
+        self.taken, self._spare = set(), {}
+
     def start(self, layer: LayerSlots, pool: Pool, slots: dict[int, int]) -> Wave:
         def submit(expert: int, name: str) -> Future[int]:
             return self._threads.submit(self.read, layer.index, expert, name, pool.slot(name, slots[expert]))

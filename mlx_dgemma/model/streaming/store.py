@@ -67,6 +67,18 @@ class ExpertStore:
                     self._drop_guess()
                     _resize(layer)
 
+    def read_whole(self, index: int) -> Experts:
+        """All of a layer's experts, for use without the store. Its slots and the spare pools are freed first."""
+        with self._using_slots():
+            self._drop_guess()
+            self.reader.drop_spare_pools()
+            layer = self.layers[index] = LayerSlots(index, self.layers[index].like)
+            layer.allowed = count = layer.like.count
+            mx.clear_cache()
+            pool = Pool(layer.like, count)
+            self.reader.finish(self.reader.start(layer, pool, {expert: expert for expert in range(count)}))
+        return pool.experts
+
     def compute(self, index: int, x: mx.array, chosen: np.ndarray) -> tuple[mx.array, mx.array]:
         """Every (row, expert) pair's result, [pairs, hidden], and each pair's place among those, [rows, top_k]."""
         layer = self.layers[index]
@@ -76,9 +88,10 @@ class ExpertStore:
         layer.table.note_pass(wanted)
         if is_wide:
             layer.last_wide_pass = wanted
+        guesses = is_wide and index + 1 < len(self.layers) and bool(self.layers[index + 1].last_wide_pass)
         pairs = []
         with self._using_slots():
-            for wave in self._waves(layer, wanted, guesses=is_wide and index + 1 < len(self.layers)):
+            for wave in self._waves(layer, wanted, guesses):
                 own, slots = _pairs_by_slot(wave, chosen, layer.like.count)
                 copies = x[mx.array(own // chosen.shape[1], mx.uint32)][:, None]
                 product = wave.pool.project(copies, slots).squeeze(-2)
