@@ -18,20 +18,12 @@ from mlx_dgemma.weights.checkpoint import VISION_PREFIXES
 from mlx_dgemma.weights.layout import plain_shapes
 from tests import foreign
 
+from .shapes import REAL_VISION
+
 GGUF_TAGS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "BF16")
 FORMATS = ("google", "fp8", "nvidia", "redhat", *GGUF_TAGS)
 
 _ROWS, _MERGES = 64, 514_906
-_VISION = {
-    "model_type": "gemma4_vision",
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "head_dim": 72,
-    "standardize": True,
-}
 _TYPES = {"torch.bfloat16": "BF16", "torch.float32": "F32", "torch.uint8": "U8", "torch.float8_e4m3fn": "F8_E4M3"}
 
 
@@ -45,7 +37,7 @@ class Stored(NamedTuple):
 
 def write_source(folder: Path, form: str, layers: int, ggml: Path | None = None, hollow: bool = False) -> Path:
     """As one file. A `hollow` one is its header over a hole. K-quants that are not hollow need `ggml`'s library."""
-    raw = FULL_SIZE_CONFIG | {"vision_config": _VISION}
+    raw = FULL_SIZE_CONFIG | {"vision_config": REAL_VISION}
     raw["text_config"] = raw["text_config"] | {"num_hidden_layers": layers}
     folder.mkdir(parents=True, exist_ok=True)
     if form in GGUF_TAGS:

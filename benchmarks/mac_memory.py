@@ -23,18 +23,7 @@ from mlx_dgemma.weights.layout import build_trees, parameters_of
 from mlx_dgemma.weights.plan import recipe_schemes
 from mlx_dgemma.weights.quantization import Scheme, as_settings
 
-# The shapes of the published vision tower.
-REAL_VISION = {
-    "model_type": "gemma4_vision",
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "head_dim": 72,
-    "position_embedding_size": 10240,
-    "standardize": True,
-}
+from .shapes import REAL_VISION
 
 
 def write_sparse_shard(path: Path, rows: Iterable[tuple[str, str, Sequence[int]]]) -> None:

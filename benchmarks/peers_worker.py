@@ -47,7 +47,7 @@ def load_mlx_lm(job: dict[str, Any]) -> tuple[Any, Reply, dict[str, str]]:
         began, first_text = time.perf_counter(), None
         for response in stream_generate(model, tokenizer, ids, max_tokens=max_tokens):
             last, first_text = response, first_text or time.perf_counter() - began
-        tokens = last.generation_tokens - (last.finish_reason == "stop")
+        tokens = last.generation_tokens - 1 if last.finish_reason == "stop" else last.generation_tokens
         return _measurement(last, began, first_text if tokens else None, tokens, last.generation_tokens, None)
 
     return model, reply, {"sampler": "greedy"}

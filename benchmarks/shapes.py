@@ -21,6 +21,17 @@ from mlx_dgemma.weights.plan import recipe_schemes
 from mlx_dgemma.weights.quantization import as_settings
 
 REAL_TEXT = FULL_SIZE_CONFIG["text_config"]
+REAL_VISION = {
+    "model_type": "gemma4_vision",
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "position_embedding_size": 10240,
+    "standardize": True,
+}
 SCALE_TEXT = REAL_TEXT | {
     "vocab_size": 24_576,
     "hidden_size": 256,

@@ -35,7 +35,7 @@ _THRESHOLD_HELP = {
 }
 
 
-class _Command(Command):
+class _CompareCommand(Command):
     failure_code = 2  # 1 says that the steps differ
 
 
@@ -50,7 +50,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@click.command(cls=_Command)
+@click.command(cls=_CompareCommand)
 @click.option(
     "--model",
     "model_paths",

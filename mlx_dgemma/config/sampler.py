@@ -1,6 +1,6 @@
 """The sampler's settings: what a caller may override, and what a request runs with."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .checks import require_bool, require_choice, require_int, require_number
@@ -44,6 +44,9 @@ class SamplerConfig:
         require_bool("fast", self.fast)
         if self.t_min is not None and self.t_max is not None and self.t_min > self.t_max:
             raise ValueError(f"t_min ({self.t_min}) is above t_max ({self.t_max}). Lower t_min, or raise t_max.")
+
+
+SAMPLER_FIELDS = tuple(field.name for field in fields(SamplerConfig))
 
 
 @dataclass(frozen=True, kw_only=True)

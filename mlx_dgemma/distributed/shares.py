@@ -82,7 +82,7 @@ class Share:
         if (unit := next(units, None)) is None:
             raise self._too_narrow(f"{path}.down_proj")
         fewest, spare = divmod(width // unit, self.count)
-        sizes = [unit * (fewest + ((rank + turn) % self.count < spare)) for rank in range(self.count)]
+        sizes = [unit * (fewest + 1 if (rank + turn) % self.count < spare else fewest) for rank in range(self.count)]
         start, stop = sum(sizes[: self.index]), sum(sizes[: self.index + 1])
         self._cuts[f"{path}.down_proj"] = Cut(INPUTS, [range(start, stop)], width)
         for name, fused in first_products.items():

@@ -1,19 +1,17 @@
 """A request's decoding options: its own fields over the server's defaults, without those that do not apply."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
-from ..config.sampler import SamplerConfig
+from ..config.sampler import SAMPLER_FIELDS, SamplerConfig
 from ..engine.options import CAUSAL_OPTIONS, unused_options
 from .errors import unsupported
 from .fields import Body, GenerationBody, PredictedOutput
 from .settings import Settings
 
-_SAMPLER_FIELDS = {field.name for field in fields(SamplerConfig)}
-
 
 def sampler_fields(body: Body) -> dict[str, Any]:
-    return body.model_dump(include=_SAMPLER_FIELDS, exclude_none=True)
+    return body.model_dump(include=set(SAMPLER_FIELDS), exclude_none=True)
 
 
 def read_decoding(body: GenerationBody, settings: Settings) -> tuple[dict[str, Any], list[str]]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _MAX_MESSAGE = 1000  # a message can quote the request
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -39,6 +40,11 @@ class InvalidBodyError(ApiError):
 
 
 ErrorShape = Callable[[ApiError], "Response"]
+
+
+def error_type(status: int, of_server: str) -> str:
+    """OpenAI, Anthropic and TypeSafe agree on the names of a client's faults, and differ on the server's."""
+    return of_server if status >= 500 else _TYPES.get(status, "invalid_request_error")
 
 
 def unsupported(name: str, reason: str) -> ApiError:

@@ -11,8 +11,16 @@ from pathlib import Path
 
 def state_folder() -> Path:
     """For what is kept between runs without the user naming a file. It may not exist yet."""
+    return _own_folder("XDG_STATE_HOME", ".local/state")
+
+
+def config_folder() -> Path:
+    return _own_folder("XDG_CONFIG_HOME", ".config")
+
+
+def _own_folder(variable: str, under_home: str) -> Path:
     home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user with no home)
-    return Path(os.environ.get("XDG_STATE_HOME") or Path(home, ".local/state")) / "mlx-dgemma"
+    return Path(os.environ.get(variable) or Path(home, under_home)) / "mlx-dgemma"
 
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Collection[Path | None]) -> None:

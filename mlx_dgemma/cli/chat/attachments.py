@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...config.model import ModelConfig
 from ...text.images import read_image
-from ...text.prompt import MAX_CHARACTERS_PER_TOKEN
+from ...text.prompt import MAX_CHARACTERS_PER_TOKEN, vision_of
 from ...text.tokenizer import Tokenizer
 from ..shared.inputs import label_of, quote_file, read_file
 from .conversation import Attachment, ChatState
@@ -51,9 +51,7 @@ def check_images(conversation: ChatState, config: ModelConfig, name: str) -> Non
 
 def _image_tokens(source: Path | str, config: ModelConfig) -> int:
     """Refuses an image that the model cannot take."""
-    if config.vision is None:
-        raise ValueError("This checkpoint is text-only. For images, use one that has the vision tower.")
-    return read_image(source, config.vision).tokens
+    return read_image(source, vision_of(config)).tokens
 
 
 def _require_file(path: Path) -> None:

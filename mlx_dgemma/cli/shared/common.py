@@ -6,13 +6,12 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Any
 
 import click
 
 from ...config.checks import DTYPE_NAMES
-from ...config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SamplerConfig
+from ...config.sampler import DECODINGS, DEFAULT_BATCH_SIZE, SAMPLER_FIELDS, SamplerConfig
 from ...text.terminal import printable
 from .adapter_base import default_to_base
 from .defaults import name_origin, read_defaults
@@ -122,14 +121,18 @@ batch_size_option = click.option(
     show_default=True,
     help="The most replies under way at once.",
 )
+model_option = click.option(
+    "--model",
+    "model_path",
+    default=DEFAULT_MODEL,
+    envvar="MLX_DGEMMA_MODEL",
+    help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
+)
+temperature_option = click.option(
+    "--temperature", "--temp", type=float, help="For causal tokens; 0 also in diffusion. [default: t_min]"
+)
 model_options = _stack(
-    click.option(
-        "--model",
-        "model_path",
-        default=DEFAULT_MODEL,
-        envvar="MLX_DGEMMA_MODEL",
-        help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
-    ),
+    model_option,
     click.option("--adapter-path", help="A folder with a LoRA adapter to apply. Its base model is then the default."),
     revision_option,
     dtype_option,
@@ -142,9 +145,7 @@ decoding_options = _stack(
         help="By canvases, token by token, or whichever is cheaper. The last two change the algorithm. "
         "[default: diffusion]",
     ),
-    click.option(
-        "--temperature", "--temp", type=float, help="For causal tokens; 0 also in diffusion. [default: t_min]"
-    ),
+    temperature_option,
     click.option("--top-p", type=float, help="For causal tokens: keep the likeliest that hold this much probability."),
     click.option("--top-k", type=int, help="For causal tokens: keep this many of the likeliest."),
     click.option("--min-p", type=float, help="For causal tokens: drop those under this share of the top probability."),
@@ -178,7 +179,7 @@ def sampler_options(function: Callback) -> Callback:
     @_sampler_flags
     @functools.wraps(function)
     def with_sampler(**arguments: Any) -> Any:
-        sampler = SamplerConfig(**{field.name: arguments.pop(field.name) for field in fields(SamplerConfig)})
+        sampler = SamplerConfig(**{name: arguments.pop(name) for name in SAMPLER_FIELDS})
         return function(sampler=sampler, **arguments)
 
     return with_sampler

@@ -11,6 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ...system.files import config_folder
 from ...system.versioned import Format
 from ...text.documents import read_text_file
 
@@ -36,8 +37,7 @@ _DISPLACED_BY = {
 
 
 def config_path() -> Path:
-    home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user with no home)
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path(home, ".config")) / "mlx-dgemma" / "config.toml"
+    return config_folder() / "config.toml"
 
 
 def read_defaults(context: click.Context, args: list[str]) -> dict[str, Any]:

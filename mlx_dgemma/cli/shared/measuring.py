@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ...config.sampler import SamplerConfig
+from ...config.sampler import SAMPLER_FIELDS
 from ...text.documents import read_text_file
 from .common import Callback
 from .flags import INPUT_FILE
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from ...measuring.shared.prompts import PromptTask
 
 # All but `fast`, which both commands run beside the default mode.
-SAMPLER_FLAGS = tuple(field.name for field in fields(SamplerConfig) if field.name != "fast")
+SAMPLER_FLAGS = tuple(name for name in SAMPLER_FIELDS if name != "fast")
 PROMPT_FLAGS = ("prompt_texts", "prompts_path")
 
 device_option = click.option("--device", help="For torch: cuda, cuda:N, mps or cpu. [default: the first at hand]")

@@ -11,7 +11,7 @@ from ...text.reply import Part, Text, Thought
 from ...text.tool_calls import ToolCall
 from ..api_request import ApiRequest, first_not_none, function_tool, make_request, named_tool
 from ..constraints import read_formats
-from ..errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response, unsupported
+from ..errors import CONTEXT_LENGTH_EXCEEDED, ApiError, error_type, json_response, unsupported
 from ..fields import ApiModel, FailFastList, GenerationBody, Json, ResponseFormat, Stops, TokenLimit
 from ..routes import Protocol, Route, TokenCount
 from ..settings import MAX_HISTORY_BYTES, MAX_MESSAGES, MAX_TOOLS, Served
@@ -21,13 +21,7 @@ from .messages_input import MessagesTurn, TextBlock, read_turns
 _SIGNATURE = "unsigned"  # clients send back only thoughts that have one
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
+_OWN_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large"}
 
 
 class MessagesTool(ApiModel):
@@ -96,7 +90,7 @@ def error_response(error: ApiError) -> Response:
 
 
 def _error_body(error: ApiError) -> Json:
-    kind = "api_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    kind = _OWN_ERROR_TYPES.get(error.status) or error_type(error.status, "api_error")
     message = error.message
     if error.code == CONTEXT_LENGTH_EXCEEDED:  # there is no code here, and agents compact when they see these words
         message = f"prompt is too long: {message}"

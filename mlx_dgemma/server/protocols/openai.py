@@ -2,14 +2,12 @@
 
 from starlette.responses import Response
 
-from ..errors import CONTEXT_LENGTH_EXCEEDED, ApiError, json_response
+from ..errors import CONTEXT_LENGTH_EXCEEDED, ApiError, error_type, json_response
 from ..fields import Json
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
+    kind = error_type(error.status, "server_error")
     message = error.message
     if error.code == CONTEXT_LENGTH_EXCEEDED:  # some agents look for these words, and not for the code
         message = f"Your input exceeds the context window. {message}"

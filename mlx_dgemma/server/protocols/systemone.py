@@ -11,14 +11,13 @@ from ...engine.responses import Answer, Decision
 from ...text.questions import QuestionError, read_questions, read_state
 from ..api_request import ApiRequest, AskedDecision
 from ..content import NOT_FETCHED, Picture
-from ..errors import ApiError, InvalidBodyError, json_response
+from ..errors import ApiError, InvalidBodyError, error_type, json_response
 from ..fields import ApiModel, FailFastList, Json
 from ..jobs import Update
 from ..routes import Protocol, Route
 from ..settings import MAX_IMAGES, Served
 from ..writer import Writer
 
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _EXAMPLE: Json = {"state": "It snows.", "questions": {"cold": {"type": "noul", "instructions": "Is it cold?"}}}
 
 
@@ -95,7 +94,7 @@ def error_response(error: ApiError) -> Response:
     if isinstance(error, InvalidBodyError):
         fault = {"type": error.kind, "loc": ["body", *error.location], "msg": error.reason[:1000]}
         return json_response({"detail": [fault]}, 422)
-    kind = "api_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    kind = error_type(error.status, "api_error")
     return json_response({"detail": {"error_type": kind, "message": error.message}}, error.status, error.headers)
 
 
