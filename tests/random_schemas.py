@@ -40,7 +40,8 @@ class _Maker:
 
     def any(self, depth):
         kinds = [self.string, self.integer, self.number, self.choice, self.boolean]
-        kinds += [self.object, self.array, self.union, self.tagged, self.reference, self.both] * (depth < 2)
+        if depth < 2:
+            kinds += [self.object, self.array, self.union, self.tagged, self.reference, self.both]
         return self.random.choice(kinds)(depth + 1)
 
     def string(self, depth):

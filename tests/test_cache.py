@@ -92,7 +92,7 @@ def test_every_cache_keeps_its_rows_whatever_branches_off_it(build_pair, actions
                 cache.contiguous, cache.lookback = width % 2 == 0, kept // 2
             elif action in ("snapshot", "cut"):
                 snapshot = cache.snapshot(config, Cache.empty(config))
-                length = max(snapshot.shortest_cut(config), cache.length - (action == "cut") * width)
+                length = max(snapshot.shortest_cut(config), cache.length - (width if action == "cut" else 0))
                 caches.append((snapshot.cut(length), history[:length]))
             else:
                 blocks, own = run(cache, history, width)

@@ -381,7 +381,7 @@ def test_a_bad_saved_file_is_refused_and_the_conversation_kept(chat, script, sav
 def test_any_conversation_survives_saving(tmp_path_factory, system, thinking, exchanges):
     conversation = ChatState(system=system, thinking=thinking)
     for question, has_image, reply, thought in exchanges:
-        images = (Attachment("a.png", image_url="data:image/png;base64,AAAA"),) * has_image
+        images = (Attachment("a.png", image_url="data:image/png;base64,AAAA"),) if has_image else ()
         conversation = ChatState(**vars(conversation) | {"attachments": images}).with_message(question)
         conversation = conversation.with_reply(reply, thought) if reply else conversation
     storage.save(conversation, path := tmp_path_factory.mktemp("saved") / "c.json")

@@ -96,7 +96,7 @@ def test_only_a_changed_digit_is_marked_as_corrected():
     last = first.after(SOLUTION, [True] * 37).after(SOLUTION, [True] * 37)
     assert (first.corrected, last.corrected) == (set(), {blank})
     cells = re.findall(r"\d\*?", "".join(line[:23] for line in last.draw().plain.splitlines()))
-    assert cells == [f"{digit}{'*' * (cell == blank)}" for cell, digit in enumerate(SOLUTION)]
+    assert cells == [f"{digit}*" if cell == blank else str(digit) for cell, digit in enumerate(SOLUTION)]
     assert "Step 3: 36 of 36 accepted" in last.draw().plain
 
 

@@ -230,7 +230,7 @@ def test_a_reply_that_slips_through_the_grammar_is_an_error():
 @pytest.mark.parametrize("prompt", ["<bos>", "<bos><|channel>thought\n"])
 def test_the_thought_is_free_but_cannot_end_the_reply(prompt):
     options = {"json_schema": PERSON, "prompt": prompt, "enable_thinking": prompt == "<bos>"}
-    thought = "<|channel>thought\n" * (prompt == "<bos>") + f"Not JSON}} {Q}<pad><|turn>"
+    thought = ("<|channel>thought\n" if prompt == "<bos>" else "") + f"Not JSON}} {Q}<pad><|turn>"
     assert kept(thought + END, **options) == thought
     assert kept(thought + "<channel|>{ no", **options) == thought + "<channel|>{ "
     mask = guide_for(**options).masks(TOKENIZER.encode(thought))[-1]

@@ -120,7 +120,7 @@ def random_history(random, length):
         content = random.choice([text, f" {text}\n", [{"type": "text", "text": text}]])
         message = {"role": role, "content": content, random.choice(["reasoning", "other"]): "Hm"}
         messages.append(message)
-        expected += [(speaker, text)] * bool(text)
+        expected += [(speaker, text)] if text else []
         if role != "assistant" or random.random() < 0.3:
             continue
         with_ids, count = random.random() < 0.7, random.randint(1, 3)

@@ -155,7 +155,7 @@ def test_a_tool_loop_with_thinking_prefills_each_round_once_and_keeps_five_snaps
     for number in range(8):
         response = first_step(pair, messages, prompt_cache=store, enable_thinking=True)
         assert response.cached_tokens == earlier
-        earlier = response.prompt_tokens - opening * bool(number)
+        earlier = response.prompt_tokens - (opening if number else 0)
         messages += [call, turn("tool", str(number))]
     assert len(store.snapshots.copy()) == 5
     assert cached_tokens(pair, messages, store, enable_thinking=True)[0] == earlier

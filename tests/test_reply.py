@@ -132,7 +132,7 @@ def test_the_first_state_comes_from_the_prompt(pair, prompt, expected):
 @given(st.lists(st.sampled_from([*MARKERS, "thought\n", "call:f{}", "a", "é", "\n", "t"])), st.booleans())
 def test_one_token_at_a_time_gives_the_same_parts_in_the_same_order(pair, pieces, with_stop):
     tokens = pair.tokenizer.encode("".join(pieces))
-    whole, single = (ReplyParser(pair.tokenizer, np.array([2]), ["aé"] * with_stop) for _ in range(2))
+    whole, single = (ReplyParser(pair.tokenizer, np.array([2]), ["aé"] if with_stop else []) for _ in range(2))
     parts = [part for token in tokens for part in single.feed([token]).ordered] + single.feed([], last=True).ordered
     assert merge_parts(parts) == whole.feed(tokens, last=True).ordered
     assert single.in_thought == whole.in_thought

@@ -164,7 +164,7 @@ def _as_cpp(source):
     source = re.sub(r"  const (?:device|constant) (\w+\* \w+(?<!_shape) \[\[buffer)", r"  const volatile \1", source)
     source = re.sub(r"\bthreadgroup (\w+) (\w+)(\[.*?\])?;", r"auto& \2 = *(\1(*)\3)take_shared(sizeof(\1\3));", source)
     arguments = [
-        ATTRIBUTES[attribute] if not index else f"{'*' * (kind == '&')}({of_type}*)buffers[{index}]"
+        ATTRIBUTES[attribute] if not index else f"{'*' if kind == '&' else ''}({of_type}*)buffers[{index}]"
         for of_type, kind, index, attribute in re.findall(r"(\w+)([*&]?) \w+ \[\[(?:buffer\((\d+)\)|(\w+))\]\]", source)
     ]
     call = f"const Place at = *place(); kernel<{dtype}>({', '.join(arguments)});"
