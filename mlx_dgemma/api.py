@@ -144,14 +144,22 @@ def batch_generate(
     """
     require_int("batch_size", batch_size)
     shared, by_prompt = _options_by_prompt(model, tokenizer, prompts, options)
-    tasks = []
-    for index, (prompt, own) in enumerate(zip(prompts, by_prompt, strict=True)):
+
+    def prepare(index: int, warns: bool = False) -> Prepared:
         with naming(f"prompts[{index}]"):
-            checked = read_options(own)
-            tasks.append(_prepare(model, make_reply_request(model.config, tokenizer, prompt, checked), checked))
+            checked = read_options(by_prompt[index])
+            request = make_reply_request(model.config, tokenizer, prompts[index], checked)
+            return _prepare(model, request, checked, depth=2) if warns else model.prepare(request, checked.prompt_cache)
+
+    kept, total = {}, 0
+    for index in range(len(prompts)):
+        prompt = (task := prepare(index, warns=True)).request.prompt
+        total += len(prompt.tokens)
+        if not prompt.images:  # their pixels would add up, so they are read again in their turn
+            kept[index] = task
+    tasks = (kept.pop(index) if index in kept else prepare(index) for index in range(len(prompts)))
     with closing(model.run(tasks, batch_size)) as outputs:
-        total = sum(len(task.request.prompt.tokens) for task in tasks)
-        return collect_replies(outputs, len(tasks), total, shared.prompt_progress_callback)
+        return collect_replies(outputs, len(prompts), total, shared.prompt_progress_callback)
 
 
 def decide(
@@ -267,9 +275,10 @@ def _checked(model: BaseEngine, tokenizer: Tokenizer, options: Mapping[str, Any]
     return read_options(options)
 
 
-def _prepare(model: BaseEngine, request: Request, options: Options) -> Prepared:
+def _prepare(model: BaseEngine, request: Request, options: Options, depth: int = 1) -> Prepared:
+    """`depth` counts the calls between this one and the user's."""
     for notice in request.prompt.notices:
-        warnings.warn(notice, stacklevel=3)
+        warnings.warn(notice, stacklevel=2 + depth)
     return model.prepare(request, options.prompt_cache)
 
 
