@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import mlx_dgemma
 from mlx_dgemma.cli import main
+from mlx_dgemma.weights.adapter_files import AdapterBase, AdapterRecord, find_adapter
 from mlx_dgemma.weights.checkpoint import read_headers
 from mlx_dgemma.weights.identity import identify_adapter, identify_weights
 
@@ -39,6 +40,15 @@ def test_the_adapter_alone_is_enough(adapter, folder, tmp_path, caplog):
         assert (result.exit_code, result.stdout) == (0, expected.stdout) and f"Using {folder}" in result.stderr
     assert run("convert", "--adapter-path", adapter, "--mlx-path", tmp_path / "fused").exit_code == 0
     assert "--hf-path" in run("convert").stderr and caplog.text == ""
+
+
+def test_the_record_leaves_out_the_home_folder_and_is_read_in_anothers(adapter, monkeypatch):
+    monkeypatch.setenv("HOME", "/Users/ann")
+    record = AdapterRecord(3, AdapterBase("/Users/ann/models/gemma", None, "0"))
+    edit_json(adapter / "adapter_config.json", lambda config: config.update(record.as_config()))
+    assert "Users" not in (adapter / "adapter_config.json").read_text()
+    monkeypatch.setenv("HOME", "/Users/bob")
+    assert find_adapter(adapter).read_record().base.model == "/Users/bob/models/gemma"
 
 
 def test_a_base_that_was_moved_is_asked_for_and_then_known(adapter, folder, tmp_path, caplog):

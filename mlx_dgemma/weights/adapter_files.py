@@ -1,7 +1,7 @@
 """An adapter's files. Commands read them before they import MLX."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ ADAPTER = Format("mlx-dgemma adapter", 1, "Fetch or train the adapter again.")
 class AdapterBase:
     """The model that an adapter was trained on."""
 
-    model: str  # a Hub id, an absolute path, or "demo"
+    model: str  # a Hub id, an absolute path, or "demo". The file has ~ for the home folder
     revision: str | None  # the commit, on the Hub
     weights: str  # from `identify_weights`
 
@@ -32,7 +32,17 @@ class AdapterRecord:
     base: AdapterBase | None
 
     def as_config(self) -> dict[str, Any]:
-        return {FORMAT_KEY: ADAPTER.stamp | asdict(self)}
+        """Without the user's name, since adapters are shared."""
+        return {FORMAT_KEY: ADAPTER.stamp | asdict(self.with_base_moved(_home(), "~/"))}
+
+    def with_base_moved(self, old: str, new: str) -> "AdapterRecord":
+        if self.base is None or not self.base.model.startswith(old):
+            return self
+        return replace(self, base=replace(self.base, model=new + self.base.model.removeprefix(old)))
+
+
+def _home() -> str:
+    return os.path.realpath(os.path.expanduser("~")).removesuffix("/") + "/"  # noqa: PTH111 (pathlib raises if none)
 
 
 class AdapterFiles(NamedTuple):
@@ -49,9 +59,10 @@ class AdapterFiles(NamedTuple):
 
     def read_record(self) -> AdapterRecord:
         stored = self.config.get(FORMAT_KEY, {})
-        return ADAPTER.convert(
+        record = ADAPTER.convert(
             AdapterRecord, ADAPTER.stamp | stored if isinstance(stored, dict) else stored, self.config_path
         )
+        return record.with_base_moved("~/", _home())
 
     def read_rank_and_scale(self) -> tuple[int, float]:
         """Of an adapter in mlx-lm's format."""
