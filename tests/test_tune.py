@@ -271,9 +271,15 @@ def test_without_a_file_latencies_are_those_of_the_most_alike_chip():
     assert estimated_latencies("NVIDIA H100") == M2_MAX_LATENCIES
 
 
-def test_the_disk_is_timed_on_a_models_experts_or_on_a_file_that_is_not_left(pair, tmp_path, monkeypatch):
+def test_the_disk_is_timed_on_a_new_file_that_is_not_left(pair, tmp_path, monkeypatch):
     sizes, read = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *place: (sizes.append(len(content := read(*place))), content)[1])
+
+    def noting(descriptor, *place):
+        assert not os.fstat(descriptor).st_nlink  # so it is none of the model's, which may be cached
+        sizes.append(len(content := read(descriptor, *place)))
+        return content
+
+    monkeypatch.setattr(os, "pread", noting)
     monkeypatch.setattr(disk, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # so a second passes
     for checkpoint in (open_checkpoint(pair.folder), layers.RandomCheckpoint.of(pair.model.config)):
         sizes.clear()
