@@ -173,6 +173,25 @@ def test_too_few_rows_and_bad_labels_are_named(run, rows, flags, words):
     assert [path.name for path in Path().iterdir()] == ["rows.csv"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        (["--questions=q.json", "--label-column=gold", "-o", "q.json"], 1, "would overwrite"),
+        (["--questions=q.json", "--label-column=Text", "-o", "c.json"], 2, "both the text and its right answer"),
+        ([*FLAGS, "--plot=plot.png"], 2, "End --plot with .svg"),
+        ([*FLAGS, "--max-error=nan"], 1, "--max-error must be a finite number"),
+    ],
+)
+def test_flags_that_would_lose_a_file_or_mislead_are_refused(run, flags, code, words):
+    Path("q.json").write_text(json.dumps({"a": ANIMAL}))
+    assert words in run("calibrate", "--column=text", *flags, rows=[("a", "cat")] * 50, code=code).stderr
+
+
+def test_other_questions_are_refused_before_the_model_is_looked_for(run):
+    flags = ["--column=text", "--choices=a,b", f"--calibration={scribe.FOLDER.parent / 'calibration-1.json'}"]
+    assert "other questions" in run("decide", *flags, "--model=./nowhere", rows=[("a", "cat")], code=1).stderr
+
+
 def test_it_says_so_where_no_threshold_keeps_the_bound(run, loaded):
     rows = [("a", "cat"), ("a", "dog")] * 30
     assert "every answer abstains" in run("calibrate", *FLAGS, "--max-error=0.1", "--reads=1", rows=rows).stdout

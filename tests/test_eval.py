@@ -21,7 +21,7 @@ from mlx_dgemma.engine.runner import Runner
 from mlx_dgemma.measuring.evaluation.advice import Contender, advise
 from mlx_dgemma.measuring.evaluation.asking import make_request
 from mlx_dgemma.measuring.evaluation.built_in import draw_cases
-from mlx_dgemma.measuring.evaluation.cases import identify_cases, read_cases
+from mlx_dgemma.measuring.evaluation.cases import identify_cases, make_case, read_cases
 from mlx_dgemma.measuring.evaluation.results import read_evaluation
 from mlx_dgemma.model.kernels import checks
 from mlx_dgemma.model.kernels.kernel import Kernel
@@ -355,6 +355,12 @@ def test_the_advice_is_the_quickest_setting_that_is_shown_no_worse(settings, cho
     assert advice.config == ([] if chosen is None else ["fast = true"])
 
 
+@pytest.mark.parametrize("row", [{"prompt": "a", "completion": 3901}, {"instruction": "a", "output": 3901}])
+def test_an_answer_may_be_a_number_without_quotes(row):
+    case = make_case(row, Path(), "")
+    assert (case.answer, case.match) == ("3901", "number")
+
+
 def test_each_kernels_check_is_reported(monkeypatch):
     monkeypatch.setattr(checks, "are_on", lambda: True)
     monkeypatch.setattr(Kernel, "is_usable", lambda kernel, _: kernel.name != "vocabulary")
@@ -401,6 +407,7 @@ def test_a_result_of_format_1_opens_whole_and_its_page_keeps_replies_as_text(bro
         ("--decoding causal --canvas-length 8", "--canvas-length does not apply"),
         ("--fast --temperature 1", "--temperature does not apply"),
         ("--max-tokens 0", "at least 1"),
+        ("--margin nan", "--margin must be a finite number"),
         ("--rows 10001", "at most 10,000"),
         ("test.jsonl", "a saved result is only shown"),
     ],

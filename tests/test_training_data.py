@@ -306,7 +306,7 @@ def test_images_are_placed_as_in_generation(encode, pair, tmp_path):
         ({"prompt": "<image><image>", "completion": "b", "image": "a.png"}, "1 image.* for 2 place"),
         ({"prompt": "a", "completion": "<image>", "image": "a.png"}, "a reply has an image"),
         ({"prompt": "a", "completion": "b", "image": {"bytes": "AA"}}, "as a path or a data URL"),
-        ({"prompt": "a", "completion": 4}, "'completion' must be a string"),
+        ({"prompt": "a", "completion": True}, "'completion' must be a string"),
         ({"prompt": "a", "completion": " "}, "reply is empty"),
         ({"prompt": "", "completion": "b"}, "prompt is empty"),
         ({"prompt": "<bos>a", "completion": "b"}, "seems to be templated"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..config.checks import require_int
+from ..config.checks import require_int, require_number
 from ..system.files import check_outputs, replacing
 from .loading.model import reach_model, server_options
 from .shared.common import Command, inform, model_options, quiet_option, shard_option
@@ -20,6 +20,7 @@ from .shared.question_flags import (
     describe_table,
     label_column_option,
     question_options,
+    questions_file,
     reads_option,
 )
 
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 @label_column_option
 @click.option(
     "--max-error",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=click.FloatRange(1e-6, 1, max_open=True),
     help="The share of wrong answers to stay under, with 95% confidence, by abstaining where unsure.",
 )
 @click.option("-o", "--output", type=OUTPUT_FILE, required=True, help="The calibration file to write, as JSON.")
@@ -68,8 +69,12 @@ def calibrate(
 
     layout, plot = describe_table(questions, column, label_columns), plot or output.with_suffix(".reliability.svg")
     questions = layout.questions
+    if max_error is not None:
+        require_number("--max-error", max_error)
     require_int("--reads", 1 if reads is None else reads, 1, MAX_READS)
-    check_outputs({"--output": output, "--plot": plot}, [table])
+    check_outputs({"--output": output, "--plot": plot}, [table, questions_file()])
+    if plot.suffix.lower() != ".svg":
+        raise click.UsageError("The plot is drawn as SVG. End --plot with .svg.")
     rows = layout.read(table, inform)
     _require_enough(rows, questions, max_error, table)
     model, tokenizer = reach_model(**model_flags)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..config.checks import require_number
 from ..config.sampler import DECODINGS, SamplerConfig
 from ..system.files import check_outputs
 from .loading.model import load_model
@@ -19,7 +20,14 @@ from .shared.adapter_base import find_base
 from .shared.common import DEFAULT_MODEL, Command, dtype_option, revision_option, sampler_options, say
 from .shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
 from .shared.memory_flags import given_memory, memory_options
-from .shared.question_flags import Questions, column_option, describe_table, label_column_option, question_options
+from .shared.question_flags import (
+    Questions,
+    column_option,
+    describe_table,
+    label_column_option,
+    question_options,
+    questions_file,
+)
 
 if TYPE_CHECKING:
     from ..measuring.evaluation.cases import CaseSet
@@ -117,7 +125,8 @@ def eval(
     from ..measuring.evaluation.results import read_evaluation
 
     data = data and find_test_file(data.expanduser())
-    check_outputs({"--json": json_path, "--html": html_path}, [saved, data])
+    check_outputs({"--json": json_path, "--html": html_path}, [saved, data, questions_file()])
+    require_number("--margin", margin)
     if saved:
         refuse(given_flags().keys() - {"json_path", "html_path"}, "a saved result is only shown.")
         _report(read_evaluation(saved), json_path, html_path)

@@ -83,6 +83,18 @@ class Calibration:
             return None
         return {name: fits[question] for name, question in questions.items()}
 
+    def require_questions(
+        self, questions: Mapping[str, TypedQuestion], reads: int | None, path: object
+    ) -> dict[str, QuestionFit]:
+        if (fits := self.fits_for(questions)) is None:
+            raise ValueError(
+                f"{path} was fitted to other questions, which it lists. Ask the same ones, with their options in the "
+                "same order, or calibrate these."
+            )
+        if reads not in (None, self.reads):
+            raise ValueError(f"{path} was fitted with another number of reads. Leave reads out, and its own is used.")
+        return fits
+
     def require_weights(self, fingerprint: str, path: object) -> None:
         if fingerprint != self.weights:
             raise ValueError(f"{path} was fitted to other weights or another adapter, those of {self.model}. {_AGAIN}")

@@ -45,14 +45,7 @@ class Decider:
         return DecideRequest(prompt, self.questions, self.reads, self.seed, self.fits)
 
     def calibrate(self, calibration: Calibration, path: object) -> None:
-        if (fits := calibration.fits_for(self.questions)) is None:
-            raise ValueError(
-                f"{path} was fitted to other questions, which it lists. Ask the same ones, with their options in the "
-                "same order, or calibrate these."
-            )
-        if self.reads not in (None, calibration.reads):
-            raise ValueError(f"{path} was fitted with another number of reads. Leave reads out, and its own is used.")
-        self.fits, self.reads = fits, calibration.reads
+        self.fits, self.reads = calibration.require_questions(self.questions, self.reads, path), calibration.reads
 
 
 def run_decisions(

@@ -12,11 +12,11 @@ import click
 
 from ...config.checks import require_int
 from ...engine.calibration import MAX_READS, read_calibration
-from ...engine.responses import Answer
+from ...engine.responses import LOW_COVERAGE, Answer
 from ...text.documents import read_document
 from ...text.tables import layout, one_line
 from ..loading.model import reach_model, server_options
-from ..shared.common import Command, model_options, quiet_option, shard_option
+from ..shared.common import Command, inform, model_options, quiet_option, shard_option
 from ..shared.flags import INPUT_FILE, OUTPUT_FILE, refuse
 from ..shared.question_flags import Questions, column_option, question_options, reads_option, require_questions
 
@@ -62,6 +62,7 @@ def decide(
     if calibration:
         fitted = read_calibration(calibration)
         questions = questions or fitted.asked
+        fitted.require_questions(questions, reads, calibration)
     questions = require_questions(questions)
     require_int("--seed", seed, 0)
     require_int("--reads", 1 if reads is None else reads, 1, MAX_READS)
@@ -71,7 +72,10 @@ def decide(
         from .table import decide_table
 
         refuse(("images", "as_json"), "it is for one text, and --column is for a table.")
+        if source is None and sys.stdin.isatty():
+            raise click.UsageError("Give the table that has this --column.")
         table = Path("/dev/stdin" if source in (None, "-") else str(source)).expanduser()
+        output = None if output == Path("-") else output
         decide_table(table, column, output, prefix, questions, calibration, load, make_decider)
         return
     state = _read_state(source, bool(images))
@@ -79,6 +83,8 @@ def decide(
     model, tokenizer = load()
     (decision,) = model.stream(model.prepare(make_decider(model, tokenizer).request(state, images)))
     click.echo(json.dumps(asdict(decision)) if as_json else _describe(questions, decision.answers))
+    if any(answer.coverage < LOW_COVERAGE for answer in decision.answers.values()):
+        inform(f"With a coverage under {LOW_COVERAGE}, the model wanted none of the options. Reword that question.")
 
 
 def _read_state(source: str | None, has_images: bool) -> str:

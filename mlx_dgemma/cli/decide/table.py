@@ -23,7 +23,7 @@ from ...text.spreadsheets import SheetRow, Spreadsheet, open_spreadsheet
 from ...text.terminal import printable
 from ...text.tokenizer import Tokenizer
 from ..shared.common import describe, inform, is_quiet
-from ..shared.question_flags import Questions
+from ..shared.question_flags import Questions, questions_file
 
 
 def decide_table(
@@ -36,9 +36,9 @@ def decide_table(
     load: Callable[[], tuple[BaseEngine[Any], Tokenizer]],
     make_decider: Callable[[BaseEngine[Any], Tokenizer], Decider],
 ) -> None:
-    if not path.exists():
+    if not path.exists() or path.is_dir():
         raise FileNotFoundError(f"There is no file {path}. With --column, give a CSV, TSV or JSONL file.")
-    check_outputs({"--output": output}, [path, calibration])
+    check_outputs({"--output": output}, [path, calibration, questions_file()])
     output = output and output.expanduser().resolve()
     columns = AnswerColumns(questions, prefix, can_abstain=calibration is not None)
     is_reread = path.is_file() and not str(path).startswith("/dev/")

@@ -12,6 +12,7 @@ import click
 from ...text.documents import read_text_file
 from ...text.labelled import LabelledTable
 from ...text.questions import QuestionError, TypedQuestion, read_questions
+from ...text.spreadsheets import fold
 from .common import Callback
 from .flags import INPUT_FILE
 
@@ -49,6 +50,11 @@ def question_options(function: Callback) -> Callback:
     return with_questions
 
 
+def questions_file() -> Path | None:
+    """The running command's, which none of its outputs may replace."""
+    return click.get_current_context().params.get("questions")
+
+
 def require_questions(questions: Questions | None) -> Questions:
     if questions is None:
         raise click.UsageError("There is no question. Give --choices, --levels, --instructions or --questions.")
@@ -61,7 +67,10 @@ def describe_table(questions: Questions | None, column: str | None, label_column
         raise ValueError("Two of the questions are the same but for their ids, so they get one answer. Remove one.")
     if column is None:
         raise click.UsageError("Name the column that holds the text, as in --column text.")
-    return LabelledTable(questions, column, _read_label_columns(questions, label_columns))
+    columns = _read_label_columns(questions, label_columns)
+    if fold(column) in map(fold, columns.values()):
+        raise click.UsageError(f"{column!r} would be both the text and its right answer. Correct --label-column.")
+    return LabelledTable(questions, column, columns)
 
 
 def _read_label_columns(questions: Questions, given: Sequence[str]) -> dict[str, str]:

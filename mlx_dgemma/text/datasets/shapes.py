@@ -87,6 +87,8 @@ def _read_chat(left: dict[str, Any], folder: Path, keeps_nulls: bool) -> Convers
 
 def _read_messages(left: dict[str, Any]) -> list[Message]:
     shape = next((key for key in ("messages", "conversations", "completion", "output") if key in left), None)
+    if shape in ("completion", "output") and type(left[shape]) in (int, float):  # as a table exports a sum's answer
+        left[shape] = json.dumps(left[shape])
     if shape in ("messages", "conversations"):
         if "completion" in left:
             raise ValueError(f"it has both {shape!r} and 'completion'. Keep one of them.")
