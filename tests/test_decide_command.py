@@ -62,7 +62,8 @@ def spam_share(pair, state):
 def test_one_text_from_the_line_or_from_stdin(run, pair):
     printed = json.loads(run("Buy now", *TABLE[2:], "--json").stdout)
     assert printed["answers"]["answer"]["probabilities"]["spam"] == pytest.approx(spam_share(pair, "Buy now"))
-    shown = run(*TABLE[2:], stdin="Buy now").stdout
+    shown = (result := run(*TABLE[2:], stdin="Buy now")).stdout
+    assert "wanted none of the options" in result.stderr
     assert re.match(r"answer: (spam|ham) \(confidence 0\.\d\d, coverage 0\.\d\d, spread 0\.00\)\n", shown)
     assert f"spam  {spam_share(pair, 'Buy now'):.3f}" in shown
     assert "\n  true " in run("hi", "--instructions", "Spam?").stdout
@@ -92,6 +93,14 @@ def test_jsonl_with_several_questions_to_stdout(run):
     assert result.asked == [{"a": [1]}, "12"] and (first["text"], first["note"]) == ({"a": [1]}, "\ud83d")
     assert first["urgent_p_true"] + first["urgent_p_false"] == pytest.approx(1, abs=1e-5)
     assert first["anger_score"] == first["anger_p_1"] and first["anger_choice"] in ("0", "1")
+
+
+def test_line_ends_and_the_digits_of_json_stay_as_they_were(run):
+    written = run("in.csv", *TABLE, "-o", "-", csv='text\n"a\rb"\n').stdout_bytes
+    assert written.count(b"\r") == 1 and b'p_ham\n"a\rb",' in written and not Path("-").exists()
+    own = '{"text": "a", "price": 1.10, "id": 12345678901234567890.5'
+    first, second = run("in.json", *TABLE, json=f"[{own}\n }}, {{}}]").stdout.splitlines()
+    assert first.startswith(f'{own}, "choice": ') and json.loads(second) == dict.fromkeys(ADDED)
 
 
 def test_a_row_that_fails_is_named_and_a_rerun_asks_only_what_is_new(run):
@@ -184,6 +193,12 @@ def test_nothing_that_is_added_can_become_a_formula(name, delimiter):
         (["in.csv", *TABLE, "--json"], {"csv": "text\na"}, "--json does not apply"),
         (["in.csv", *TABLE, "-o", "in.csv"], {"csv": "text\na"}, "would overwrite"),
         (["in.csv", *TABLE, "-o", "out.jsonl"], {"csv": "text\na"}, "End --output with .csv"),
+        (["in.json", *TABLE, "-o", "out.json"], {"json": '[{"text": "a"}]'}, "End --output with .jsonl"),
+        (
+            ["in.jsonl", "--column=a", "--questions=in.json", "-o", "in.json"],
+            {"jsonl": '{"a": "b"}', "json": json.dumps(SPAM)},
+            "would overwrite",
+        ),
         (["in.csv", *TABLE], {"csv": "text,Choice\na,b"}, "'Choice' already. Add --prefix"),
         (["in.csv", *TABLE], {"csv": "text,id\n" + "a,1\n" * 600 + "a,b,c"}, "line 602 has 3 cells"),
         (["in.jsonl", *TABLE], {"jsonl": '{"text": "a"}\n{"text": "b", "p_ham": 1}'}, "line 2 has a column 'p_ham'"),

@@ -48,6 +48,14 @@ def test_blank_and_absent_values_are_none(tmp_path):
     assert read(tmp_path, '{"text": {"a": 1}, "gold": 0}\n{"text": " "}', "r.jsonl") == [[{"a": 1}, 0], [None, None]]
 
 
+def test_the_first_object_may_leave_out_what_is_blank(tmp_path):
+    assert read(tmp_path, '{"text": "a"}\n{"text": "b", "gold": 1}', "r.jsonl") == [["a", None], ["b", 1]]
+
+
+def test_spaces_stay_in_cells_though_a_quoted_name_has_one_after_a_comma(tmp_path):
+    assert read(tmp_path, 'text,gold,"a, b"\n x, y,z\n') == [[" x", " y"]]
+
+
 def test_commas_are_text_in_a_table_of_one_column(tmp_path):
     assert read(tmp_path, 'text\nYes, please\n"two\nlines"\n', columns=["text"]) == [["Yes, please"], ["two\nlines"]]
 
@@ -58,6 +66,8 @@ def test_a_title_may_be_a_columns_name(tmp_path):
 
 def test_quotes_are_text_in_a_tsv_that_does_not_quote(tmp_path):
     assert read(tmp_path, 'text\tgold\n"Hi" he said\tham\nb\tspam\n') == [['"Hi" he said', "ham"], ["b", "spam"]]
+    rows = [['"Open', "a"], ["plain", "b"], ['"So" he said', "c"], ['"Again', "d"], ["last", "e"]]
+    assert read(tmp_path, "".join(f"{text}\t{gold}\n" for text, gold in [["text", "gold"], *rows])) == rows
 
 
 @pytest.mark.parametrize(
@@ -70,6 +80,7 @@ def test_quotes_are_text_in_a_tsv_that_does_not_quote(tmp_path):
         ("text,gold,text\n", "r.csv", "2 columns named 'text'"),
         ("text,gold\na,b\nc, d,e\n", "r.csv", "line 3 has 3 cells"),
         ('text,gold\n"a,b\nc,d\n', "r.csv", "line 2, cannot be read"),
+        ('text\tgold\nx\ty\n"Open\ta\nplain\tb\n5"\tc\n', "r.tsv", "lines 3 to 5, may be one row"),
         ('{"text": "a"}', "r.jsonl", "line 1 has no key 'gold'"),
         ('{"text": "a", "gold": 1}\n{"text', "r.jsonl", "line 2 is not JSON"),
         ('"a"', "r.jsonl", "not a JSON object"),

@@ -53,7 +53,7 @@ class RowWriter:
     """In the input's format. A name such as .tsv only changes the delimiter."""
 
     def __init__(self, write: Callable[[str], object], sheet: Spreadsheet, columns: AnswerColumns, suffix: str) -> None:
-        self.write, self._columns = write, columns
+        self._write, self._columns, self._line_end = write, columns, sheet.line_end
         delimiter = "\t" if suffix == ".tsv" else sheet.delimiter
         self._csv = csv.writer(self, delimiter="," if (suffix, delimiter) == (".csv", "\t") else delimiter)
         if sheet.header is not None:
@@ -61,20 +61,26 @@ class RowWriter:
                 write("\ufeff")
             self._csv.writerow([*sheet.header, *map(_as_cell, columns.names)])
 
+    def write(self, row: str) -> None:
+        """For the CSV writer, which must keep its own line end to quote a cell that holds either kind."""
+        self._write(row.removesuffix("\r\n") + self._line_end)
+
     def add(self, row: SheetRow, answers: Answers | None) -> None:
         values = self._columns.values(answers)
         if isinstance(row.content, list):
             self._csv.writerow([*row.content, *map(_as_cell, values)])
             return
         self._columns.require_free(row.content, row.place)
-        record = row.content | dict(zip(self._columns.names, values, strict=True))
-        self.write(json.dumps(record, ensure_ascii=False) + "\n")
+        # Its own part is not written anew, which would round numbers. No string in it holds a raw line break.
+        own = re.sub(r"[\r\n][ \t\r\n]*", " ", row.json_text.strip().removesuffix("}")).rstrip()
+        added = json.dumps(dict(zip(self._columns.names, values, strict=True)), ensure_ascii=False).removeprefix("{")
+        self._write(f"{own}{', ' if row.content else ''}{added}\n")
 
 
 def require_same_format(sheet: Spreadsheet, output: Path | None) -> None:
-    own, others = (".jsonl", (".csv", ".tsv")) if sheet.header is None else (".csv", (".jsonl", ".ndjson", ".json"))
-    if output and output.suffix.lower() in (*others, ".xlsx"):
-        raise ValueError(f"The rows are written back in the format that they came in. End --output with {own}.")
+    own, others = (".jsonl", (".csv", ".tsv")) if sheet.header is None else (".csv", (".jsonl", ".ndjson"))
+    if output and output.suffix.lower() in (*others, ".json", ".xlsx"):
+        raise ValueError(f"These rows are written as {own[1:].upper()}. End --output with {own}.")
 
 
 def _fields(question: TypedQuestion, can_abstain: bool) -> list[str]:

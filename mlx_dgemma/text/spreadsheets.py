@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import unicodedata
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
@@ -25,6 +26,7 @@ class SheetRow(NamedTuple):
     place: str
     values: list[Any]  # of the wanted columns: a cell's text or a JSON value, and None where that is blank
     content: list[str] | dict[str, Any]  # a cell for each of the header's columns, or the JSON object
+    json_text: str = ""  # that object as it was written
 
 
 class Spreadsheet(NamedTuple):
@@ -32,6 +34,7 @@ class Spreadsheet(NamedTuple):
     delimiter: str
     has_bom: bool
     rows: Iterator[SheetRow]  # without the empty ones
+    line_end: str = "\n"
 
 
 class _Header(NamedTuple):
@@ -67,7 +70,7 @@ def read_spreadsheet(binary: io.BufferedReader, name: str, columns: Sequence[str
     rows = _delimited_rows(chain(head[header.last_line :], lines), name, columns, header)
     has_one_column = header.delimiter == _NO_DELIMITER
     delimiter = ("\t" if suffix == ".tsv" else ",") if has_one_column else header.delimiter
-    return Spreadsheet(header.cells, delimiter, has_bom, rows)
+    return Spreadsheet(header.cells, delimiter, has_bom, rows, "\r\n" if head[0].endswith("\r\n") else "\n")
 
 
 def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:
@@ -104,7 +107,8 @@ def _possible_headers(head: list[str], delimiter: str) -> Iterator[_Header]:
     with suppress(csv.Error):  # it is reported when the rows are read
         for cells in reader:
             if _filled(cells):
-                yield _Header(cells, delimiter, reader.line_num, delimiter + " " in head[reader.line_num - 1])
+                outside_quotes = "".join(head[reader.line_num - 1].split('"')[::2])
+                yield _Header(cells, delimiter, reader.line_num, delimiter + " " in outside_quotes)
 
 
 def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], header: _Header) -> Iterator[SheetRow]:
@@ -124,34 +128,47 @@ def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], hea
 
 def _split(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Strictly, since a stray quote would otherwise swallow the rows after it."""
-    last = ""
+    coming, line, again = iter(lines), header.last_line + 1, deque[str]()
+    taken: list[str] = []  # the lines of the row that is being read
 
-    def remembering() -> Iterator[str]:
-        nonlocal last
-        for text in lines:
-            last = text
-            yield text
+    def take() -> str:
+        if text := again.popleft() if again else next(coming, ""):
+            taken.append(text)
+        return text
 
-    reader = csv.reader(remembering(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
-    while True:
-        line = header.last_line + reader.line_num + 1
+    while first := take():
+        own = chain([first], iter(take, ""))
         try:
-            cells = next(reader, None)
+            cells = next(csv.reader(own, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True))
         except csv.Error as error:
-            is_one_line = line == header.last_line + reader.line_num
-            if header.delimiter not in ("\t", _NO_DELIMITER) or not is_one_line or len(last) > MAX_ROW_CHARACTERS:
+            may_be_unquoted = header.delimiter in ("\t", _NO_DELIMITER) and len(first) <= MAX_ROW_CHARACTERS
+            if not (may_be_unquoted and (len(taken) == 1 or _are_rows_of_tsv(taken[:2], header))):
                 raise ValueError(
                     f"{name}, line {line}, cannot be read ({error}). Close each quoted cell, write a quote inside it "
                     f'as "", and keep it under {MAX_ROW_CHARACTERS:,} characters.'
                 ) from None
-            cells = last.rstrip("\r\n").split(header.delimiter)  # many programs write TSV without quoting
-        if cells is None:
-            return
+            cells = first.rstrip("\r\n").split(header.delimiter)  # many programs write TSV without quoting
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        if len(taken) > 2 and _are_rows_of_tsv(taken, header):  # two such lines may be chance
+            raise ValueError(
+                f"{name}, lines {line} to {line + len(taken) - 1}, may be one row with a quoted cell, or a row each. "
+                "Remove the quote that opens the cell, or save the table as CSV."
+            )
         yield line, cells
+        line += len(taken)
+        taken.clear()
+
+
+def _are_rows_of_tsv(lines: Iterable[str], header: _Header) -> bool:
+    """Whether each has a cell for every column, if quotes are text."""
+    return header.delimiter == "\t" and all(line.count("\t") == len(header.cells) - 1 for line in lines)
 
 
 def _json_rows(lines: Iterable[str], name: str, columns: Sequence[str], is_array: bool) -> Iterator[SheetRow]:
-    for number, entry in enumerate(_entries(lines, name, is_array)):
+    """An object may leave out what is blank, so only a key that none has is an error."""
+    unseen: dict[str, str] | None = None  # each with its message
+    for entry in _entries(lines, name, is_array):
         try:
             record = json.loads(entry.text)
         except (ValueError, RecursionError) as error:
@@ -159,10 +176,14 @@ def _json_rows(lines: Iterable[str], name: str, columns: Sequence[str], is_array
         if not isinstance(record, dict):
             raise ValueError(f"{entry.place} is not a JSON object. Write one object on each line.")
         keys = [_find_column(list(record), column, entry.place) for column in columns]
-        if number == 0 and None in keys:  # a later object may leave out what is blank
-            raise ValueError(f"{entry.place} has no key {columns[keys.index(None)]!r}. It has: {_listed(record)}.")
+        absent = [column for column, key in zip(columns, keys, strict=True) if key is None]
+        if unseen is None:
+            unseen = {column: f"{entry.place} has no key {column!r}. It has: {_listed(record)}." for column in absent}
+        unseen = {column: message for column, message in unseen.items() if column in absent}
         values = [None if key is None else _unless_blank(record[key]) for key in keys]
-        yield SheetRow(entry.line, entry.place, values, record)
+        yield SheetRow(entry.line, entry.place, values, record, entry.text)
+    if unseen:
+        raise ValueError(next(iter(unseen.values())))
 
 
 def _entries(lines: Iterable[str], name: str, is_array: bool) -> Iterable[Entry]:
