@@ -102,6 +102,11 @@ def test_an_adapter_records_the_commit_of_its_base(hub, settings, tmp_path, capl
     assert reply.exit_code == 0 and "trained on" not in caplog.text, reply.stderr
 
 
+def test_progress_in_a_log_is_a_line_now_and_then(small, settings, tmp_path):
+    shown = finetune("--model", small.folder, *settings, "--iters", 3, "--output", tmp_path / "run").stderr
+    assert "\r" not in shown and "3/3" in shown
+
+
 def test_no_file_of_a_run_holds_a_prompt(small, finished):
     tokens = small.tokenizer.encode_text(PRIVATE)
     forms = [PRIVATE.encode(), np.array(tokens, np.int32).tobytes(), json.dumps(tokens)[1:-1].encode()]

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..config.sampler import SamplerConfig
+from ..config.sampler import SAMPLER_FIELDS
 from ..engine.applicable import without_unused
 from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
 from ..text.messages import as_messages, is_indented_block
@@ -23,8 +23,7 @@ _OPTIONS = (
     *_ANSWER_OPTIONS,
     *CAUSAL_OPTIONS,
 )
-_SAMPLER_FIELDS = tuple(field.name for field in fields(SamplerConfig))
-_READ_KEYS = {"id", "prompt", "messages", "system", "image", *_OPTIONS, *_SAMPLER_FIELDS}
+_READ_KEYS = {"id", "prompt", "messages", "system", "image", *_OPTIONS, *SAMPLER_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _read_line(record: Json, system: str | None, flags: Json, saved: Collection[
         with naming("json_schema is not JSON"):
             options["json_schema"] = json.loads(given["json_schema"])
     options["images"] = (*as_tuple(given.get("image")), *as_tuple(options["images"]))
-    options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in _SAMPLER_FIELDS if name in given})
+    options["sampler"] = replace(flags["sampler"], **{name: given[name] for name in SAMPLER_FIELDS if name in given})
     options = without_unused(options, set(saved) - given.keys())
     read_options(options)
     if "system" in saved and (options["raw"] or _has_system(given.get("messages"))):

@@ -11,8 +11,9 @@ import click
 
 from ..config.checks import require_int, require_number
 from ..system.files import check_outputs, replacing
+from ..system.progress import progress_bar
 from .loading.model import reach_model, server_options
-from .shared.common import Command, inform, model_options, quiet_option, shard_option
+from .shared.common import Command, inform, is_quiet, model_options, quiet_option, shard_option
 from .shared.flags import INPUT_FILE, OUTPUT_FILE
 from .shared.question_flags import (
     Questions,
@@ -105,10 +106,8 @@ def _require_enough(rows: list[LabelledRow], questions: Questions, max_error: fl
 
 
 def _answer(table: TableDecider, rows: list[LabelledRow]) -> list[Answers]:
-    from .decide.table import progress_bar
-
     answers = []
-    with progress_bar(len(rows)) as bar:
+    with progress_bar(total=len(rows), unit=" rows", disable=is_quiet()) as bar:
         table.on_row = bar.update
         for row, outcome in table.run(rows, attrgetter("state")):
             if outcome is None or isinstance(outcome, Exception):

@@ -17,7 +17,15 @@ from ..system.files import check_outputs
 from .loading.model import load_model
 from .shared import measuring
 from .shared.adapter_base import find_base
-from .shared.common import DEFAULT_MODEL, Command, dtype_option, revision_option, sampler_options, say
+from .shared.common import (
+    DEFAULT_MODEL,
+    Command,
+    dtype_option,
+    revision_option,
+    sampler_options,
+    say,
+    temperature_option,
+)
 from .shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
 from .shared.memory_flags import given_memory, memory_options
 from .shared.question_flags import (
@@ -81,7 +89,7 @@ DEFAULT_MARGIN = 10
 )
 @click.option("--think/--no-think", "enable_thinking", default=None, help="[default: where the answer has a thought]")
 @click.option("-m", "--max-tokens", type=int, help="For each reply. [default: by its answer's length]")
-@click.option("--temperature", "--temp", type=float, help="For causal tokens; 0 also in diffusion. [default: t_min]")
+@temperature_option
 @measuring.seed_option
 @click.option("--batch-size", type=click.IntRange(1), default=1, show_default=True, help="Replies under way at once.")
 @click.option(

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from ..config.checks import require_bool, require_choice, require_int, require_number
-from ..config.sampler import DECODINGS, SamplerConfig
+from ..config.sampler import DECODINGS, SAMPLER_FIELDS, SamplerConfig
 from ..sampling.logprobs import MAX_TOP_LOGPROBS
 from ..text.messages import require_text
 from ..text.patches import IMAGE_TOKENS
@@ -21,7 +21,7 @@ MAX_LOGIT_BIAS, MAX_PENALTY = 100, 2
 
 PENALTY_OPTIONS = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")
 CAUSAL_OPTIONS = ("temperature", "top_p", "top_k", "min_p", *PENALTY_OPTIONS, "speculate", "prediction")
-CANVAS_OPTIONS = tuple(each.name for each in fields(SamplerConfig))
+CANVAS_OPTIONS = SAMPLER_FIELDS
 # What each decoding has no use for. Every other option applies to all three; `unused_options` has two exceptions.
 _UNUSED_BY = {"diffusion": CAUSAL_OPTIONS, "causal": CANVAS_OPTIONS, "auto": ()}
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from ..config.model import ModelConfig
+from ..system.progress import progress_bar
 from ..text import markers
 from ..text.datasets.rows import Row, each_checked
 from ..text.datasets.shapes import read_row
@@ -98,7 +98,7 @@ def encode_each(rows: Sequence[AnyRow], encode: Callable[[AnyRow, list[str]], li
         dataset.replies.append(len(examples))
         dataset.notes.update(notes)
 
-    with tqdm(rows, desc="Checking rows", unit="row", delay=2, leave=False) as counted:
+    with progress_bar(rows, desc="Checking rows", unit="row", delay=2, leave=False) as counted:
         each_checked(counted, add, "Nothing was trained. Repair or remove these rows:")
     return dataset
 

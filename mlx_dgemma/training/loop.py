@@ -10,7 +10,9 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
+from ..config.checks import format_size
 from ..distributed.data_parallel import DataParallel
+from ..system.progress import progress_bar
 from .base import Base
 from .batches import draw_training, draw_validation, make_batch
 from .data import Example
@@ -57,7 +59,8 @@ class Trainer:
 
     def run(self) -> list[LogEntry]:
         steps, intervals = self._recipe.iters, self._job.intervals
-        with tqdm(total=steps, initial=self._step, desc="Training", unit="step", disable=not self._ranks.leads) as bar:
+        is_silent = not self._ranks.leads
+        with progress_bar(total=steps, initial=self._step, desc="Training", unit="step", disable=is_silent) as bar:
             while True:
                 # Weights are saved only once they have given a finite loss, so even the last ones meet a batch.
                 losses, gradients = self._differentiate()
@@ -133,7 +136,7 @@ class Trainer:
     def _report(self, bar: tqdm) -> None:
         entry = self._record("train", np.mean(self._unreported, axis=0))
         self._unreported.clear()
-        bar.set_postfix_str(f"loss {entry.loss:.4f}, peak {mx.get_peak_memory() / 1e9:.1f} GB", refresh=False)
+        bar.set_postfix_str(f"loss {entry.loss:.4f}, peak {format_size(mx.get_peak_memory())}", refresh=False)
 
     def _record(self, split: str, losses: np.ndarray) -> LogEntry:
         self._log.append(LogEntry(self._step, split, *losses.tolist()))

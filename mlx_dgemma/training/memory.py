@@ -49,7 +49,8 @@ def footprint(
         temporaries = max(*layers, _LOGIT_COPIES * 4 * min(CHUNK_LOGITS, rows * text.vocab_size))
     else:
         kept, temporaries = sum(layers), _LOGIT_COPIES * 4 * rows * text.vocab_size
-    return Footprint(weight_bytes, (_STATE_COPIES + recipe.is_lora) * 4 * trained, kept, temporaries)
+    copies = _STATE_COPIES + 1 if recipe.is_lora else _STATE_COPIES
+    return Footprint(weight_bytes, copies * 4 * trained, kept, temporaries)
 
 
 def footprint_of(base: Base, tokens: int) -> Footprint:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from tqdm import tqdm
 
 from ..config.model import FORMAT_KEY, FORMAT_VERSION, GLOBAL_SCALES_VERSION, with_hub_spelling
 from ..config.published import PLACEHOLDER_VISION_CONFIG
 from ..system.device import dtype_name
+from ..system.progress import progress_bar
 from .adapters import Adapter
 from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
 from .plan import Plan
@@ -43,7 +43,7 @@ def write_conversion(source: WeightSource, plan: Plan, adapter: Adapter | None, 
     total = sum(plan.sizes.values())
     weight_map: dict[str, str] = {}
     errors = {}
-    with tqdm(total=total, desc="Converting", unit="B", unit_scale=True) as progress:
+    with progress_bar(total=total, desc="Converting", unit="B", unit_scale=True) as progress:
         for number, names in enumerate(shards, 1):
             arrays: dict[str, mx.array] = {}
             for name in names:

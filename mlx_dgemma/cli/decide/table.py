@@ -18,6 +18,7 @@ from ...engine.base import BaseEngine
 from ...engine.decisions import Decider
 from ...engine.responses import LOW_COVERAGE
 from ...system.files import check_outputs, replacing
+from ...system.progress import progress_bar
 from ...text.labelled import as_state
 from ...text.spreadsheets import SheetRow, Spreadsheet, open_spreadsheet
 from ...text.terminal import printable
@@ -50,18 +51,13 @@ def decide_table(
         model, tokenizer = load()
         decider = make_decider(model, tokenizer)
         saved = stack.enter_context(open_saved_answers(output)) if output else None
-        with _writing(output) as write, progress_bar(total) as bar:
+        with _writing(output) as write, progress_bar(total=total, unit=" rows", disable=is_quiet()) as bar:
             table = TableDecider(model, decider, saved, bar.update)
             writer = RowWriter(write, sheet, columns, output.suffix.lower() if output else "")
             counts = _run(table, sheet, writer, bar)
         _summarize(counts, table.resumed, output)
         if counts["failed"]:  # inside the block, so that the other rows' answers stay saved
             raise click.ClickException(f"{format_count(counts['failed'], 'row')} got no answer, for the reasons above.")
-
-
-def progress_bar(total: int | None) -> tqdm:
-    """In a log it is written only every half minute."""
-    return tqdm(total=total, unit=" rows", disable=is_quiet(), mininterval=0.1 if sys.stderr.isatty() else 30)
 
 
 def _check_rows(path: Path, column: str, columns: AnswerColumns) -> int:

@@ -15,7 +15,7 @@ from ...training.recipe import FINE_TUNE_TYPES, OPTIMIZERS, Intervals, Recipe, f
 from ...weights.adapter_files import CONFIG_FILE
 from ..loading.room import make_room
 from ..shared.adapter_base import default_to_base
-from ..shared.common import DEFAULT_MODEL, Callback, Command, revision_option
+from ..shared.common import Callback, Command, model_option, revision_option
 from ..shared.flags import refuse
 from ..shared.memory_flags import given_memory, memory_options
 from ..shared.question_flags import Questions, column_option, describe_table, label_column_option, question_options
@@ -32,13 +32,7 @@ def _setting(name: str, text: str, choices: tuple[str, ...] = ()) -> Callable[[C
 
 
 @click.command(cls=Command)
-@click.option(
-    "--model",
-    "model_path",
-    default=DEFAULT_MODEL,
-    envvar="MLX_DGEMMA_MODEL",
-    help=f"A folder or a Hub id. [default: $MLX_DGEMMA_MODEL, or {DEFAULT_MODEL}, a 16.5 GB download]",
-)
+@model_option
 @revision_option
 @click.option("--data", type=_PATH, required=True, help="A JSONL file, or a folder of train, valid and test.jsonl.")
 @click.option("--valid-data", type=_PATH, help="A JSONL file for the validation loss.")

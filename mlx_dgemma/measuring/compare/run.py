@@ -25,7 +25,7 @@ from .report import REPORT, Report, make_report
 if TYPE_CHECKING:
     from .candidates import Candidate
 
-Progress = Callable[[str], None]
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Comparison:
     thresholds: dict[str, float | None]
 
 
-def run_comparison(job: Comparison, tasks: Sequence[PromptTask], progress: Progress) -> Report | None:
+def run_comparison(job: Comparison, tasks: Sequence[PromptTask], progress: Say) -> Report | None:
     """Without a model it only records, and there is no report."""
     # On recent GPUs, float32 products would otherwise run at a lower precision.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -73,7 +73,7 @@ def _open_models(job: Comparison, shapes: dict[str, list[int]], vocabulary: dict
     return [Candidate.open(name, job.revision, job.adapter_path, shapes, vocabulary) for name in job.model_paths]
 
 
-def _record(job: Comparison, tasks: Sequence[PromptTask], path: Path, progress: Progress) -> list[Candidate]:
+def _record(job: Comparison, tasks: Sequence[PromptTask], path: Path, progress: Say) -> list[Candidate]:
     """Checks the prompts and the models before it loads the reference, and frees the reference before MLX loads."""
     if len(tasks) * job.canvases > MAX_CANVASES:
         raise ValueError(
@@ -103,7 +103,7 @@ def _record(job: Comparison, tasks: Sequence[PromptTask], path: Path, progress: 
     return candidates
 
 
-def _replay(job: Comparison, trace: Trace, candidates: list[Candidate], progress: Progress) -> Report:
+def _replay(job: Comparison, trace: Trace, candidates: list[Candidate], progress: Say) -> Report:
     if notice := cpu.slowness_notice():
         progress(notice)
     models = [

@@ -17,7 +17,7 @@ from .generating import generate
 from .loading import Reference
 
 RANDOM_PROMPT_TOKENS = 1024
-Progress = Callable[[str], None]
+Say = Callable[[str], None]
 
 
 class _Timings(NamedTuple):
@@ -35,7 +35,7 @@ def benchmark(
     max_tokens: int,
     seed: int,
     compiled: bool | None,
-    progress: Progress,
+    progress: Say,
 ) -> BenchRun:
     prompts = {task.name: tokenize(task, reference.config, tokenizer, max_tokens) for task in tasks}
     # Compiling needs the static cache, which gives other logits once the cached tokens fill the sliding window.
@@ -50,7 +50,7 @@ def benchmark(
 
 
 def benchmark_steps(
-    reference: Reference, steps: int, canvas_length: int | None, seed: int, compiled: bool | None, progress: Progress
+    reference: Reference, steps: int, canvas_length: int | None, seed: int, compiled: bool | None, progress: Say
 ) -> BenchRun:
     """Times one canvas for a fixed number of steps, because random weights never converge."""
     text = reference.config.text
@@ -77,7 +77,7 @@ def _run(
     max_tokens: int,
     seed: int,
     compiled: bool | None,
-    progress: Progress,
+    progress: Say,
 ) -> _Timings:
     def measure(name: str, compiled: bool) -> Measurement:
         return generate(reference, name, prompts[name], sampler, max_tokens, seed, compiled=compiled).measurement
@@ -108,7 +108,7 @@ def _compile(
     names: Sequence[str],
     measure: Callable[[str, bool], Measurement],
     requested: bool | None,
-    progress: Progress,
+    progress: Say,
 ) -> tuple[Sequence[str], str]:
     """Runs each prompt once, so that compiling is not timed. Returns the compiled prompts and a note for the result."""
     if not (reference.device.type == "cuda" if requested is None else requested):
