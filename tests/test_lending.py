@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_dgemma import complete, load, stream_generate
+from mlx_dgemma.measuring.bench import timing
 from mlx_dgemma.model.memory import array_bytes
 
 from .test_batching import PROMPTS, gist
@@ -41,6 +42,12 @@ def test_a_model_that_fits_lends_experts_to_a_request_that_does_not_and_takes_th
     np.testing.assert_array_equal(logits_of(model), whole)
     assert not layers_on_disk(model) and not model.weights.store.reader._spare
     assert model.weights.held_bytes() == array_bytes(model.network.parameters())
+
+
+def test_experts_are_lent_while_bench_times_a_steps_parts(source):
+    model, tokenizer = whole_with_room_for(source, 200)
+    assert timing._time_parts(model, tokenizer, TOKENS[:500], max_tokens=2, seed=0, decoding="causal")
+    assert layers_on_disk(model) and model.weights.read_counts.misses
 
 
 def test_a_reply_borrows_experts_only_once_it_has_outgrown_its_room(source, monkeypatch):

@@ -1,9 +1,10 @@
 """Timing our own engine, through the calls that users make."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from itertools import product
 from typing import Any
 
 import mlx.core as mx
@@ -124,13 +125,25 @@ class _Timed:
         return result
 
 
+class _Child:
+    """Whichever module a layer has under a name just then, since it may lend its experts to a long prompt."""
+
+    def __init__(self, layer: Mapping[str, Any], name: str) -> None:
+        self._layer, self._name = layer, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer[self._name], name)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._layer[self._name](*arguments)
+
+
 @contextmanager
 def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
     """Wraps the very functions that a step calls, so that the step itself carries no timing code."""
     layers = model.network.decoder.layers
     targets: list[tuple[object, str, str]] = [
         *((layer.self_attn, name, parts.ATTENTION) for layer in layers for name in _ATTENTION_STAGES),
-        *((layer, name, part) for layer in layers for name, part in _LAYER_PARTS.items()),
         (model.network, "embed_canvas", parts.CONDITIONING),
         (model.network, "head", parts.LOGITS),
         (reading, "read_logits", parts.SAMPLER),
@@ -143,4 +156,6 @@ def _clocked(model: Engine, clock: parts.PartClock) -> Iterator[None]:
         stack.enter_context(shadowed(model.network, "variants", plain))
         for owner, name, part in targets:
             stack.enter_context(shadowed(owner, name, _Timed(getattr(owner, name), part, clock)))
+        for layer, (name, part) in product(layers, _LAYER_PARTS.items()):
+            stack.enter_context(shadowed(layer, name, _Timed(_Child(layer, name), part, clock)))
         yield
