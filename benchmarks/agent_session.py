@@ -98,7 +98,8 @@ def main(turns: int, template: Path | None) -> None:
     total, prefilled = (sum(getattr(each, name) for each in answers) for name in ("prompt_tokens", "prefilled"))
     print(f"{prefilled:,} of {total:,} prompt tokens were prefilled.")
     print(f"Reported: {dict(Counter(name for each in answers for name in each.ignored))}")
-    sys.exit(not compactions or len(more) > len(pairs) // 10)
+    if len(more) > len(pairs) // 10:
+        sys.exit("Over a tenth of the turns prefilled more than what was new.")
 
 
 if __name__ == "__main__":

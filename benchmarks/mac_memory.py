@@ -74,7 +74,7 @@ def main() -> None:
                 limit = WORKING_SETS[mac]
                 rows.append([str(bits), str(mac), f"{limit / 1e9:.1f}", *describe(folder, limit)])
                 if (bits, mac) == (4, 24):
-                    rows.append(["4", "24, --resident-experts 0.9", rows[-1][2], *describe(folder, limit, 0.9)])
+                    rows.append(["4", "24, --resident-experts 1", rows[-1][2], *describe(folder, limit, 1)])
     print(layout(rows))
 
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 from PIL import Image
 
 import mlx_dgemma
-from mlx_dgemma.model.transformer import Network
+from mlx_dgemma.engine.engine import Engine
 from mlx_dgemma.text.images import read_image
 from mlx_dgemma.text.tokenizer import Tokenizer
 from tests.checkpoints import ID, write_tokenizer
@@ -24,8 +24,9 @@ from .step_graphs import extension_graph, step_graph
 ONE_SMALL_STEP = {"max_tokens": 1, "sampler": mlx_dgemma.SamplerConfig(max_denoising_steps=1, canvas_length=16)}
 
 
-def by_prompt_length(model: Network, tokenizer: Tokenizer) -> None:
+def by_prompt_length(model: Engine, tokenizer: Tokenizer) -> None:
     """The prefill's peak is taken apart, since a step's larger temporaries would hide its growth."""
+    network = model.network
     picture = Image.new("RGB", (64, 64), "teal")
     assert model.config.vision is not None
     placeholders = [ID["<|image|>"]] * read_image(picture, model.config.vision).tokens
@@ -49,17 +50,17 @@ def by_prompt_length(model: Network, tokenizer: Tokenizer) -> None:
             next(steps)
             step_seconds, step_peak = time.process_time() - middle, mx.get_peak_memory()
             steps.close()
-            chunks = (extension_graph(model, start, min(1024, length - start)) for start in range(0, length, 1024))
+            chunks = (extension_graph(network, start, min(1024, length - start)) for start in range(0, length, 1024))
             print(
-                f"{length:6} tokens, {len(images)} image(s): prefill and first step {middle - began:5.1f} CPU s, peak "
+                f"{length:6} tokens, {len(images)} images: prefill and first step {middle - began:5.1f} CPU s, peak "
                 f"{peaks[-1] / 1e6:.1f} MB; a step {step_seconds:.2f} CPU s, peak {step_peak / 1e6:.1f} MB; counted "
                 f"GFLOP: prefill {sum(cost(each).gflop for each in chunks):.1f}, "
-                f"step {cost(step_graph(model, length)).gflop:.1f}",
+                f"step {cost(step_graph(network, length)).gflop:.1f}",
                 flush=True,
             )
 
 
-def fifty_replies(model: Network, tokenizer: Tokenizer) -> None:
+def fifty_replies(model: Engine, tokenizer: Tokenizer) -> None:
     """The first and the last five have the same lengths."""
     lengths = [40 + 37 * (index % 45) % 200 for index in range(50)]
     seconds, held = [], []

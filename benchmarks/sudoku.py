@@ -91,12 +91,12 @@ def compare_decoders(model: Engine, tokenizer: Tokenizer, puzzles: Sequence[Grid
         "`fast`": partial(denoise, fast=True),
         "Causal, at temperature 0": left_to_right,
     }
-    print(f"| Decoding | Solved of {len(puzzles)} | Passes after the prompt's | Rows | MFLOP |\n|---|---|---|---|---|")
+    print(f"| Decoding | Solved of {len(puzzles)} | Passes | Rows | MFLOP |\n|---|---|---|---|---|")
     for name, decode in decoders.items():
         with counting() as totals:
             solved = sum(solves(decode(model, tokenizer, puzzle, seed), puzzle) for seed, puzzle in enumerate(puzzles))
         passes, rows, flop = (totals[key] / len(puzzles) for key in ("passes", "rows", "flop"))
-        print(f"| {name} | {solved} | {passes - 1:.2f} | {rows:.0f} | {flop / 1e6:.1f} |", flush=True)
+        print(f"| {name} | {solved} | {passes:.2f} | {rows:.0f} | {flop / 1e6:.1f} |", flush=True)
 
 
 def measure_steering(model: Engine, tokenizer: Tokenizer, count: int) -> None:
