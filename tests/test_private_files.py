@@ -1,10 +1,14 @@
 """Results that quote prompts or replies are for their owner alone, also where they replace a file that was not."""
 
+import os
 import stat
+from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from mlx_dgemma.cli import main
+from mlx_dgemma.system.files import check_outputs
 
 from .samples.make import SAMPLES
 
@@ -21,3 +25,9 @@ def test_traces_reports_and_results(pair, tmp_path, monkeypatch):
         result = CliRunner().invoke(main, command)
         assert result.exit_code == 0, result.output
     assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o600] * 4
+
+
+def test_a_pipe_is_refused_as_an_output_by_the_name_that_was_given():
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w"), pytest.raises(FileExistsError, match=f"/dev/fd/{writing} is"):
+        check_outputs({"--output": Path(f"/dev/fd/{writing}")}, [])

@@ -29,11 +29,12 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Collection[Path | 
     for flag, given in outputs.items():
         if given is None:
             continue
-        path = given.expanduser().resolve()
+        named = given.expanduser()
+        path = named.resolve()
         if path in taken:
             raise ValueError(f"{flag} would overwrite {given}, which this command also uses. Choose another name.")
-        if path.exists() and not path.is_file():
-            raise FileExistsError(f"{flag} needs the name of an ordinary file, and {path} is none.")
+        if named.exists() and not named.is_file():  # /dev/stdout resolves to no path if it is a pipe
+            raise FileExistsError(f"{flag} needs the name of an ordinary file, and {given} is none.")
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise OSError(f"{flag} cannot write in {path.parent}. Create that folder, or choose another path.")
         taken.add(path)
