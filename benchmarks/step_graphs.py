@@ -86,9 +86,11 @@ def token_graph(model: Network, context: int, rows: int = 1, temperature: float 
 def extension_graph(model: Network, context: int, tokens: int) -> Graph:
     """A prefill chunk, or a commit."""
     cache = running_cache(model, context, tokens)
-    return on_metal(
-        lambda ids: model.extend(cache, ids).arrays, mx.zeros(tokens, mx.int32), weights=model, caches=[cache]
-    )
+
+    def extend(ids: mx.array) -> list[mx.array]:
+        return model.forward(model.embed(ids), [CausalSegment(cache, tokens, keys_only=True)]).extended(0).arrays
+
+    return on_metal(extend, mx.zeros(tokens, mx.int32), weights=model, caches=[cache])
 
 
 def on_metal(function: Callable[..., Any], *inputs: mx.array, weights: Any = (), caches: Sequence[Cache] = ()) -> Graph:

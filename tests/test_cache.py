@@ -21,6 +21,7 @@ from mlx_dgemma.model.memory import cache_bytes
 from mlx_dgemma.model.segments import CausalSegment
 from mlx_dgemma.model.transformer import softcapped
 
+from .lazy_passes import extend, predict
 from .oracle import TOLERANCE, as_numpy, largest_difference, random_ids
 
 
@@ -111,12 +112,12 @@ def test_every_cache_keeps_its_rows_whatever_branches_off_it(build_pair, actions
 
 def test_a_cache_outlasts_a_failed_pass_and_goes_on_in_another_thread(pair, monkeypatch):
     model = pair.model.network
-    cache = model.extend(Cache.empty(model.config.text), mx.array(random_ids(0, 40)))
+    cache = extend(model, Cache.empty(model.config.text), mx.array(random_ids(0, 40)))
     expected = as_numpy(causal_pass(model, cache, [5, 6]).hidden)
     with monkeypatch.context() as failing, pytest.raises(AttributeError):
         failing.delitem(model.decoder.layers[2], "experts")
         causal_pass(model, cache, [8, 9, 10])
-    longer = model.extend(cache, mx.array([11]))
+    longer = extend(model, cache, mx.array([11]))
     mx.eval(longer.arrays)
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(lambda: as_numpy(causal_pass(model, cache, [5, 6]).hidden)).result()
@@ -134,7 +135,7 @@ def long_cache(pair):
             patch.setattr(own.self_attn, "layer", layer)
         shapes = [(1, layer.kv_heads, 19_999, layer.head_dim) for layer in layers]
         cache = Cache(19_999, tuple((Block(mx.zeros(shape), mx.zeros(shape)),) for shape in shapes))
-        cache = model.extend(cache, mx.array([5]))
+        cache = extend(model, cache, mx.array([5]))
         mx.eval(cache.arrays)
         yield cache
 
@@ -151,9 +152,9 @@ def test_mlx_writes_tokens_runs_and_canvases_in_place(pair, each_path, long_cach
         mx.eval(passed.hidden)
         caches.append(passed.extended(0, kept))
         assert addresses(caches[-1]) == before
-    mx.eval(model.predict(caches[-1], mx.array([1, 2, 3, 4])))
+    mx.eval(predict(model, caches[-1], mx.array([1, 2, 3, 4])))
     assert addresses(caches[-1]) == before
-    branch = model.extend(caches[1], mx.array([3]))
+    branch = extend(model, caches[1], mx.array([3]))
     mx.eval(branch.arrays)
     assert not set(addresses(branch)) & set(before)
 
@@ -168,7 +169,7 @@ def test_a_cache_holds_no_more_memory_than_is_counted_for_it(pair, request):
         mx.clear_cache()
         before, cache = mx.get_active_memory(), replace(Cache.empty(config), contiguous=contiguous)
         for width in (300, 1, 256, 16):
-            cache = model.extend(cache, mx.array([5] * width))
+            cache = extend(model, cache, mx.array([5] * width))
             mx.eval(cache.arrays)
             mx.synchronize()
             counted = cache_bytes(config, model.dtype, cache.length)

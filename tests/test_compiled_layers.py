@@ -27,6 +27,7 @@ from mlx_dgemma.system import cpu
 from mlx_dgemma.weights.attaching import attach_updates
 from mlx_dgemma.weights.factors import Update
 
+from .lazy_passes import extend
 from .oracle import TOLERANCE, as_numpy, random_ids
 
 NO_FUSE = 2  # of CompileMode in mlx/compile.h, which Python does not offer
@@ -63,7 +64,7 @@ def network(pair):
 
 def hidden(network, kind, widths, eager):
     empty = Cache.empty(network.config.text)
-    caches = [network.extend(empty, mx.array(random_ids(seed, 5 + 9 * seed))) for seed in range(len(widths))]
+    caches = [extend(network, empty, mx.array(random_ids(seed, 5 + 9 * seed))) for seed in range(len(widths))]
     x = network.embed(mx.array(random_ids(0, sum(widths))))
     return as_numpy(network.forward(x, list(map(kind, caches, widths)), eager).hidden)
 

@@ -31,6 +31,7 @@ from mlx_dgemma.text.prompt import Prompt
 
 from . import scribe
 from .checkpoints import SHAPES
+from .lazy_passes import extend
 from .oracle import TOLERANCE, largest_difference, random_ids, reference_logits
 from .runners import InTurn, Watching, give_runner
 from .test_batching import finish, first_pass, new_engine, passes, start, widths  # noqa: F401
@@ -286,7 +287,7 @@ def test_canvases_that_follow_chunks_in_one_pass_get_the_references_logits(build
         prompt, cache = Prompt(np.array(random_ids(cached, cached + chunk))), Cache.empty(model.config.text)
         cache.contiguous = contiguous
         if cached:
-            cache = model.network.extend(cache, mx.array(prompt.tokens[:cached]))
+            cache = extend(model.network, cache, mx.array(prompt.tokens[:cached]))
         steps = [LogitsStep(LogitsRequest(prompt, np.array(canvas))) for canvas in canvases]
         works.append(Work(prompt, cache, prompt.tokens[cached:].tolist(), steps))
     for work, outcome in zip(works, run_pass(model.network, works), strict=True):

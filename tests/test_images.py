@@ -28,6 +28,7 @@ from mlx_dgemma.text.patches import IMAGE_TOKENS
 from mlx_dgemma.text.prompt import build_prompt
 
 from .checkpoints import ID, SOFT_TOKENS, VISION, rewrite_tensors
+from .lazy_passes import predict
 from .oracle import TOLERANCE, dequantized_reference, largest_difference, random_ids, reference_logits
 
 CANVAS = random_ids(1, 16)
@@ -72,7 +73,7 @@ def test_logits_with_images(pair, each_path, monkeypatch, sizes, chunk):
 def test_logits_at_another_budget(pair, budget):
     ids, inputs = reference_input([noise(90, 60)], budget)
     built = build_prompt(pair.model.config, pair.tokenizer, ids, images=[noise(90, 60)], image_tokens=budget)
-    ours = softcapped(pair.model.network.predict(prefill.prefill(pair.model.network, built), mx.array(CANVAS)), 30.0)
+    ours = softcapped(predict(pair.model.network, prefill.prefill(pair.model.network, built), mx.array(CANVAS)), 30.0)
     assert largest_difference(ours, reference_logits(pair.reference, ids, CANVAS, **inputs)) < TOLERANCE
 
 

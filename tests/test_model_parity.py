@@ -16,6 +16,7 @@ from mlx_dgemma.system import cpu, device
 from mlx_dgemma.text.prompt import Prompt
 
 from .checkpoints import SHAPES
+from .lazy_passes import predict
 from .oracle import TOLERANCE, as_numpy, dequantized_reference, largest_difference, random_ids, reference_logits
 
 CANVAS = random_ids(1, 16)
@@ -71,7 +72,7 @@ def test_three_commits_equal_a_fresh_prefill(build_pair, shape):
         for seed in range(3):
             tokens += (committed := random_ids(seed, len(CANVAS)))
             cache = prefill.commit(model, cache, np.array(committed))
-            ours = softcapped(model.predict(cache, mx.array(CANVAS)), 30.0)
+            ours = softcapped(predict(model, cache, mx.array(CANVAS)), 30.0)
             assert largest_difference(ours, reference_logits(reference, tokens, CANVAS)) < TOLERANCE
 
 
@@ -80,7 +81,7 @@ def test_segments_of_one_pass_do_not_see_each_other(pair):
     jobs = [(prefilled(model, random_ids(0, 40)), mx.array(CANVAS)), (prefilled(model, [7, 8]), mx.array(CANVAS[:5]))]
     rows = model.embed_canvas(mx.concatenate([canvas for _, canvas in jobs]), None)
     together = model.forward(rows, [CanvasSegment(cache, canvas.size) for cache, canvas in jobs])
-    alone = mx.concatenate([model.predict(cache, canvas) for cache, canvas in jobs])
+    alone = mx.concatenate([predict(model, cache, canvas) for cache, canvas in jobs])
     assert largest_difference(model.head(together.hidden), as_numpy(alone)) < TOLERANCE
 
 
@@ -91,7 +92,7 @@ def test_causal_rows_and_a_canvas_share_a_pass_and_a_run_is_partly_kept(pair):
     mixed = model.forward(mx.concatenate([causal, canvas]), [CausalSegment(cache, 6), CanvasSegment(cache, 16)])
     alone = model.forward(causal, [CausalSegment(cache, 6)])
     assert largest_difference(mixed.hidden[:6], as_numpy(alone.hidden)) < TOLERANCE
-    for found, kept in [(model.head(mixed.hidden[6:]), 0), (model.predict(mixed.extended(0, 4), mx.array(CANVAS)), 4)]:
+    for found, kept in [(model.head(mixed.hidden[6:]), 0), (predict(model, mixed.extended(0, 4), mx.array(CANVAS)), 4)]:
         expected = reference_logits(pair.reference, prompt + run[:kept], CANVAS)
         assert largest_difference(softcapped(found, 30.0), expected) < TOLERANCE
 

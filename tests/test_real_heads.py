@@ -11,6 +11,7 @@ from mlx_dgemma.model.segments import CanvasSegment, CausalSegment
 from mlx_dgemma.model.transformer import softcapped
 
 from .checkpoints import GLOBAL, SLIDING
+from .lazy_passes import extend
 from .metal import HAS_METAL
 from .oracle import as_numpy, random_ids, reference_logits
 
@@ -38,7 +39,7 @@ def test_tokens_and_a_canvas_give_the_references_logits(build_pair, caplog, dtyp
         )
 
     network = mlx_dgemma.load(folder, dtype=dtype)[0].network
-    cache, rows = network.extend(Cache.empty(network.config.text), mx.array(PROMPT[:-TOKENS])), []
+    cache, rows = extend(network, Cache.empty(network.config.text), mx.array(PROMPT[:-TOKENS])), []
     for token in PROMPT[-TOKENS:]:
         passed = network.forward(network.embed(mx.array([token])), [CausalSegment(cache, 1)], eager=True)
         cache = passed.extended(0)

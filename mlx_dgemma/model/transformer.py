@@ -17,7 +17,7 @@ from .feed_forward import MLP, Experts, Router
 from .group import ALONE, Group
 from .kernels.norms import add_attention, add_feed_forward
 from .products import join_products, mix_embeddings, project_to_vocabulary
-from .segments import CanvasSegment, CausalSegment, Layout, Segment
+from .segments import CausalSegment, Layout, Segment
 from .vision import Vision
 
 # Flat probabilities are subnormal in float16, so they enter a product multiplied by this.
@@ -42,7 +42,7 @@ class Pass(NamedTuple):
         return segment.cache.extended(self.config, self.blocks[index], rows or segment.width)
 
 
-class _Plan(NamedTuple):
+class _PassPlan(NamedTuple):
     """What is decided once for a pass, and not in each layer."""
 
     layers: Sequence[Stages]
@@ -236,7 +236,7 @@ class Network(nn.Module):
         return Pass(self.decoder.norm(x), list(zip(*blocks_by_layer, strict=True)), segments, self.config.text)
 
     def run_layer(
-        self, index: int, x: mx.array, segments: Sequence[Segment], plan: _Plan | None = None
+        self, index: int, x: mx.array, segments: Sequence[Segment], plan: _PassPlan | None = None
     ) -> tuple[mx.array, list[Block]]:
         """Its output, and each segment's keys and values."""
         layers, positions, keys_only = plan or self._plan(segments, eager=False)
@@ -246,14 +246,14 @@ class Network(nn.Module):
             return x, blocks  # its output will be dropped, and neither a sum over ranks nor a read from disk is lazy
         return after_attention(x, heads), blocks
 
-    def _plan(self, segments: Sequence[Segment], eager: bool) -> _Plan:
+    def _plan(self, segments: Sequence[Segment], eager: bool) -> _PassPlan:
         layout = Layout.of(segments, self.variants)
         if eager and self.variants.compiled_layers and repeats(layout) and fuses_kernels():
             layers = self._compiled.get(self.identity, layout, partial(self._stages, compiled=True))
         else:
             layers = self._stages(layout, compiled=False)
         keys_only = all(isinstance(segment, CausalSegment) and segment.keys_only for segment in segments)
-        return _Plan(layers, mx.concatenate([segment.offsets for segment in segments]), keys_only)
+        return _PassPlan(layers, mx.concatenate([segment.offsets for segment in segments]), keys_only)
 
     def _stages(self, layout: Layout, compiled: bool) -> list[Stages]:
         stages = []
@@ -270,13 +270,3 @@ class Network(nn.Module):
     def head(self, hidden: mx.array) -> mx.array:
         """Logits before the softcap, in the model's type."""
         return project_to_vocabulary(self.decoder.embed_tokens, hidden)
-
-    def extend(self, cache: Cache, tokens: mx.array, images: Sequence[tuple[int, mx.array]] = ()) -> Cache:
-        """The causal pass: prefill and commit alike. `images` are as `embed` takes them."""
-        segment = CausalSegment(cache, tokens.size, images=self.two_way_spans(images), keys_only=True)
-        return self.forward(self.embed(tokens, images), [segment]).extended(0)
-
-    def predict(self, cache: Cache, canvas: mx.array, conditioning: mx.array | None = None) -> mx.array:
-        """The canvas pass, which leaves the cache as long as it is: [canvas, vocab] logits, before the softcap."""
-        result = self.forward(self.embed_canvas(canvas, conditioning), [CanvasSegment(cache, canvas.size)])
-        return self.head(result.hidden)
