@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import shutil
 import signal
 import tempfile
@@ -41,6 +42,12 @@ def commands_without_torch():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_torch")), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(autouse=True)
+def repeatable_entropy(monkeypatch):
+    """Requests without a seed still differ from each other, but alike in every run of a test."""
+    monkeypatch.setattr("numpy.random.bit_generator.randbits", random.Random(0).getrandbits)
 
 
 class Pair(NamedTuple):

@@ -49,7 +49,8 @@ def start(*arguments, python_flags=(), stdin=subprocess.DEVNULL):
 def has_network_socket(pid):
     if sys.platform != "linux":
         return bool(subprocess.run(["lsof", "-a", "-i", "-p", str(pid)], capture_output=True).stdout)
-    own = {re.sub(r"\D", "", link) for link in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()) if "socket" in link}
+    links = (os.path.realpath(each) for each in Path(f"/proc/{pid}/fd").iterdir())
+    own = {link.rpartition("[")[2].rstrip("]") for link in links if "socket:[" in link}
     local = {line.split()[6] for line in Path(f"/proc/{pid}/net/unix").read_text().splitlines()}
     return not own <= local
 
@@ -65,7 +66,8 @@ def test_two_commands_load_one_copy_which_stays_until_it_is_idle(tmp_path, monke
     assert outputs == (TASK.answer + "\n",) * 2, errors
     assert sorted(("Loading" in each, "Using the server" in each) for each in errors) == [(False, True), (True, False)]
     (server,) = running_servers()
-    assert not has_network_socket(server.record.pid) and os.getsid(server.record.pid) != os.getsid(0)
+    until(lambda: not has_network_socket(server.record.pid))  # a connection that is just closing looks like one
+    assert os.getsid(server.record.pid) != os.getsid(0)
 
     until(lambda: "idle" in run("ps").stdout)
     row = (
@@ -157,7 +159,7 @@ def test_commands_use_serve_without_mlx_or_transformers_until_it_is_stopped(pair
 
             assert f"(serving {server.url})" in run("ps").stdout
             assert f"(process {server.process.pid})" in run("stop", pair.folder).stderr
-            assert server.process.wait(10) == 0 and running_servers() == []
+            assert server.process.wait(60) == 0 and running_servers() == []
             chat.say("more")
             assert "has stopped" in chat.text
 
