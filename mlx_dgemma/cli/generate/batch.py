@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from tqdm import tqdm
 
 from ...batch.lines import MAX_FILE_BYTES, read_lines
 from ...batch.replies import Json, as_line
@@ -16,6 +15,7 @@ from ...batch.run import Batch, describe_settings, open_replies
 from ...config.checks import format_count
 from ...engine.prompt_cache.file import PromptCacheFile
 from ...system.files import check_outputs
+from ...system.progress import progress_bar
 from ...text.documents import read_document, read_text_file
 from ...text.terminal import printable
 from ..shared.common import describe, inform, is_quiet
@@ -61,7 +61,7 @@ def _read(path: Path) -> tuple[str, str]:
 def _run(batch: Batch, total: int, batch_size: int, prints: bool) -> tuple[int, int]:
     """How many lines failed, and how many replies were cut off."""
     failed = cut = 0
-    with tqdm(total=total, initial=total - len(batch.pending), unit=" replies", disable=is_quiet() or None) as bar:
+    with progress_bar(total=total, initial=total - len(batch.pending), unit=" replies", disable=is_quiet()) as bar:
         for line, reply in batch.run(batch_size):
             if isinstance(reply, Exception):
                 failed += 1
