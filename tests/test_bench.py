@@ -48,7 +48,7 @@ def saved(pair, tmp_path_factory):
         run(
             "--backend",
             backend,
-            *["--device", "cpu"] * (backend == "torch"),
+            *(["--device", "cpu"] if backend == "torch" else []),
             *work,
             "--json",
             folder / f"{backend}.json",

@@ -58,7 +58,7 @@ def test_every_name_of_the_real_gguf_is_mapped(full_size_gguf):
     ours = {each.stored_name: ",".join(map(str, reversed(each.shape))) for each in tensors}
     assert ours == {name: dims for name, _, dims, _ in rows}  # so the dry run above accounted for just these
     for stored, name, *_ in rows:
-        assert stored == (ROPE_TENSOR if name == "-" else gguf_name(name + ".weight" * (".experts." in name)))
+        assert stored == (ROPE_TENSOR if name == "-" else gguf_name(f"{name}.weight" if ".experts." in name else name))
 
 
 def expand(row):

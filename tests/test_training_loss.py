@@ -67,7 +67,7 @@ def reference_recipe(reference, examples, mask_prompt=False):
         losses = losses + torch.stack([next_token, denoising]) / len(examples)
     losses.sum().backward()
     return losses.detach().numpy(), {
-        name + ".weight" * (".experts." in name): weight.grad.numpy()
+        (f"{name}.weight" if ".experts." in name else name): weight.grad.numpy()
         for name, weight in reference.named_parameters(remove_duplicate=False)
         if name.startswith("model.decoder.")
     }

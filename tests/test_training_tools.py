@@ -63,7 +63,8 @@ def test_a_model_makes_the_calls_that_it_was_shown_and_answers_after_their_resul
     for tool, name, value, thinking in CASES:
         options = {"tools": TOOLS, "enable_thinking": thinking, "seed": 0, "max_tokens": 48}
         # Half of them after an earlier exchange, in pairs that were drawn anew.
-        messages = exchange(*shuffler.choice(CASES)) * (shuffler.random() < 0.5)
+        earlier = exchange(*shuffler.choice(CASES))
+        messages = earlier if shuffler.random() < 0.5 else []
         messages.append({"role": "user", "content": f"{tool} of {name}"})
         first = mlx_dgemma.complete(model, tokenizer, messages, **options)
         calls = [(call.name, call.arguments) for call in first.tool_calls]

@@ -14,7 +14,7 @@ from ..engine.prompt_cache import PromptCache
 from ..engine.requests import Request, make_reply_request
 from ..engine.responses import GenerationResponse
 from ..sampling.logprobs import TokenLogprob
-from ..system.files import locked
+from ..system.files import writing_alone
 from ..text.records import naming
 from ..text.tokenizer import Tokenizer
 from .lines import Line
@@ -87,7 +87,7 @@ def open_replies(output: Path | None, settings: Json) -> Iterator[ReplyFile | No
         yield None
         return
     output = output.expanduser().resolve()
-    with locked(output.with_name(f".{output.name}.lock"), f"Another run is writing {output}. Wait for it."):
+    with writing_alone(output):
         yield ReplyFile(output, settings)
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..engine.responses import Answer
-from ..system.files import locked
+from ..system.files import writing_alone
 from ..system.versioned import Format
 from .answer_columns import Answers
 
@@ -50,7 +50,7 @@ def progress_path(output: Path) -> Path:
 def open_saved_answers(output: Path) -> Iterator[SavedAnswers]:
     """The file beside `output` is deleted if the block ends without an error."""
     path = progress_path(output)
-    with locked(output.with_name(f".{output.name}.lock"), f"Another run is writing {output}. Wait for it."):
+    with writing_alone(output):
         path.touch(0o600)
         try:
             with closing(sqlite3.connect(path)) as database:

@@ -5,7 +5,7 @@ import glob
 import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 
@@ -92,3 +92,8 @@ def locked(lock: Path, refusal: str) -> Iterator[None]:
         finally:
             if os.fstat(file.fileno()).st_nlink:  # else a file of that name is the next writer's
                 lock.unlink(missing_ok=True)
+
+
+def writing_alone(output: Path) -> AbstractContextManager[None]:
+    """For a run that goes on in `output` after a kill."""
+    return locked(output.with_name(f".{output.name}.lock"), f"Another run is writing {output}. Wait for it.")

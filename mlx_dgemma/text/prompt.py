@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.checks import require_bool, require_choice, require_int
+from ..config.checks import format_count, require_bool, require_choice, require_int
 from ..config.model import ModelConfig, VisionConfig
 from . import markers
 from .history import normalize
@@ -168,7 +168,8 @@ def _is_far_too_long(tokenizer: Tokenizer, rendered: str, limit: int) -> bool:
 
 def _require_one_each(images: int, placeholders: int, remedy: str) -> None:
     if images != placeholders:
-        raise ValueError(f"There are {images} image(s) for {placeholders} placeholder(s). {remedy}")
+        given, wanted = format_count(images, "image"), format_count(placeholders, "placeholder")
+        raise ValueError(f"The prompt has {given} for {wanted}. {remedy}")
 
 
 def vision_of(config: ModelConfig, image_tokens: int | None = None) -> VisionConfig:

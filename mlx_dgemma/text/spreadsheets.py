@@ -37,7 +37,7 @@ class Spreadsheet(NamedTuple):
     line_end: str = "\n"
 
 
-class _Header(NamedTuple):
+class _HeaderRow(NamedTuple):
     cells: list[str]
     delimiter: str
     last_line: int
@@ -85,7 +85,7 @@ def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:
         raise ValueError(f'{name} is not UTF-8 text. From a spreadsheet, save it as "CSV UTF-8".') from None
 
 
-def _find_header(head: list[str], name: str, columns: Sequence[str]) -> _Header:
+def _find_header(head: list[str], name: str, columns: Sequence[str]) -> _HeaderRow:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     seen = sorted((row for each in _DELIMITERS for row in _possible_headers(head, each)), key=lambda row: row.last_line)
     wanted = set(map(fold, columns))
@@ -102,16 +102,16 @@ def _find_header(head: list[str], name: str, columns: Sequence[str]) -> _Header:
     return first._replace(delimiter=_NO_DELIMITER) if len(first.cells) == 1 else first
 
 
-def _possible_headers(head: list[str], delimiter: str) -> Iterator[_Header]:
+def _possible_headers(head: list[str], delimiter: str) -> Iterator[_HeaderRow]:
     reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     with suppress(csv.Error):  # it is reported when the rows are read
         for cells in reader:
             if _filled(cells):
                 outside_quotes = "".join(head[reader.line_num - 1].split('"')[::2])
-                yield _Header(cells, delimiter, reader.line_num, delimiter + " " in outside_quotes)
+                yield _HeaderRow(cells, delimiter, reader.line_num, delimiter + " " in outside_quotes)
 
 
-def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], header: _Header) -> Iterator[SheetRow]:
+def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], header: _HeaderRow) -> Iterator[SheetRow]:
     width = len(header.cells)
     indices = [header.cells.index(_find_column(header.cells, column, name) or column) for column in columns]
     for line, cells in _split(lines, name, header):
@@ -126,7 +126,7 @@ def _delimited_rows(lines: Iterable[str], name: str, columns: Sequence[str], hea
             yield SheetRow(line, place, [_unless_blank(cells[index]) for index in indices], cells)
 
 
-def _split(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _split(lines: Iterable[str], name: str, header: _HeaderRow) -> Iterator[tuple[int, list[str]]]:
     """Strictly, since a stray quote would otherwise swallow the rows after it."""
     coming, line, again = iter(lines), header.last_line + 1, deque[str]()
     taken: list[str] = []  # the lines of the row that is being read
@@ -160,7 +160,7 @@ def _split(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[i
         taken.clear()
 
 
-def _are_rows_of_tsv(lines: Iterable[str], header: _Header) -> bool:
+def _are_rows_of_tsv(lines: Iterable[str], header: _HeaderRow) -> bool:
     """Whether each has a cell for every column, if quotes are text."""
     return header.delimiter == "\t" and all(line.count("\t") == len(header.cells) - 1 for line in lines)
 

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..config.checks import format_count
 from ..config.model import ModelConfig, read_config
 from ..system.device import choose_dtype
 from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor, check_quantization_config, read_headers
@@ -116,11 +117,13 @@ def held_type(name: str, dtype: mx.Dtype) -> mx.Dtype:
 def check_names(place: Path, missing: Collection[str], extra: Collection[str]) -> None:
     if missing:
         raise ValueError(
-            f"{place} lacks {len(missing)} tensor(s) that its config calls for: {_some(missing)}. {_REMEDY}"
+            f"{place} lacks {format_count(len(missing), 'tensor')} that its config calls for: "
+            f"{_some(missing)}. {_REMEDY}"
         )
     if extra:
         raise ValueError(
-            f"{place} has {len(extra)} tensor(s) that its config has no place for: {_some(extra)}. {_REMEDY}"
+            f"{place} has {format_count(len(extra), 'tensor')} that its config has no place for: "
+            f"{_some(extra)}. {_REMEDY}"
         )
 
 

@@ -44,7 +44,7 @@ _KNOWN_OPTIONS = {
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-class _Settings(NamedTuple):
+class _PeftSettings(NamedTuple):
     rank: int
     alpha: float
     use_rslora: bool
@@ -151,7 +151,7 @@ def read_largest_rank_and_scale(files: AdapterFiles) -> tuple[int, float]:
     return max([settings.rank, *settings.ranks.values()]), settings.rank_and_scale("")[1]
 
 
-def _read_settings(files: AdapterFiles) -> _Settings:
+def _read_settings(files: AdapterFiles) -> _PeftSettings:
     config = files.config
     try:
         require_choice("peft_type", config.get("peft_type"), ["LORA"])
@@ -163,7 +163,7 @@ def _read_settings(files: AdapterFiles) -> _Settings:
         if unknown:
             options = ", ".join(f"{key}={json.dumps(config[key])[:80]}" for key in unknown)
             raise ValueError(f"mlx-dgemma does not compute PEFT's {options}. Train a plain LoRA adapter, without that.")
-        return _Settings(
+        return _PeftSettings(
             require_int("r", config.get("r")),
             require_number("lora_alpha", config.get("lora_alpha"), allow_zero=True),
             require_bool("use_rslora", config.get("use_rslora") or False),

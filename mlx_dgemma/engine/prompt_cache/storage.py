@@ -22,7 +22,7 @@ FORMAT = Format("mlx-dgemma prompt cache", 1, _REMEDY)
 
 
 @dataclass(frozen=True)
-class _Image:
+class _StoredImage:
     start: int
     stop: int
     digest: str
@@ -31,7 +31,7 @@ class _Image:
 @dataclass(frozen=True)
 class _Snapshot:
     history: int
-    images: list[_Image]
+    images: list[_StoredImage]
     layers: list[list[int]]  # the numbers of each layer's blocks
     checksum: str
 
@@ -56,7 +56,7 @@ def save(snapshots: Snapshots, file: Path, weights: Weights) -> None:
         for block in (block for layer in cache.layers for block in layer):
             number = numbers.setdefault(id(block), len(numbers))
             arrays[f"keys.{number}"], arrays[f"values.{number}"] = block
-        images = [_Image(start, stop, digest.hex()) for start, stop, digest in prefix.images]
+        images = [_StoredImage(start, stop, digest.hex()) for start, stop, digest in prefix.images]
         layers = [[numbers[id(block)] for block in layer] for layer in cache.layers]
         described.append(_Snapshot(prefix.history, images, layers, fingerprint([tokens, *cache.arrays])))
     tower = tower_fingerprint(network) if any(prefix.images for prefix in own) else None

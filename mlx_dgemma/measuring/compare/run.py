@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...config.checks import format_size
+from ...config.checks import format_count, format_size
 from ...config.model import read_config
 from ...config.sampler import SamplerConfig
 from ...system import cpu
@@ -77,8 +77,8 @@ def _record(job: Comparison, tasks: Sequence[PromptTask], path: Path, progress: 
     """Checks the prompts and the models before it loads the reference, and frees the reference before MLX loads."""
     if len(tasks) * job.canvases > MAX_CANVASES:
         raise ValueError(
-            f"{len(tasks)} prompt(s) of {job.canvases} canvases are more than the {MAX_CANVASES} canvases that a trace "
-            "holds. Use fewer prompts, or lower --canvases."
+            f"{format_count(len(tasks), 'prompt')} of {job.canvases} canvases would be more than the "
+            f"{MAX_CANVASES} canvases that a trace holds. Use fewer prompts, or lower --canvases."
         )
 
     from ..reference import devices, loading, recording

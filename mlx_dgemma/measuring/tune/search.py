@@ -42,7 +42,7 @@ class Contest(NamedTuple):
     winner: Any
 
 
-class _Candidate(NamedTuple):
+class _Contender(NamedTuple):
     network: Network
     variants: Variants
 
@@ -58,7 +58,7 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
     types = candidate_types()
     if len(types) * sum(tensor.nbytes for tensor in few.tensors.values()) > _SHARE_FOR_WEIGHTS * memory_budget():
         types = types[:1]  # the types take turns, so each would need its weights in memory
-    candidates = {name: _Candidate(read_network(few, choose_dtype(name)), variants) for name in types}
+    candidates = {name: _Contender(read_network(few, choose_dtype(name)), variants) for name in types}
     default = types[0]
     contests = [_decide("dtype", "step", candidates, default, _outputs(candidates[default], "step"))]
     plain = candidates[contests[0].winner]
@@ -70,7 +70,7 @@ def tune(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Tunin
             contests.append(Contest(name, timed_on, [Trial(option=default, problem="not timed")], None))
             variants = replace(variants, **{name: default})
             continue
-        candidates = {option: _Candidate(plain.network, replace(variants, **{name: option})) for option in options}
+        candidates = {option: _Contender(plain.network, replace(variants, **{name: option})) for option in options}
         contests.append(_decide(name, timed_on, candidates, default, _outputs(plain, timed_on)))
         variants = candidates[contests[-1].winner].variants
     plain.network.variants = variants
@@ -90,7 +90,7 @@ def _has_an_effect(name: str) -> bool:
     return kernel.are_on() or not name.endswith("_kernel")
 
 
-def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Candidate], default: Any, expected: Outputs) -> Contest:
+def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Contender], default: Any, expected: Outputs) -> Contest:
     bound = max(BOUNDS[dtype_name(candidate.network.dtype)] for candidate in candidates.values())
     trials, runs = {}, {}
     for option, candidate in candidates.items():
@@ -111,5 +111,5 @@ def _decide(name: str, timed_on: str, candidates: Mapping[Any, _Candidate], defa
     return Contest(name, timed_on, [replace(each, ms=times.get(each.option)) for each in trials.values()], winner)
 
 
-def _outputs(candidate: _Candidate, timed_on: str) -> Outputs:
+def _outputs(candidate: _Contender, timed_on: str) -> Outputs:
     return candidate.call(run_apart, candidate.network, timed_on)[1]

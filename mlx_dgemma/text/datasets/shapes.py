@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...config.checks import require_choice
+from ...config.checks import format_count, require_choice
 from .. import markers
 from ..history import THOUGHT_KEYS, Message
 from ..messages import Conversation, read_conversation, require_text
@@ -79,7 +79,8 @@ def _read_chat(left: dict[str, Any], folder: Path, keeps_nulls: bool) -> Convers
         messages = _with_image_parts(messages, len(images))
     conversation = read_conversation(messages, tools)
     if (places := conversation.images.count(None)) != len(images):
-        raise ValueError(f"it has {len(images)} image(s) in 'images' for {places} place(s) in its messages.")
+        listed, wanted = format_count(len(images), "image"), format_count(places, "place")
+        raise ValueError(f"it has {listed} in 'images' for {wanted} in its messages.")
     given = iter(images)
     sources = [_image_source(next(given) if each is None else each, folder) for each in conversation.images]
     return replace(conversation, messages=_with_system(conversation.messages, left.pop("system", "")), images=sources)

@@ -14,7 +14,7 @@ GROUP_SIZE = 32
 Unpacked = tuple[np.ndarray, np.ndarray, np.ndarray]  # codes, scales and biases, in the order of the weights
 
 
-class _Layout(NamedTuple):
+class _BlockFormat(NamedTuple):
     bits: int
     unpack: Callable[[np.ndarray], Unpacked]
 
@@ -69,22 +69,22 @@ def _small_codes(blocks: np.ndarray, bits: int) -> np.ndarray:
     return codes if bits == 4 else codes | np.unpackbits(blocks[:, -20:-16], axis=-1, bitorder="little") << 4
 
 
-def _centred(bits: int) -> _Layout:
+def _centred(bits: int) -> _BlockFormat:
     """Q4_0, Q5_0 and Q8_0: zero is the middle code. Q8_0's are signed."""
 
     def unpack(blocks: np.ndarray) -> Unpacked:
         scales = _half(blocks, 0)
         return blocks[:, 2:] ^ 0x80 if bits == 8 else _small_codes(blocks, bits), scales, scales * -(1 << bits - 1)
 
-    return _Layout(bits, unpack)
+    return _BlockFormat(bits, unpack)
 
 
-def _with_minimum(bits: int) -> _Layout:
+def _with_minimum(bits: int) -> _BlockFormat:
     """Q4_1 and Q5_1."""
-    return _Layout(bits, lambda blocks: (_small_codes(blocks, bits), _half(blocks, 0), _half(blocks, 2)))
+    return _BlockFormat(bits, lambda blocks: (_small_codes(blocks, bits), _half(blocks, 0), _half(blocks, 2)))
 
 
-def _nested(bits: int) -> _Layout:
+def _nested(bits: int) -> _BlockFormat:
     """Q4_K and Q5_K: eight groups, whose 6-bit scales and minima have a float16 scale each."""
 
     def unpack(blocks: np.ndarray) -> Unpacked:
@@ -94,7 +94,7 @@ def _nested(bits: int) -> _Layout:
             codes |= (blocks[:, None, 16:48] >> np.arange(8, dtype=np.uint8)[:, None] & 1) << 4
         return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * minima
 
-    return _Layout(bits, unpack)
+    return _BlockFormat(bits, unpack)
 
 
 _LAYOUTS = {

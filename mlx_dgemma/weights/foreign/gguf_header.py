@@ -34,7 +34,7 @@ class GgufHeader(NamedTuple):
 
 def read_header(file: BinaryIO, path: Path, size: int, architectures: tuple[str, ...]) -> GgufHeader:
     """`size` is the file's. Later parts of a split model name no architecture; any but `architectures` is refused."""
-    reader = _Reader(file, path, size)
+    reader = _HeaderParser(file, path, size)
     if size < len(MAGIC) or reader.take(len(MAGIC)) != MAGIC:
         raise ValueError(f"{path} is not a GGUF file: it does not start with {MAGIC.decode()}. Fetch it again.")
     if (version := reader.number("<I")) not in _VERSIONS:
@@ -60,7 +60,7 @@ def read_header(file: BinaryIO, path: Path, size: int, architectures: tuple[str,
     return GgufHeader(metadata, tensors)
 
 
-class _Reader:
+class _HeaderParser:
     def __init__(self, file: BinaryIO, path: Path, size: int) -> None:
         self._file, self._path, self._size = file, path, size
         self.position = 0
