@@ -137,9 +137,8 @@ def test_a_file_of_prompts_need_only_be_on_rank_0_and_a_saved_cache_is_read_agai
         assert ranked.statuses(processes)[0] == 1 and "On rank 1: There is no file" in processes[0].log.read_text()
 
 
-@pytest.mark.slow
 def test_bench_records_the_ranks(tmp_path):
-    command = ["bench", "--shard", *SCRIBE, "-p", "count 50 to 80", "--json", tmp_path / "result.json"]
+    command = ["bench", "--shard", *SCRIBE, "-p", "count 70 to 80", "--json", tmp_path / "result.json"]
     with ranked.ranks(tmp_path, command, command) as processes:
         assert ranked.statuses(processes) == [0, 0], processes[0].log.read_text()
     runs = json.loads((tmp_path / "result.json").read_text())["runs"]

@@ -52,7 +52,11 @@ class ShardedEngine(Engine):
         task = super().prepare(request, prompt_cache)
         if self._leader:
             try:
-                self._described[task] = {"request": wire.encode(request), "cache": self._name(prompt_cache)}
+                self._described[task] = {
+                    "request": wire.encode(request),
+                    "cache": self._name(prompt_cache),
+                    "prefills_apart": self.prefills_apart,
+                }
             except (TypeError, RecursionError) as error:
                 raise ValueError(f"The request cannot be sent to the other ranks: {error}") from None
         return task
@@ -99,7 +103,8 @@ class ShardedEngine(Engine):
             self._cache(message["clear"]).clear()
             mx.clear_cache()
 
-    def _rebuild(self, number: int, request: str, cache: _CacheName | None) -> Task:
+    def _rebuild(self, number: int, request: str, cache: _CacheName | None, prefills_apart: bool) -> Task:
+        self.prefills_apart = prefills_apart
         try:
             task = self.prepare(wire.decode(request), self._cache(cache) if cache else None)
         except Exception as error:
