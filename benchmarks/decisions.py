@@ -8,7 +8,6 @@ The folder keeps the trained models for the next run.
 
 import csv
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -111,13 +110,18 @@ def write_untrained(folder: Path) -> None:
     (folder / "generation_config.json").write_text(json.dumps(ends))
 
 
-def command(*arguments: object) -> int:
-    """Returns the peak of its resident memory, in bytes."""
-    process = subprocess.Popen([sys.executable, "-m", "mlx_dgemma", *map(str, arguments)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"mlx-dgemma {arguments[0]} failed.")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def command(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "mlx_dgemma", *map(str, arguments)], check=True)
+
+
+def peak_bytes_of_command(*arguments: object) -> int:
+    """Started by a small process, since a child's peak includes what its parent held."""
+    measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    measure += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    peak = subprocess.check_output(
+        [sys.executable, "-c", measure, sys.executable, "-m", "mlx_dgemma", *map(str, arguments)]
+    )
+    return int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 def table_flags(work: Path) -> list[object]:
@@ -234,7 +238,7 @@ class Counting(Runner):
 
 
 def passes(work: Path) -> None:
-    states = [f"{state} {number}" for number, (state, *_) in enumerate(labelled_rows(3, JOB_ROWS))]  # all different
+    states = [state for state, *_ in labelled_rows(3, JOB_ROWS)]
     prompts, at_once = list(map(json_messages, states)), DECISIONS_AT_ONCE
 
     def by_schema(decoding: str):
@@ -247,7 +251,7 @@ def passes(work: Path) -> None:
         "json_schema, diffusion": (json_writer, by_schema("diffusion")),
         "json_schema, causal": (json_writer, by_schema("causal")),
     }
-    rows = [[f"{JOB_ROWS:,} rows, {at_once} at once", "Passes", "Passes of one row", "Prompt rows", "Other rows"]]
+    rows = [[f"{JOB_ROWS:,} rows, {at_once} at once", "Passes", "Passes that a row is in", "Prompt rows", "Other rows"]]
     for name, (folder, job) in jobs.items():
         model, tokenizer = mlx_dgemma.load(folder(work))
         model.runner = runner = Counting()
@@ -269,7 +273,7 @@ def memory(work: Path) -> None:
     for count in (2_000, 20_000):
         rows = [[f"{state} {number}", *labels] for number, (state, *labels) in enumerate(labelled_rows(4, count))]
         flags = ["--model", decider(work), "--reads", 1, "-o", work / "out.csv", "--no-server", "--quiet"]
-        peak = command("decide", write_table(work / "rows.csv", rows), *table_flags(work), *flags)
+        peak = peak_bytes_of_command("decide", write_table(work / "rows.csv", rows), *table_flags(work), *flags)
         print(f"{count:,} rows: {peak / 1e6:.1f} MB at the peak")
 
 
