@@ -71,10 +71,10 @@ class SlowDisk:
         return size
 
 
-def time_steps(model: Any, tokenizer: Any, before_step: Callable[[int], object] = int) -> np.ndarray:
+def time_steps(model: Any, tokenizer: Any, seed: int, before_step: Callable[[int], object] = int) -> np.ndarray:
     """The seconds and the misses of a canvas's first two steps."""
     sampler, counts = mlx_dgemma.SamplerConfig(max_denoising_steps=2), model.weights.read_counts
-    options = {"max_tokens": 256, "seed": 0, "sampler": sampler, "retry_empty": False, "drafts": True}
+    options = {"max_tokens": 256, "seed": seed, "sampler": sampler, "retry_empty": False, "drafts": True}
     responses, measured = mlx_dgemma.stream_generate(model, tokenizer, [5], **options), []
     for step in range(2):
         before_step(step)
@@ -86,17 +86,24 @@ def time_steps(model: Any, tokenizer: Any, before_step: Callable[[int], object] 
 
 
 def time_with_slow_disk(resident: Any, streamed: Any, rounds: int) -> np.ndarray:
-    """For each step, the seconds of the arithmetic, of the reads and of both, in the round where both took least."""
+    """For each step, the seconds of the arithmetic, of the reads and of both, in the round with the median ratio."""
     weights, results = streamed[0].weights, []
     weights.store.reader.read = disk = SlowDisk(weights.store.reader.read)
     expert_bytes = weights.sizes.stored_expert_bytes / weights.sizes.experts / len(weights.store.layers)
-    misses = np.full(2, time_steps(*streamed)[1, 1])  # which also fills the slots
-    for _ in range(rounds):
-        arithmetic = time_steps(*resident)[0]
+    misses = np.full(2, time_steps(*streamed, 0)[1, 1])  # which also fills the slots
+    for seed in range(1, rounds + 1):  # new noise each time, or earlier routing would foretell it
+        arithmetic = time_steps(*resident, seed)[0]
         speeds = arithmetic / (misses * expert_bytes)
-        together, misses = time_steps(*streamed, lambda step, own=speeds: setattr(disk, "seconds_per_byte", own[step]))
+        together, misses = time_steps(
+            *streamed, seed, lambda step, own=speeds: setattr(disk, "seconds_per_byte", own[step])
+        )
         results.append(np.transpose([arithmetic, misses * expert_bytes * speeds, together]))
-    return np.array([min(step, key=lambda seconds: seconds[2]) for step in np.swapaxes(results, 0, 1)])
+    return np.array([sorted(step, key=ratio_to_slower)[rounds // 2] for step in np.swapaxes(results, 0, 1)])
+
+
+def ratio_to_slower(seconds: np.ndarray) -> float:
+    arithmetic, reads, together = seconds
+    return together / max(arithmetic, reads)
 
 
 @click.group(help=__doc__)
@@ -117,9 +124,9 @@ def trace(path: Path) -> None:
 
 
 @main.command()
-@click.option("--layers", default=12, show_default=True)
+@click.option("--layers", default=30, show_default=True)
 @click.option("--share", "shares", default=(0.1, 0.5), multiple=True, show_default=True)
-@click.option("--rounds", default=3, show_default=True, help="The quickest counts.")
+@click.option("--rounds", default=5, show_default=True, help="The median counts.")
 def overlap(layers: int, shares: Sequence[float], rounds: int) -> None:
     """Time canvas steps of a scale model, with a disk that takes as long for a step's misses as the arithmetic does.
 
@@ -136,7 +143,7 @@ def overlap(layers: int, shares: Sequence[float], rounds: int) -> None:
             streamed = mlx_dgemma.load(folder, dtype="float32", resident_experts=share)
             steps = time_with_slow_disk(resident, streamed, rounds)
             for name, seconds in zip(("first", "with dense self-conditioning"), steps, strict=True):
-                figures = *seconds, seconds[2] / max(seconds[:2])
+                figures = *seconds, ratio_to_slower(seconds)
                 rows.append([f"{streamed[0].weights.resident_share:.0%}", name, *(f"{each:.2f}" for each in figures)])
     print(layout(rows))
 
