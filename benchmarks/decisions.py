@@ -271,6 +271,7 @@ def passes(work: Path) -> None:
 
 def memory(work: Path) -> None:
     for count in (2_000, 20_000):
+        (work / "out.csv.progress").unlink(missing_ok=True)  # a killed run's answers would be taken up
         rows = [[f"{state} {number}", *labels] for number, (state, *labels) in enumerate(labelled_rows(4, count))]
         flags = ["--model", decider(work), "--reads", 1, "-o", work / "out.csv", "--no-server", "--quiet"]
         peak = peak_bytes_of_command("decide", write_table(work / "rows.csv", rows), *table_flags(work), *flags)

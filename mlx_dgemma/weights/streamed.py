@@ -124,7 +124,7 @@ class StreamedWeights(_WeightsWithStore):
 
 
 class LendingWeights(_WeightsWithStore):
-    """Whole, until a request does not fit beside them. Then as few layers as it takes leave theirs to the store."""
+    """Whole, until a request does not fit beside them. Then some layers leave their experts to the store."""
 
     def __init__(self, opened: OpenedModel) -> None:
         super().__init__(opened, opened.checkpoint.config.text.num_experts)
