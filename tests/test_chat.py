@@ -260,7 +260,7 @@ def test_outgrowing_the_memory_keeps_the_conversation(chat, script, pair, monkey
     budget = pair.model.weights.text_bytes
     budget += workspace_bytes(text, dtype, 16) + cache_bytes(text, dtype, 200)
     monkeypatch.setenv("MLX_DGEMMA_MEMORY_GB", str(budget / 1e9))
-    result = chat("one", "b" * 400, "shorter", "/save c.json")
+    result = chat("one", "b" * 400, "shorter", "/save c.json", flags=["--resident-experts", "1"])
     assert "memory at hand" in result.stderr and "/trim" in result.stderr and "set aside" in result.stderr
     assert contents() == ["one", "Fine.", "shorter", "Fine."]
 

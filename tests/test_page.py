@@ -478,6 +478,7 @@ def test_the_think_box_shows_what_is_sent(chat, server):
     expect(think).to_be_checked()
     assert chat.say("SAY a END")["enable_thinking"] is True
     think.uncheck()
+    until(lambda: chat.stored("conversations")[0]["thinking"] is False)  # leaving would abort the write
     chat.page.goto(f"{server.url}/health")
     chat.page.go_back()
     expect(chat.page.locator("#model")).not_to_have_text("mlx-dgemma")  # the server's default has come
