@@ -147,10 +147,10 @@ def test_each_canvas_reads_its_own_cache_as_it_is(pair, passes):
     assert [segment.cache.length for segment in passes[-1]] == [3, 90]
 
 
-def test_more_canvases_than_a_pass_holds_take_turns(pair):
+def test_more_canvases_than_a_pass_holds_take_turns(pair, monkeypatch):
     engine, store = new_engine(pair), PromptCache()
     complete(*pair[2:], "hi", max_tokens=1, prompt_cache=store)
-    engine.ledger.pass_rows = 32
+    monkeypatch.setattr("mlx_dgemma.engine.ledger.PREFILL_TOKENS", 32)
     for _ in range(3):
         start(engine, "hi", prompt_cache=store)
     finish(engine)

@@ -120,8 +120,7 @@ class Ledger:
 
     def size_pass(self, wanted_rows: int) -> None:
         """Set `pass_rows`. A longer pass reads the experts less often for a token, which is worth more than slots."""
-        if self._streams or self._weights.lendable_bytes:
-            self.pass_rows = PREFILL_TOKENS
+        self.pass_rows = PREFILL_TOKENS
         if self._streams and wanted_rows > PREFILL_TOKENS:
             claimed = self.reserved_bytes + self._snapshot_bytes() + sum(map(self._most_in_a_pass, self.holders))
             free = self._shared_room(self.holders) - claimed
