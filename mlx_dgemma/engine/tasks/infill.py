@@ -25,12 +25,12 @@ from .reads import BlankCanvas, MeanReading, noise_key, read_blanks
 _LOOKAHEAD = 1 / 4
 
 
-def _check_fit(pieces: list[Piece], max_width: int, canvas_length: int) -> None:
-    if (width := sum(piece.width for piece in pieces)) > max_width:
+def _check_fit(pieces: list[Piece], width: int, max_width: int, canvas_length: int) -> None:
+    if width > max_width:
         raise ValueError(
             f"The template takes {width:,} tokens, and only {max_width:,} fit after the prompt. Shorten it."
         )
-    if any(piece.options and piece.slot is not None and piece.width > canvas_length for piece in pieces):
+    if any(_is_open_choice(piece) and piece.width > canvas_length for piece in pieces):
         raise ValueError(f"A choice is longer than the canvas of {canvas_length} tokens. Shorten it.")
 
 
@@ -49,10 +49,10 @@ class InfillTask(Task):
         if settings.fast:
             raise ValueError("infill has no fast mode. Leave fast out of the SamplerConfig.")
         self._pieces = read_template(tokenizer, request.template)
-        self._width = sum(piece.width for piece in self._pieces)
         super().__init__(runtime, request, Context(runtime, request.prompt, store, settings.canvas_length))
-        _check_fit(self._pieces, self.context.max_length - len(request.prompt.tokens), settings.canvas_length)
-        self.context.expect(self._width + settings.canvas_length)
+        width = sum(piece.width for piece in self._pieces)
+        _check_fit(self._pieces, width, self.context.max_length - len(request.prompt.tokens), settings.canvas_length)
+        self.context.expect(width + settings.canvas_length)
 
         self._tokenizer, self._settings = tokenizer, settings
         self._ends = tokenizer.end_tokens(config)
