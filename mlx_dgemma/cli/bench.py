@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..config.checks import read_json_object
-from ..config.sampler import DECODINGS, SamplerConfig
+from ..config.sampler import SamplerConfig
 from ..system.files import check_outputs
 from ..text.documents import read_text_file
 from .loading.model import load_model
 from .shared import measuring
 from .shared.common import Command, model_options, sampler_options, say, shard_option
-from .shared.flags import INPUT_FILE, OUTPUT_FILE, given_flags, refuse
+from .shared.flags import INPUT_FILE, given_flags, refuse
 from .shared.measuring import PROMPT_FLAGS, SAMPLER_FLAGS
 from .shared.memory_flags import MEMORY_FLAGS
 
@@ -51,14 +51,8 @@ class _Job:
 @measuring.prompt_options
 @click.option("-m", "--max-tokens", type=click.IntRange(1), default=512, show_default=True, help="For each reply.")
 @measuring.seed_option
-@click.option(
-    "--decoding",
-    "decodings",
-    type=click.Choice(DECODINGS, case_sensitive=False),
-    multiple=True,
-    help="Run only this. Repeat it for several. [default: all, and fast]",
-)
-@click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result in this file.")
+@measuring.decodings_option(default="all, and fast")
+@measuring.json_option
 @click.option("--backend", type=click.Choice(["mlx", "torch"], case_sensitive=False), default="mlx", show_default=True)
 @measuring.device_option
 @click.option("--compile/--no-compile", "compiled", default=None, help="Use torch.compile. [default: on CUDA]")

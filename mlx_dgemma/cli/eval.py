@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..config.checks import require_number
-from ..config.sampler import DECODINGS, SamplerConfig
+from ..config.sampler import SamplerConfig
 from ..system.files import check_outputs
 from .loading.model import load_model
 from .shared import measuring
@@ -80,13 +80,7 @@ DEFAULT_MARGIN = 10
 @revision_option
 @dtype_option
 @memory_options
-@click.option(
-    "--decoding",
-    "decodings",
-    type=click.Choice(DECODINGS, case_sensitive=False),
-    multiple=True,
-    help="Run only this. Repeat it for several. [default: all and fast, or with several models diffusion]",
-)
+@measuring.decodings_option(default="all and fast, or with several models diffusion")
 @click.option("--think/--no-think", "enable_thinking", default=None, help="[default: where the answer has a thought]")
 @click.option("-m", "--max-tokens", type=int, help="For each reply. [default: by its answer's length]")
 @temperature_option
@@ -99,7 +93,7 @@ DEFAULT_MARGIN = 10
     show_default=True,
     help="The loss of accuracy, in points, that still counts as no worse.",
 )
-@click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result in this file.")
+@measuring.json_option
 @click.option("--html", "html_path", type=OUTPUT_FILE, help="Write a page with a plot and the wrong replies.")
 @sampler_options
 def eval(

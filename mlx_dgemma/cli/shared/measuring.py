@@ -1,23 +1,23 @@
-"""What `bench` and `compare` share: the flags for their prompts, seed and device."""
+"""What `bench`, `compare` and `eval` share: the flags for their prompts, seed, device, decodings and result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ...config.sampler import SAMPLER_FIELDS
+from ...config.sampler import DECODINGS, SAMPLER_FIELDS
 from ...text.documents import read_text_file
 from .common import Callback
-from .flags import INPUT_FILE
+from .flags import INPUT_FILE, OUTPUT_FILE
 
 if TYPE_CHECKING:
     from ...measuring.shared.prompts import PromptTask
 
-# All but `fast`, which both commands run beside the default mode.
+# All but `fast`, which these commands run beside the default mode.
 SAMPLER_FLAGS = tuple(name for name in SAMPLER_FIELDS if name != "fast")
 PROMPT_FLAGS = ("prompt_texts", "prompts_path")
 
@@ -25,6 +25,18 @@ device_option = click.option("--device", help="For torch: cuda, cuda:N, mps or c
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**62), default=0, metavar="INTEGER", help="The sampler's seed. [default: 0]"
 )
+json_option = click.option("--json", "json_path", type=OUTPUT_FILE, help="Save the result in this file.")
+
+
+def decodings_option(default: str) -> Callable[[Callback], Callback]:
+    """`default` says, for the help, what the command runs without the flag."""
+    return click.option(
+        "--decoding",
+        "decodings",
+        type=click.Choice(DECODINGS, case_sensitive=False),
+        multiple=True,
+        help=f"Run only this. Repeat it for several. [default: {default}]",
+    )
 
 
 def prompt_options(function: Callback) -> Callback:
