@@ -20,7 +20,7 @@ _COMMIT_SECONDS = 1.0
 
 class SavedAnswers:
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
-        self._database, self.path, self._committed = database, path, time.monotonic()
+        self._database, self._committed = database, time.monotonic()
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             database.executescript(
                 f"BEGIN; PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {PROGRESS.version};"
@@ -42,14 +42,10 @@ class SavedAnswers:
             self._committed = time.monotonic()
 
 
-def progress_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.progress")
-
-
 @contextmanager
 def open_saved_answers(output: Path) -> Iterator[SavedAnswers]:
     """The file beside `output` is deleted if the block ends without an error."""
-    path = progress_path(output)
+    path = output.with_name(f"{output.name}.progress")
     with writing_alone(output):
         path.touch(0o600)
         try:
