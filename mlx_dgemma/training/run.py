@@ -56,7 +56,7 @@ def finetune(
 
         base = replace(open_base(model_path, revision, dtype, recipe, resume_adapter_file), memory_gb=memory_gb)
         tokenizer = _open_tokenizer(base.folder, base.config)
-        rendering = next(each for each in Rendering if ranks.any(ranks.leads and each == _rendering_of(progress)))
+        rendering = Rendering(int(ranks.broadcast(str(_rendering_of(progress).value))))
         train, valid, test = (_encode(each, table, base.config, tokenizer, max_seq_length, rendering) for each in rows)
         del rows
         identity: dict[str, Any] = {flag_of(name): value for name, value in asdict(recipe).items()} | {
