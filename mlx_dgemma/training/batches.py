@@ -88,7 +88,7 @@ def add_noise(
 
 
 def make_batch(examples: Iterable[Noised], mask_prompt: bool = False, network: Network | None = None) -> TrainingBatch:
-    """Examples with images need the `model`, for its tower."""
+    """Examples with images need the `network`, for its tower."""
 
     def shape(example: Noised) -> tuple[int, int, int, bool, tuple[tuple[int, int], ...]]:
         spans = tuple((image.start, image.stop) for image in example.images)
