@@ -38,6 +38,10 @@ class Tensor(NamedTuple):
     nbytes: int
 
 
+def is_of_experts(name: str) -> bool:
+    return ".experts." in name
+
+
 def files_in(folder: Path) -> list[str]:
     """The names of what is in it, and one folder down."""
     return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]

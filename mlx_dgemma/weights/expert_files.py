@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from .checkpoint import FLOAT_TYPES
+from .checkpoint import FLOAT_TYPES, is_of_experts
 from .layout import Checkpoint, held_type
 from .watching import WatchedFiles
 
@@ -15,10 +15,6 @@ from .watching import WatchedFiles
 _PIECE = 1 << 16
 
 Convert = Callable[[np.ndarray, np.ndarray], object]  # from stored bytes into held ones
-
-
-def is_of_experts(name: str) -> bool:
-    return ".experts." in name
 
 
 class ExpertFiles:

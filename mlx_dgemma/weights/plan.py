@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..config.model import ModelConfig
+from .checkpoint import is_of_experts
 from .layout import build_trees, cast, parameters_of, plain_shapes
 from .quantization import EIGHT_BITS, Scheme, fit_scheme, wanted_scheme
 from .source import WeightSource
@@ -26,7 +27,7 @@ class Wishes:
         """Whether repacked codes may stay under -q."""
         assert self.experts is not None
         suits_mode = self.mode in (None, stored.mlx_mode)
-        if ".experts." in path:
+        if is_of_experts(path):
             return suits_mode and stored.bits == self.experts.bits and self.group_size in (None, stored.group_size)
         # Rounding them to 8 bits gains nothing, but for a folder without global scales, which other runners load.
         return suits_mode or not stored.has_global_scales

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..config.checks import require_choice, require_int
+from .checkpoint import is_of_experts
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _AFFINE_GROUPS = (128, 64, 32)
@@ -83,7 +84,7 @@ def wanted_scheme(path: str, experts: Scheme) -> Scheme | None:
     """8 bits outside the experts: with fewer, a canvas is reported to take up to 2.6 times the steps."""
     if ".vision_tower." in path:
         return None
-    if ".experts." in path:
+    if is_of_experts(path):
         return experts
     return experts._replace(bits=8) if experts.mode == "affine" else EIGHT_BITS
 

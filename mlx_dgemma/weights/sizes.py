@@ -7,8 +7,7 @@ import mlx.core as mx
 
 from ..model.memory import cache_bytes, growth_bytes, workspace_bytes
 from ..model.streaming.shapes import SPARE_POOLS, wave_size
-from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor
-from .expert_files import is_of_experts
+from .checkpoint import FLOAT_TYPES, VISION_PREFIXES, Tensor, is_of_experts
 from .layout import Checkpoint, held_type
 
 # The slots are sized so that a request with this much context takes none of them. In a small model, where that

@@ -16,7 +16,7 @@ from ..config.published import PLACEHOLDER_VISION_CONFIG
 from ..system.device import dtype_name
 from ..system.progress import progress_bar
 from .adapters import Adapter
-from .checkpoint import INDEX_FILE, SIDE_FILES, read_shard_header
+from .checkpoint import INDEX_FILE, SIDE_FILES, is_of_experts, read_shard_header
 from .plan import Plan
 from .quantization import as_settings
 from .rounding import convert_tensor
@@ -71,7 +71,7 @@ def _add_tensor(
     shard: dict[str, mx.array], source: WeightSource, plan: Plan, adapter: Adapter | None, name: str
 ) -> float:
     arrays, error = convert_tensor(source, plan, adapter, name)
-    has_no_suffix = plan.for_transformers and ".experts." in name
+    has_no_suffix = plan.for_transformers and is_of_experts(name)
     shard |= {name.removesuffix(".weight"): arrays[name]} if has_no_suffix else arrays
     return error
 
@@ -88,7 +88,7 @@ def _converted_config(source: WeightSource, plan: Plan) -> dict[str, Any]:
             section["dtype"] = dtype_name(plan.dtype)
     if plan.schemes:
         # The default is the experts' scheme, whose bits give a build its name.
-        of_experts = [scheme for path, scheme in plan.schemes.items() if ".experts." in path]
+        of_experts = [scheme for path, scheme in plan.schemes.items() if is_of_experts(path)]
         default = Counter(of_experts or plan.schemes.values()).most_common(1)[0][0]
         config["quantization"] = config["quantization_config"] = as_settings(default, plan.schemes)
     if source.config.end_tokens:

@@ -15,7 +15,7 @@ from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 from ...config.checks import read_json_object
 from ...config.model import FORMAT_KEY, ModelConfig, parse_config, read_config
 from ...config.published import PLACEHOLDER_VISION_CONFIG
-from ...weights.checkpoint import VISION_PREFIXES, Tensor, read_headers
+from ...weights.checkpoint import VISION_PREFIXES, Tensor, is_of_experts, read_headers
 from ...weights.hub import locate
 from ...weights.location import Location
 from ...weights.quantization import GLOBAL_SCALES, Scheme, global_scales_shape
@@ -131,7 +131,7 @@ def _checkpoint_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a checkpoint holds, by the names of `read_headers`. The rest is tied to the decoder's."""
     for name, tensor in model.state_dict().items():
         if name.startswith("model.decoder.") or name.endswith(".layer_scalar"):
-            yield f"{name}.weight" if ".experts." in name else name, tensor
+            yield f"{name}.weight" if is_of_experts(name) else name, tensor
 
 
 def _check_tensors(model: Any, folder: Path, tensors: Mapping[str, Tensor], schemes: Mapping[str, Scheme]) -> None:

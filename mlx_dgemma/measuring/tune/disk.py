@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ...model.streaming.reads import READ_THREADS
-from ...weights.expert_files import is_of_experts
+from ...weights.checkpoint import is_of_experts
 from ...weights.layout import Checkpoint
 from .layers import RandomCheckpoint
 
