@@ -73,7 +73,7 @@ def token_bytes(token: int, tokenizer: Tokenizer) -> bytes:
     if name := tokenizer.marker_names.get(token):
         return name.encode()
     byte = fallback_byte(tokenizer.vocabulary.piece(token))
-    return byte or tokenizer.decode_after(tokenizer.encode_text("a"), [token]).encode()
+    return byte or tokenizer.decode_after(tokenizer.any_context, [token]).encode()
 
 
 def token_json(spelt: SpeltToken, tokenizer: Tokenizer) -> Json:

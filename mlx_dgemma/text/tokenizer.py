@@ -118,6 +118,11 @@ class Tokenizer:
         names = sorted(self.vocabulary.markers, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
+    @cached_property
+    def any_context(self) -> list[int]:
+        """For `decode_after`, where it only matters that some text comes before."""
+        return self.encode_text("a")
+
     def end_tokens(self, config: ModelConfig) -> list[int]:
         known = self.vocabulary.markers
         return list(config.end_tokens) or [known[name] for name in markers.ENDS if name in known]
