@@ -17,7 +17,8 @@ from ..text.prompt import vision_of
 from .errors import ApiError, unsupported
 from .fields import Json, OtherItem
 
-NOT_FETCHED = "the server fetches no URL and reads no file"
+_NOT_FETCHED = "the server fetches no URL and reads no file"
+IMAGE_NOT_FETCHED = f"{_NOT_FETCHED}. Send the image as data:image/png;base64,..."
 _TEXT_OR_IMAGES = "Send the document's text, or its pages as images."
 _BOOKKEEPING = ("type", "id", "call_id", "tool_use_id", "cache_control", "prompt_cache_breakpoint", "fingerprint")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{1000,}")
@@ -68,14 +69,14 @@ def left_out(kind: str, reason: str, path: str | None = None, code: str = "unsup
 def image_part(path: str, url: str | None) -> ContentPart:
     if url and url.startswith("data:"):
         return Picture(path, url)
-    return left_out("image", f"{NOT_FETCHED}. Send the image as data:image/png;base64,...", path, "invalid_image_url")
+    return left_out("image", IMAGE_NOT_FETCHED, path, "invalid_image_url")
 
 
 def file_parts(path: str, kind: str, name: str | None, data: str | None) -> list[ContentPart]:
     """A PDF, a text file or an image, in base64 or as a data URL, under its name."""
     heading: list[ContentPart] = [name] if name else []
     if data is None:
-        return [*heading, left_out(kind, f"{NOT_FETCHED}. Send the {kind} itself, in base64.", path)]
+        return [*heading, left_out(kind, f"{_NOT_FETCHED}. Send the {kind} itself, in base64.", path)]
     if data.startswith("data:image/") and not data.startswith("data:image/svg"):
         return [*heading, Picture(path, data)]
     try:

@@ -10,7 +10,7 @@ from ...engine.decisions import Decider
 from ...engine.responses import Answer, Decision
 from ...text.questions import QuestionError, read_questions, read_state
 from ..api_request import ApiRequest, AskedDecision
-from ..content import NOT_FETCHED, Picture
+from ..content import IMAGE_NOT_FETCHED, Picture
 from ..errors import ApiError, InvalidBodyError, error_type, json_response
 from ..fields import ApiModel, FailFastList, Json
 from ..jobs import Update
@@ -41,8 +41,7 @@ def read(body: SystemOneBody, served: Served) -> ApiRequest:
     pictures = []
     for index, url in enumerate(body.images or ()):
         if not url.startswith("data:"):
-            reason = f"{NOT_FETCHED}. Send the image as data:image/png;base64,..."
-            raise InvalidBodyError(reason, "value_error", ("images", index))
+            raise InvalidBodyError(IMAGE_NOT_FETCHED, "value_error", ("images", index))
         pictures.append(Picture(f"images[{index}]", url, is_new=True))
     decider = Decider(served.model, served.tokenizer, questions, body.reads, body.seed or 0)
     for calibration in served.settings.calibrations:
