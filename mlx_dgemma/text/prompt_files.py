@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 from .messages import is_indented_block, require_text
 from .records import naming, split_json, split_lines
-from .spreadsheets import fold, read_spreadsheet
+from .spreadsheets import JSON_SUFFIXES, TABLE_SUFFIXES, fold, read_spreadsheet
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _DELIMITERS = ",;\t"
 _SAMPLED_ROWS, _MAX_WORDS_IN_A_NAME = 10, 4
@@ -31,9 +29,9 @@ def read_prompts(text: str, file_name: str, limit: int, column: str | None = Non
     name = file_name.lower()
     if not text.strip():
         records: Iterator[FilePrompt] = iter(())
-    elif name.endswith(_JSON_SUFFIXES) or (not name.endswith(_TABLE_SUFFIXES) and _is_json(text, name)):
+    elif name.endswith(JSON_SUFFIXES) or (not name.endswith(TABLE_SUFFIXES) and _is_json(text, name)):
         records = _from_json(text, file_name, column)
-    elif name.endswith(_TABLE_SUFFIXES) or column is not None or _has_header(text):
+    elif name.endswith(TABLE_SUFFIXES) or column is not None or _has_header(text):
         records = _from_table(text, file_name, column)
     elif not name.endswith(".txt") and (columns := _columns(text)):
         raise ValueError(

@@ -17,6 +17,8 @@ from .records import Entry, split_json
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_ARRAY_CHARACTERS = 256_000_000  # one JSON array is read whole
 HEADER_LINES = 50  # the header is among the first so many
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
@@ -64,7 +66,7 @@ def read_spreadsheet(binary: io.BufferedReader, name: str, columns: Sequence[str
     start = "".join(head).lstrip()[:1]
     if not start:
         raise ValueError(f"{name} is empty. Save the table again.")
-    if suffix in (".jsonl", ".ndjson", ".json") or (start in "{[" and suffix not in (".csv", ".tsv")):
+    if suffix in JSON_SUFFIXES or (start in "{[" and suffix not in TABLE_SUFFIXES):
         return Spreadsheet(None, ",", has_bom, _json_rows(chain(head, lines), name, columns, start == "["))
     header = _find_header(head, name, columns)
     rows = _delimited_rows(chain(head[header.last_line :], lines), name, columns, header)
