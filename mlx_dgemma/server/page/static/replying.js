@@ -7,7 +7,7 @@ import { explain } from "./failures.js";
 import * as settings from "./view/settings.js";
 
 const SAVE_MILLISECONDS = 1000;
-const SILENT_SECONDS = 15; // the server sends something every 5
+const SILENT_SECONDS = 15; // the server sends something every 4
 const STALLED_SECONDS = 30;
 const FEWER_IMAGES = "Edit a message to remove some images, or start a new chat.";
 const WAITING = "Waiting: the server is busy with other replies";
