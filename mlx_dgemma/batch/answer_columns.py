@@ -9,7 +9,7 @@ from typing import Any
 
 from ..engine.responses import Answer
 from ..text.questions import TypedQuestion
-from ..text.spreadsheets import SheetRow, Spreadsheet, fold
+from ..text.spreadsheets import TABLE_SUFFIXES, SheetRow, Spreadsheet, fold
 
 # Also after a delimiter, since a spreadsheet may split the line at another one than the file's.
 _FORMULA_START = re.compile(r"""(^|[,;|\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
@@ -78,7 +78,7 @@ class RowWriter:
 
 
 def require_same_format(sheet: Spreadsheet, output: Path | None) -> None:
-    own, others = (".jsonl", (".csv", ".tsv")) if sheet.header is None else (".csv", (".jsonl", ".ndjson"))
+    own, others = (".jsonl", TABLE_SUFFIXES) if sheet.header is None else (".csv", (".jsonl", ".ndjson"))
     if output and output.suffix.lower() in (*others, ".json", ".xlsx"):
         raise ValueError(f"These rows are written as {own[1:].upper()}. End --output with {own}.")
 

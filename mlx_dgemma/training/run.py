@@ -13,6 +13,7 @@ from ..system import cpu
 from ..system.device import dtype_name
 from ..text.datasets.rows import find_files, read_rows
 from ..text.labelled import LabelledTable
+from ..text.spreadsheets import TABLE_SUFFIXES
 from ..text.terminal import printable
 from ..text.tokenizer import Tokenizer
 from ..weights.identity import identify_adapter
@@ -128,7 +129,7 @@ def _read(
     data: Path, valid_data: Path | None, test_data: Path | None, test_rows: int, table: LabelledTable | None
 ) -> list[list[Any]]:
     """The rows for training, for validation and for the test."""
-    if not table and data.suffix.lower() in (".csv", ".tsv"):
+    if not table and data.suffix.lower() in TABLE_SUFFIXES:
         raise ValueError(f"{data} is a table. To learn decisions from it, add --column, --label-column and --choices.")
 
     def read(path: Path | None) -> list[Any]:

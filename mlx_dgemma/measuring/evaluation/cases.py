@@ -15,6 +15,7 @@ from ...text.history import normalize
 from ...text.labelled import LabelledTable
 from ...text.messages import Conversation, unescape
 from ...text.questions import TypedQuestion, read_state
+from ...text.spreadsheets import TABLE_SUFFIXES
 from ..shared import scoring
 
 MAX_ROWS = 100_000
@@ -87,7 +88,7 @@ def find_test_file(data: Path) -> Path:
 
 def read_cases(path: Path, match: str | None, limit: int | None) -> CaseSet:
     """The first `limit` rows."""
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise ValueError(f"{path} is a table. To score decisions on it, add --column, --label-column and --choices.")
     rows = read_rows(path)
 
