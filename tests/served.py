@@ -83,8 +83,8 @@ def serving(folder, log, *flags, key=None, state=None):
 
 
 def wait_at(gate):
-    with suppress(FileNotFoundError), gate.open("r+") as file:
-        file.seek(0, os.SEEK_END)
+    # Appended, since threads arrive together, and never created, since a missing gate is an open one.
+    with suppress(FileNotFoundError), os.fdopen(os.open(gate, os.O_WRONLY | os.O_APPEND), "w") as file:
         file.write(".")
     until(lambda: not gate.exists())
 
