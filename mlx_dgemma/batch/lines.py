@@ -8,7 +8,7 @@ from typing import Any
 from ..config.sampler import SAMPLER_FIELDS
 from ..engine.applicable import without_unused
 from ..engine.options import CAUSAL_OPTIONS, as_tuple, read_options, unused_options
-from ..text.messages import as_messages, is_indented_block
+from ..text.messages import SYSTEM_ROLES, as_messages, is_indented_block
 from ..text.prompt_files import ends_in_reply, read_prompts
 from ..text.records import naming
 from ..text.spreadsheets import fold
@@ -106,4 +106,4 @@ def _read_line(record: Json, system: str | None, flags: Json, saved: Collection[
 
 def _has_system(messages: object) -> bool:
     first = messages[0] if isinstance(messages, list) and messages else None
-    return isinstance(first, Mapping) and first.get("role") in ("system", "developer")
+    return isinstance(first, Mapping) and first.get("role") in SYSTEM_ROLES

@@ -12,6 +12,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from ..text.history import MAX_CALLS_IN_A_ROW
+from ..text.messages import SYSTEM_ROLES
 from .content import ContentPart, Picture, StandIn, left_out
 from .errors import ApiError
 from .fields import Json, is_nested_deeper, with_whole_characters
@@ -22,7 +23,6 @@ IMAGES_DROPPED_AT_ONCE = MAX_IMAGES // 2
 _MAX_ARGUMENT_DEPTH = 48
 _NO_RESULT = StandIn("call_without_result", "[This call got no result.]")
 _SHORTENED = left_out("earlier_messages", "they do not fit in the context.")
-_SYSTEM_ROLES = ("system", "developer")
 _BYTES_PER_IMAGE = 1000  # a text of this size has about as many tokens
 
 
@@ -223,7 +223,7 @@ class Transcript:
 
     def _kept(self) -> list[_RecordedMessage]:
         question = next((message for message in reversed(self._messages) if message.role == "user"), None)
-        spared = [each for each in self._messages[: self._cut] if each.role in _SYSTEM_ROLES or each is question]
+        spared = [each for each in self._messages[: self._cut] if each.role in SYSTEM_ROLES or each is question]
         if len(spared) == self._cut:
             return self._messages
         return [*spared, _RecordedMessage("user", [_SHORTENED]), *self._messages[self._cut :]]
@@ -233,7 +233,7 @@ class Transcript:
         if not self._instructions:
             return messages
         parts: list[ContentPart] = [*self._instructions]
-        if messages and messages[0].role in _SYSTEM_ROLES:
+        if messages and messages[0].role in SYSTEM_ROLES:
             return [_RecordedMessage("system", messages[0].parts + parts), *messages[1:]]
         return [_RecordedMessage("system", parts), *messages]
 

@@ -19,7 +19,8 @@ _KEPT_SPACE = "\ud820"  # a space that the template does not trim
 _KEPT_START = "\ud825"  # stands before an indentation that the template must not trim
 OPEN_END = "\ud821"  # follows the text of a message that is to be continued; the prompt is cut there
 _UNCLEAR_KEY = re.compile(r"""[:=,{}]|^[\s"']|\s$|^$""")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _read_parts(name: str, parts: Any, role: str, images: list[object]) -> str |
     read = []
     for index, part in enumerate(parts):
         kind = part.get("type") if isinstance(part, Mapping) else None
-        kinds = ["text"] if role in ("system", "developer") else ["text", "image", "image_url"]
+        kinds = ["text"] if role in SYSTEM_ROLES else ["text", "image", "image_url"]
         require_choice(f"{name}[{index}]['type']", kind, [*kinds, "refusal"] if role == "assistant" else kinds)
         if kind in ("text", "refusal"):
             text = require_text(f"{name}[{index}][{kind!r}]", part.get(kind))
@@ -155,7 +156,7 @@ def _read_parts(name: str, parts: Any, role: str, images: list[object]) -> str |
             read.append({"type": "image"})
     if role == "tool":  # the template puts a result's images after it
         return read
-    after = _KEPT_SPACE if role in ("system", "developer") else ""
+    after = _KEPT_SPACE if role in SYSTEM_ROLES else ""
     return "".join(part["text"].strip() + after if "text" in part else markers.IMAGE for part in read)
 
 

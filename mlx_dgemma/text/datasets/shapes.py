@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...config.checks import format_count, require_choice
 from .. import markers
 from ..history import THOUGHT_KEYS, Message
-from ..messages import Conversation, read_conversation, require_text
+from ..messages import SYSTEM_ROLES, Conversation, read_conversation, require_text
 from .nulls import is_padded, without_filler, without_nulls
 
 _SHAPES = "'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or 'text'"
@@ -181,7 +181,7 @@ def _with_system(messages: list[Message], system: object) -> list[Message]:
     if not require_text("'system'", system).strip():
         return messages
     (first,) = read_conversation([{"role": "system", "content": system}]).messages
-    if messages[0]["role"] not in ("system", "developer"):
+    if messages[0]["role"] not in SYSTEM_ROLES:
         return [first, *messages]
     if messages[0]["content"] != first["content"]:
         raise ValueError("it has both a 'system' key and another system message. Keep one of them.")
