@@ -8,7 +8,8 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import sysconfig
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +19,19 @@ PATIENCE = 300
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """In a row, and below those that the system may give to another socket before the ranks bind them."""
+    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000):  # each test process starts elsewhere
+        with suppress(OSError):
+            for port in (ports := range(first, first + count)):
+                socket.create_server(("127.0.0.1", port)).close()
+            return ports
+    raise OSError("No ports are free.")
+
+
+def launcher():
+    """The start of a command that runs two ranks."""
+    flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", free_ports(2)[0]]
+    return [Path(sysconfig.get_path("scripts")) / "mlx.launch", *flags, "--"]
 
 
 @contextmanager

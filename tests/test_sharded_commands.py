@@ -6,9 +6,7 @@ import json
 import os
 import signal
 import subprocess
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -109,8 +107,7 @@ def test_without_ranks_the_flag_says_how_to_start_them(command):
 
 @pytest.mark.slow
 def test_generate_under_mlx_launch_does_not_wait_for_stdin():
-    launch = [Path(sysconfig.get_path("scripts")) / "mlx.launch", "--backend", "ring", "--hosts", "127.0.0.1", "-n", 2]
-    launch += ["--starting-port", *ranked.free_ports(1), "--", *ranked.PROGRAM]
+    launch = [*ranked.launcher(), *ranked.PROGRAM]
     command = ["generate", *SCRIBE, "--prompt", "count 50 to 80"]
 
     def launched(stdin):

@@ -5,10 +5,8 @@ import os
 import random
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import sysconfig
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +25,7 @@ from mlx_dgemma.training import loop
 
 from .checkpoints import GLOBAL, SHARED, SLIDING, needs_shared, rewrite_tensors
 from .loopback_hub import serve
+from .ranked import launcher
 from .samples.make import SAMPLES
 from .templates import source_of
 from .test_images import noise
@@ -273,11 +272,7 @@ def test_two_ranks_and_accumulation_equal_twice_the_batch(program, command, tmp_
     command = [*command, "--dtype", "float32", "--learning-rate", 1e-3, "--iters", 3]
     finetune(*command, "--batch-size", 2, "--output", tmp_path / "batch")
     finetune(*command, "--grad-accumulation-steps", 2, "--grad-checkpoint", "--output", tmp_path / "accumulated")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = [Path(sysconfig.get_path("scripts")) / "mlx.launch", "--backend", "ring", "--hosts", "127.0.0.1", "-n", 2]
-    launch += ["--starting-port", port, "--", *program, "finetune", *command]
-    launch += ["--output", tmp_path / "ranks"]
+    launch = [*launcher(), *program, "finetune", *command, "--output", tmp_path / "ranks"]
     result = subprocess.run(list(map(str, launch)), input="", capture_output=True, text=True, timeout=PATIENCE)
     assert (result.stdout + result.stderr).count("Chat with it") == 1, result.stderr  # it exits with 0 in any case
     for name in ("accumulated", "ranks"):
