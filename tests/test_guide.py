@@ -21,6 +21,8 @@ from mlx_dgemma.structured.decimals import decimal_range
 from mlx_dgemma.structured.guide import Guide
 from mlx_dgemma.structured.matchers import matches
 from mlx_dgemma.structured.patterns import search_terminal, translate
+from mlx_dgemma.structured.soundness import read_schema
+from mlx_dgemma.structured.values import value_rule
 from mlx_dgemma.text import markers
 from mlx_dgemma.text.reply import ReplyParser
 from mlx_dgemma.text.tokenizer import Tokenizer
@@ -217,6 +219,16 @@ def test_a_range_holds_its_decimals_however_they_are_padded(least, most, others)
         for text in {f"{number:.{places}f}" for places in (0, 1, 2, 10)}:
             inside = (least is None or least <= Decimal(text)) and (most is None or Decimal(text) <= most)
             assert matches(grammar, text) == (inside and not re.fullmatch(r"-0\.?0*", text)), text
+
+
+@pytest.mark.parametrize("step", [1, 0.5, 0.25, 0.125])
+@pytest.mark.parametrize(("above", "below"), [(-5, 0), (-3.26, -2.99), (-4.01, -3), (0.3, 1.01), (2.5, 3.26)])
+def test_a_range_holds_all_its_multiples_and_nothing_else(step, above, below):
+    schema = {"type": "number", "multipleOf": step, "exclusiveMinimum": above, "exclusiveMaximum": below}
+    grammar = "start: " + value_rule(read_schema(json.dumps(schema)), in_call=False)
+    for number in (sixteenths / 16 for sixteenths in range(-96, 96)):
+        for text in (f"{number:g}", f"{number:.5f}"):
+            assert matches(grammar, text) == (above < number < below and number % step == 0), text
 
 
 def test_a_reply_that_slips_through_the_grammar_is_an_error():

@@ -1,16 +1,27 @@
-"""A terminal for the decimals between two bounds. llguidance's own refuses 4.3 when the maximum is 4.31."""
+"""A terminal for the decimals between two bounds.
+
+llguidance's own refuses 4.3 when the maximum is 4.31, and -0.5 as a multiple of 0.25 between -5 and 0.
+"""
 
 from decimal import Decimal
 
 _DECIMAL = r"/-?(0|[1-9][0-9]{0,299})(\.[0-9]+)?/ & ~/-0(\.0+)?/"
+# Whether a number is a multiple of one of these shows in its digits after the point.
+STEPS = tuple(0.5**halvings for halvings in range(9))
 
 
-def decimal_range(minimum: float | None, maximum: float | None) -> str:
-    """Both bounds are included."""
+def decimal_range(minimum: float | None, maximum: float | None, step: float | None = None) -> str:
+    """Both bounds are included. With a `step`, which is one of `STEPS`, it matches only its multiples."""
+    multiples = [] if step is None else [_multiples(step)]
     lower = [] if minimum is None else [_at_least(minimum, "", "-")]
     upper = [] if maximum is None else [_at_least(-maximum, "-", "")]
     at_zero = " | /0(\\.0+)?/" if (minimum or 0) <= 0 <= (maximum or 0) else ""
-    return " & ".join([_DECIMAL, *lower, *upper]) + at_zero
+    return " & ".join([_DECIMAL, *multiples, *lower, *upper]) + at_zero
+
+
+def _multiples(step: float) -> str:
+    fractions = (str(count * float(step)).removeprefix("0.") for count in range(round(1 / step)))
+    return rf"/-?[0-9]+(\.({'|'.join(fractions)})0*)?/"
 
 
 def _at_least(bound: float, sign: str, other_sign: str) -> str:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from jsonschema import Draft202012Validator
 
 from ..text.subschemas import Node
-from .decimals import decimal_range
+from .decimals import STEPS, decimal_range
 from .matchers import GrammarError, compile_grammar, literal
 from .patterns import search_terminal
 from .schemas import ROOT, STRING_LIMITS, Schema, builtin_rule, length_pattern, patterns_of, ref_name, types_of
@@ -114,8 +114,9 @@ class _GrammarBuilder:
             compile_grammar("start: " + builtin_rule({"type": kind, **limits}))
         if kind == "string" and self._in_call:
             return self._quoted(_text_terminal(limits))
-        if kind == "number" and limits and "multipleOf" not in limits:  # `Schema` gave exclusive bounds inclusive ones
-            return self._define(decimal_range(limits.get("minimum"), limits.get("maximum")), terminal=True)
+        if kind == "number" and limits and (step := limits.get("multipleOf")) in (None, *STEPS):
+            # `Schema` gave exclusive bounds inclusive ones.
+            return self._define(decimal_range(limits.get("minimum"), limits.get("maximum"), step), terminal=True)
         if limits or kind in ("boolean", "null"):
             return self._define(builtin_rule({"type": kind, **limits}))
         return kind.upper()
