@@ -145,15 +145,17 @@ def batch_generate(
     require_int("batch_size", batch_size)
     shared, by_prompt = _options_by_prompt(model, tokenizer, prompts, options)
 
-    def prepare(index: int, warns: bool = False) -> Prepared:
+    def prepare(index: int) -> Prepared:
         with naming(f"prompts[{index}]"):
             checked = read_options(by_prompt[index])
             request = make_reply_request(model.config, tokenizer, prompts[index], checked)
-            return _prepare(model, request, checked, depth=2) if warns else model.prepare(request, checked.prompt_cache)
+            return model.prepare(request, checked.prompt_cache)
 
     kept, total = {}, 0
     for index in range(len(prompts)):
-        prompt = (task := prepare(index, warns=True)).request.prompt
+        prompt = (task := prepare(index)).request.prompt
+        for notice in prompt.notices:
+            warnings.warn(notice, stacklevel=2)
         total += len(prompt.tokens)
         if not prompt.images:  # their pixels would add up, so they are read again in their turn
             kept[index] = task
@@ -275,10 +277,9 @@ def _checked(model: BaseEngine, tokenizer: Tokenizer, options: Mapping[str, Any]
     return read_options(options)
 
 
-def _prepare(model: BaseEngine, request: Request, options: Options, depth: int = 1) -> Prepared:
-    """`depth` counts the calls between this one and the user's."""
+def _prepare(model: BaseEngine, request: Request, options: Options) -> Prepared:
     for notice in request.prompt.notices:
-        warnings.warn(notice, stacklevel=2 + depth)
+        warnings.warn(notice, stacklevel=3)
     return model.prepare(request, options.prompt_cache)
 
 
