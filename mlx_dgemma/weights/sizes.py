@@ -58,14 +58,12 @@ class WeightSizes:
         return self.streamed_bytes(1) - self.buffer_cache_bytes
 
     def must_stream(self, limit: int) -> bool:
-        """A model so small that streaming saves nothing stays resident."""
-        is_too_large = self.text_bytes + self.short_request_bytes > limit
-        return is_too_large and self.streamed_bytes(1) < self.text_bytes
+        return self._needs_experts_on_disk(self.short_request_bytes, limit)
 
     def may_have_to_lend(self, limit: int) -> bool:
         """Whether the largest request does not fit beside the whole weights, and experts on disk would make room."""
         largest = self.vision_bytes + self._request_bytes(self._config.text.max_position_embeddings)
-        return self.text_bytes + largest > limit and self.streamed_bytes(1) < self.text_bytes
+        return self._needs_experts_on_disk(largest, limit)
 
     def usual_slots(self, limit: int) -> int:
         """As many as fit beside the usual context. At least one, even if that does not fit."""
@@ -78,6 +76,10 @@ class WeightSizes:
     def most_slots(self, limit: int) -> int:
         """As many as fit beside a short request."""
         return self._slots_within(limit - self.short_request_bytes)
+
+    def _needs_experts_on_disk(self, request_bytes: int, limit: int) -> bool:
+        """A model so small that streaming saves nothing stays resident."""
+        return self.text_bytes + request_bytes > limit and self.streamed_bytes(1) < self.text_bytes
 
     def _slots_within(self, size: int) -> int:
         return min(self.experts - 1, (size - self.streamed_bytes(0)) // self.slot_bytes)
