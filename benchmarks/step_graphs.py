@@ -18,6 +18,7 @@ from mlx_dgemma.sampling.conditioning import condition
 from mlx_dgemma.sampling.tokens import SamplingParams, sample_tokens
 from mlx_dgemma.sampling.vocabulary import read_logits
 from mlx_dgemma.system import cpu
+from tests.lazy_passes import extend
 
 from .graph import OTHER_PART, Graph, trace
 from .shapes import filler_cache
@@ -86,11 +87,9 @@ def token_graph(model: Network, context: int, rows: int = 1, temperature: float 
 def extension_graph(model: Network, context: int, tokens: int) -> Graph:
     """A prefill chunk, or a commit."""
     cache = running_cache(model, context, tokens)
-
-    def extend(ids: mx.array) -> list[mx.array]:
-        return model.forward(model.embed(ids), [CausalSegment(cache, tokens, keys_only=True)]).extended(0).arrays
-
-    return on_metal(extend, mx.zeros(tokens, mx.int32), weights=model, caches=[cache])
+    return on_metal(
+        lambda ids: extend(model, cache, ids).arrays, mx.zeros(tokens, mx.int32), weights=model, caches=[cache]
+    )
 
 
 def on_metal(function: Callable[..., Any], *inputs: mx.array, weights: Any = (), caches: Sequence[Cache] = ()) -> Graph:
