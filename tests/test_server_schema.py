@@ -25,6 +25,8 @@ def test_no_request_gets_a_500_or_an_undocumented_answer(folder, tmp_path, monke
         result = subprocess.run([*command, "--request-timeout=120"], cwd=tmp_path, capture_output=True, text=True)
     print(result.stdout[-500:])
     assert result.returncode == 0, result.stdout + result.stderr
-    answers = re.findall(r'"POST /v1/(?!models)(\S+) HTTP/1.1" (\d+)', server.log.read_text())
-    assert {status for route, status in answers if route != "systemone"} == {"200", "400"}
+    answers = re.findall(r'"POST /v1/(\S+) HTTP/1.1" (\d+)', server.log.read_text())
+    only_for_get = {(route, status) for route, status in answers if route.startswith("models")}
+    assert {status for _, status in only_for_get} <= {"405"}
+    assert {status for route, status in set(answers) - only_for_get if route != "systemone"} == {"200", "400"}
     assert {status for route, status in answers if route == "systemone"} - {"400"} == {"200", "422"}  # its protocol's
